@@ -1,0 +1,274 @@
+//! `failopen check`: the server's verdict, on files.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::{ArgGroup, Args, ValueEnum};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::input::{Input, is_stdin};
+use super::{Failure, environment, print, runtime, tell, unknown_variables};
+use crate::cluster;
+use crate::config::{Judging, Kubeconfig};
+use crate::policy::{Action, Choice, Finding};
+use crate::verdict::envelope::{self, Answer, Envelope};
+use crate::verdict::json::{Json, Scan, ScanError};
+use crate::verdict::review::{Gvk, Head, Reach, Review};
+use crate::verdict::schema::Published;
+use crate::verdict::{self, Options, Reason, Schemas};
+
+#[derive(Args)]
+#[command(
+    group(ArgGroup::new("subject").required(true).args(["review", "object"])),
+    after_help = "A FILE is JSON or YAML, or - for standard input. FAILOPEN_POLICY, FAILOPEN_RULES, FAILOPEN_ERROR_CODES,\n\
+                  FAILOPEN_CHECKS, FAILOPEN_REPAIR and FAILOPEN_KUBECONFIG apply as they do when serving."
+)]
+pub(super) struct Arguments {
+    /// The AdmissionReview that the apiserver sent
+    #[arg(long, value_name = "FILE", requires = "response")]
+    review: Option<PathBuf>,
+    /// The AdmissionReview that the webhook answered with
+    #[arg(long, value_name = "FILE", requires = "review", conflicts_with = "object")]
+    response: Option<PathBuf>,
+    /// An object, as the webhook gets it
+    #[arg(long, value_name = "FILE", requires = "patch")]
+    object: Option<PathBuf>,
+    /// A JSON patch for it
+    #[arg(long, value_name = "FILE", requires = "object", conflicts_with = "review")]
+    patch: Option<PathBuf>,
+    /// The stored object, which makes the request an update
+    #[arg(long, value_name = "FILE", requires = "object", conflicts_with = "review")]
+    old_object: Option<PathBuf>,
+    /// The webhook's path, for rules that name paths
+    #[arg(long, default_value = "/")]
+    path: String,
+    #[arg(long, short, value_enum, ignore_case = true, default_value = "text")]
+    output: Output,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
+
+/// The fields of `--output json`.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report<'a> {
+    verdict: &'static str,
+    reason: &'static str,
+    stage: Option<&'static str>,
+    operation: Option<usize>,
+    pointer: Option<&'a str>,
+    rule: Option<&'static str>,
+    message: Option<&'a str>,
+    hint: Option<&'static str>,
+    policy: &'static str,
+    policy_rule: Option<usize>,
+    outcome: &'static str,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
+    unknown_variables().iter().for_each(|warning| tell(&format!("failopen: warning: {warning}")));
+    let judging = Judging::parse(&environment).map_err(Failure::Unusable)?;
+    let (request, envelope) = read(arguments)?;
+    let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
+    let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
+    let choice = judging.policies.choose(&arguments.path, &review);
+
+    let finding = match Finding::of_envelope(envelope, judging.policies.error_codes(choice)) {
+        Ok(finding) => finding,
+        Err(patch) => {
+            let schemas = judging.kubeconfig.as_ref().map(|source| Fetched::now(source, &review.gvk())).transpose()?;
+            let schemas = schemas.as_ref().map(|schemas| schemas as &dyn Schemas);
+            let options = Options { checks: judging.checks, repair: judging.repair, schemas };
+            Finding::of_verdict(verdict::judge(request.as_bytes(), &patch, options))
+        }
+    };
+    if matches!(finding, Finding::Unjudged(_)) {
+        return Err(too_large());
+    }
+    let report = Report::new(&finding, choice);
+    match arguments.output {
+        Output::Text => print(report.text(choice.policy.action(&finding)).as_bytes())?,
+        Output::Json => print(format!("{:#}\n", json!(report)).as_bytes())?,
+    }
+    finding.fault().map_or(Ok(()), |_| Err(Failure::Failed(Vec::new())))
+}
+
+/// The review as JSON, and the answer to it.
+fn read(arguments: &Arguments) -> Result<(String, Envelope), Failure> {
+    let Arguments { review, response, object, patch, old_object, .. } = arguments;
+    if [review, response, object, patch, old_object].into_iter().flatten().filter(|path| is_stdin(path)).count() > 1 {
+        return Err(Failure::unusable("only one file can be standard input"));
+    }
+    if let (Some(review), Some(response)) = (review, response) {
+        let (review, response) = (Document::read(review)?, Document::read(response)?);
+        let head = Head::read(review.json.as_bytes());
+        let head = head.ok_or_else(|| review.input.unusable("this is not an AdmissionReview with a request"))?;
+        return Ok((review.json, envelope::read(&head, Answer::ok(response.json.as_bytes()))));
+    }
+    let (Some(object), Some(patch)) = (object, patch) else {
+        return Err(Failure::unusable("give --review and --response, or --object and --patch"));
+    };
+    let old = old_object.as_deref().map(Document::read).transpose()?;
+    let request = review_of(&Document::read(object)?, old.as_ref())?;
+    Ok((request, Envelope::Allowed { patch: Document::read(patch)?.json.into() }))
+}
+
+/// The review that the apiserver would send for these objects.
+fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failure> {
+    let [api_version, kind, name, namespace] = object.identity()?;
+    if let Some(old) = old.filter(|old| old.identity().is_ok_and(|[_, old_kind, ..]| old_kind != kind)) {
+        return Err(old.input.unusable("the old object is of another kind than the new one"));
+    }
+    old.map(Document::identity).transpose()?;
+    let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
+    let attributes = json!({
+        "uid": "check",
+        "kind": {"group": group, "version": version, "kind": kind},
+        "resource": {"group": group, "version": version, "resource": plural(&kind)},
+        "operation": if old.is_some() { "UPDATE" } else { "CREATE" },
+        "name": name,
+        "namespace": namespace,
+    });
+    // The objects go in as text, since a `test` operation sees how they are spelt.
+    let (attributes, old) = (attributes.to_string(), old.map_or("null", |old| &old.json));
+    Ok(format!(
+        r#"{{"request":{},"object":{},"oldObject":{old}}}}}"#,
+        attributes.strip_suffix('}').unwrap_or_default(),
+        object.json
+    ))
+}
+
+/// The resource of a kind, as Kubernetes guesses it when it has no discovery.
+fn plural(kind: &str) -> String {
+    let kind = kind.to_lowercase();
+    match kind.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o'])) {
+        Some(stem) => format!("{stem}ies"),
+        None if kind == "endpoints" => kind,
+        None if kind.ends_with('s') => kind + "es",
+        None => kind + "s",
+    }
+}
+
+/// A file that holds one value.
+struct Document {
+    input: Input,
+    json: String,
+}
+
+impl Document {
+    fn read(path: &Path) -> Result<Self, Failure> {
+        let input = Input::read(path)?;
+        // JSON is kept as written: 80.0 is not 80 to the apiserver, and a repeated key has a meaning.
+        let syntax_error = match Scan::STRICT.read(&input.text) {
+            Ok(_) | Err(ScanError::Limit) => return Ok(Self { json: input.text.clone(), input }),
+            Err(ScanError::Syntax(at)) => at,
+        };
+        let documents = input.documents()?;
+        let mut documents = documents.iter().filter(|document| !document.value.is_null());
+        match (documents.next(), documents.next()) {
+            (None, _) => Err(input.unusable("this is empty")),
+            (_, Some(second)) => Err(input.unusable(format!("line {}: a second document; give only one", second.line))),
+            (Some(only), None) if matches!(only.value, Value::Object(_) | Value::Array(_)) => {
+                Ok(Self { json: only.value.to_string(), input })
+            }
+            _ => {
+                let line = 1 + input.text.bytes().take(syntax_error).filter(|&byte| byte == b'\n').count();
+                Err(input.unusable(format!("line {line}: this is neither a map nor a list, in JSON or YAML")))
+            }
+        }
+    }
+
+    /// `apiVersion`, `kind`, name and namespace.
+    fn identity(&self) -> Result<[String; 4], Failure> {
+        let tokens = Scan::STRICT
+            .read(&self.json)
+            .map_err(|_| self.input.unusable("this is nested too deeply, or too large, to check"))?;
+        let paths: [&[&str]; 4] = [&["apiVersion"], &["kind"], &["metadata", "name"], &["metadata", "namespace"]];
+        match paths.map(|path| Json(&tokens).at(path).text().into_owned()) {
+            [api_version, kind, ..] if api_version.is_empty() || kind.is_empty() => {
+                Err(self.input.unusable("an object needs an apiVersion and a kind"))
+            }
+            identity => Ok(identity),
+        }
+    }
+}
+
+/// The one schema that a check needs.
+struct Fetched(Option<Arc<Published>>);
+
+impl Fetched {
+    fn now(source: &Kubeconfig, gvk: &Gvk<'_>) -> Result<Self, Failure> {
+        match runtime(1)?.block_on(cluster::fetch(source, &gvk.group, &gvk.version, None)) {
+            Ok(fetched) => Ok(Self(fetched.map(|fetched| Arc::new(fetched.published)))),
+            Err(error) => {
+                tell(&format!(
+                    "failopen: warning: FAILOPEN_KUBECONFIG: {error}; checking without the cluster's schema"
+                ));
+                Ok(Self(None))
+            }
+        }
+    }
+}
+
+impl Schemas for Fetched {
+    fn lookup(&self, _: &Gvk<'_>) -> Option<Arc<Published>> {
+        self.0.clone()
+    }
+
+    fn doubt(&self, _: &Gvk<'_>) {}
+}
+
+impl<'a> Report<'a> {
+    fn new(finding: &'a Finding, choice: Choice) -> Self {
+        let fault = finding.fault();
+        Self {
+            verdict: match finding.reason() {
+                _ if fault.is_some() => "fault",
+                Reason::Denied => "denied",
+                _ => "good",
+            },
+            reason: finding.reason().label(),
+            stage: fault.map(|fault| fault.reason.stage()),
+            operation: fault.and_then(|fault| fault.operation),
+            pointer: fault.and_then(|fault| fault.pointer.as_deref()),
+            rule: fault.map(|fault| fault.rule),
+            message: fault.map(|fault| &*fault.problem),
+            hint: fault.map(|fault| fault.hint),
+            policy: choice.policy.name(),
+            policy_rule: choice.rule,
+            outcome: choice.policy.action(finding).outcome(),
+        }
+    }
+
+    fn text(&self, action: Action) -> String {
+        let does = match action {
+            Action::Forward => "forwarded unchanged",
+            Action::Allow => "allowed, without the webhook's answer",
+            Action::Error => "errored, so that the webhook's failurePolicy decides",
+            Action::Repair => "repaired",
+        };
+        let by = self
+            .policy_rule
+            .map_or_else(|| "FAILOPEN_POLICY".to_owned(), |index| format!("rule {index} of FAILOPEN_RULES"));
+        let (operation, policy) = (self.operation.map(|index| index.to_string()), format!("{}, by {by}", self.policy));
+        let rows = [
+            ("stage", self.stage),
+            ("operation", operation.as_deref()),
+            ("pointer", self.pointer),
+            ("rule", self.rule),
+            ("hint", self.hint),
+            ("policy", Some(&policy)),
+            ("outcome", Some(does)),
+        ];
+        let rows =
+            rows.into_iter().filter_map(|(name, value)| Some(format!("  {:11}{}\n", format!("{name}:"), value?)));
+        let heading =
+            self.message.map_or_else(|| format!("{}\n", self.verdict), |message| format!("fault: {message}\n"));
+        heading + &rows.collect::<String>()
+    }
+}

@@ -1,0 +1,233 @@
+//! A lookup function in; typed settings, or every mistake, out. No file is read here.
+
+pub(crate) mod table;
+pub(crate) mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tokio_rustls::rustls::pki_types::ServerName;
+use tracing_subscriber::filter::Targets;
+
+use crate::policy::deadline::Deadline;
+use crate::policy::{Codes, Policies, Policy, Rules};
+use crate::verdict::Checks;
+use table::{PREFIX, SETTINGS};
+use values::{Listen, Origin};
+
+/// Gives the value of a variable, by its full name.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub judging: Judging,
+    pub upstream: Origin,
+    pub tls: TlsFiles,
+    pub listen: Listen,
+    pub admin: Listen,
+    pub deadline: Deadline,
+    pub shutdown_delay: Duration,
+    pub shutdown_timeout: Duration,
+    pub max_body: usize,
+    pub max_buffered: usize,
+    pub workers: usize,
+    pub log: Targets,
+    pub log_as_json: bool,
+    /// Each variable that has a value, defaults included.
+    pub effective: Vec<(String, String)>,
+}
+
+/// The settings that `failopen check` shares with the server.
+#[derive(Debug)]
+pub(crate) struct Judging {
+    pub policies: Policies,
+    pub checks: Checks,
+    pub repair: bool,
+    pub kubeconfig: Option<Kubeconfig>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Kubeconfig {
+    InCluster,
+    File(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct TlsFiles {
+    pub serving: Pair,
+    pub client_ca: Option<PathBuf>,
+    pub upstream_ca: Option<PathBuf>,
+    pub upstream_name: ServerName<'static>,
+    pub upstream_pair: Option<Pair>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pair {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Settings {
+    pub fn parse(lookup: Lookup<'_>) -> Result<Self, Vec<String>> {
+        Reader::run(lookup, Self::read)
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let upstream = reader.required("UPSTREAM", Origin::parse);
+        let tls = TlsFiles::read(reader, upstream.as_ref());
+        let judging = Judging::read(reader);
+        let (listen, admin) = (reader.get("LISTEN_ADDR", Listen::parse), reader.get("ADMIN_ADDR", Listen::parse));
+        let cap = reader.get("TIMEOUT", values::duration).filter(|cap| !cap.is_zero());
+        let margin = reader.get("TIMEOUT_MARGIN", values::duration);
+        let shutdown_delay = reader.get("SHUTDOWN_DELAY", values::duration);
+        let shutdown_timeout = reader.get("SHUTDOWN_TIMEOUT", values::duration);
+        let (max_body, max_buffered) = (reader.get("MAX_BODY", values::size), reader.get("MAX_BUFFERED", values::size));
+        let workers = reader.get("WORKERS", |text| {
+            text.parse()
+                .ok()
+                .filter(|count| (1..=256).contains(count))
+                .ok_or_else(|| format!("{text:?} is not a number from 1 to 256"))
+        });
+        let workers =
+            workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(2)));
+        let log = reader.get("LOG", values::log_filter);
+        let log_as_json = reader.choice("LOG_FORMAT", &[("json", true), ("text", false)]);
+
+        if listen.zip(admin).is_some_and(|(listen, admin)| listen.covers(admin.ip, admin.port)) {
+            reader.error("ADMIN_ADDR", "must differ from FAILOPEN_LISTEN_ADDR");
+        }
+        if let Some(upstream) = upstream.as_ref().filter(|upstream| upstream.is_loopback())
+            && [listen, admin].iter().flatten().any(|own| own.covers(upstream.host.parse().ok(), upstream.port))
+        {
+            reader.error("UPSTREAM", "is a port of failopen's own; it must be the webhook's");
+        }
+        let effective = SETTINGS.iter().filter_map(|setting| {
+            let value = if setting.name == "WORKERS" { workers.to_string() } else { reader.text(setting.name)? };
+            Some((format!("{PREFIX}{}", setting.name), value))
+        });
+        Some(Self {
+            effective: effective.collect(),
+            judging: judging?,
+            upstream: upstream?,
+            tls: tls?,
+            listen: listen?,
+            admin: admin?,
+            deadline: Deadline { cap, margin },
+            shutdown_delay: shutdown_delay?,
+            shutdown_timeout: shutdown_timeout?,
+            max_body: max_body?,
+            max_buffered: max_buffered?,
+            workers,
+            log: log?,
+            log_as_json: log_as_json?,
+        })
+    }
+}
+
+/// The one setting that `failopen status` needs.
+pub(crate) fn admin_address(lookup: Lookup<'_>) -> Result<Listen, Vec<String>> {
+    Reader::run(lookup, |reader| reader.get("ADMIN_ADDR", Listen::parse))
+}
+
+impl Judging {
+    pub fn parse(lookup: Lookup<'_>) -> Result<Self, Vec<String>> {
+        Reader::run(lookup, Self::read)
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let default = reader.get("POLICY", Policy::parse);
+        // Untrimmed, since the first line of an indented list must keep its indentation.
+        let rules = Rules::parse(&reader.given("RULES").unwrap_or_default());
+        let rules = rules.map_err(|errors| errors.iter().for_each(|error| reader.error("RULES", error))).ok();
+        let error_codes = reader.get("ERROR_CODES", Codes::parse).unwrap_or_default();
+        let levels = [("apply", Checks::Apply), ("decode", Checks::Decode), ("validate", Checks::Validate)];
+        let checks = reader.choice("CHECKS", &levels);
+        let repair = reader.get("REPAIR", values::boolean);
+        let kubeconfig = reader.text("KUBECONFIG").map(|text| match text.eq_ignore_ascii_case("in-cluster") {
+            true => Kubeconfig::InCluster,
+            false => Kubeconfig::File(text.into()),
+        });
+        let policies = Policies { default: default?, error_codes, rules: rules? };
+        Some(Self { policies, checks: checks?, repair: repair?, kubeconfig })
+    }
+}
+
+impl TlsFiles {
+    fn read(reader: &mut Reader<'_>, upstream: Option<&Origin>) -> Option<Self> {
+        let [cert, key] = ["TLS_CERT", "TLS_KEY"].map(|name| reader.required(name, |text| Ok(PathBuf::from(text))));
+        let [client_ca, upstream_ca, upstream_cert, upstream_key] =
+            ["CLIENT_CA", "UPSTREAM_CA", "UPSTREAM_CERT", "UPSTREAM_KEY"]
+                .map(|name| reader.text(name).map(PathBuf::from));
+        let server_name =
+            |text: &str| ServerName::try_from(text.to_lowercase()).map_err(|_| format!("{text:?} is not a host name"));
+        let given_name = reader.get("UPSTREAM_SERVER_NAME", server_name);
+
+        match (&upstream_cert, &upstream_key) {
+            (Some(_), None) => reader.error("UPSTREAM_KEY", "is required with FAILOPEN_UPSTREAM_CERT"),
+            (None, Some(_)) => reader.error("UPSTREAM_CERT", "is required with FAILOPEN_UPSTREAM_KEY"),
+            _ => {}
+        }
+        if upstream_cert.is_some() && client_ca.is_none() {
+            reader.error("UPSTREAM_CERT", "needs FAILOPEN_CLIENT_CA, or anyone could borrow the certificate");
+        }
+        let upstream = upstream?;
+        if upstream.tls && upstream_ca.is_none() && !upstream.is_loopback() {
+            reader.error("UPSTREAM_CA", "is required when FAILOPEN_UPSTREAM is https and not on loopback");
+        }
+        if !upstream.tls && (upstream_ca.is_some() || upstream_cert.is_some()) {
+            reader.error(
+                "UPSTREAM",
+                "must be https for FAILOPEN_UPSTREAM_CA or FAILOPEN_UPSTREAM_CERT to have an effect",
+            );
+        }
+        let upstream_name = given_name.map_or_else(|| server_name(&upstream.host), Ok);
+        let upstream_name = upstream_name.map_err(|error| reader.error("UPSTREAM", &error)).ok()?;
+        let upstream_pair = upstream_cert.zip(upstream_key).map(|(cert, key)| Pair { cert, key });
+        Some(Self { serving: Pair { cert: cert?, key: key? }, client_ca, upstream_ca, upstream_name, upstream_pair })
+    }
+}
+
+/// Reads variables by their short names, and collects the mistakes.
+struct Reader<'a> {
+    lookup: Lookup<'a>,
+    errors: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    fn run<T>(lookup: Lookup<'a>, read: impl FnOnce(&mut Self) -> Option<T>) -> Result<T, Vec<String>> {
+        let mut reader = Self { lookup, errors: Vec::new() };
+        read(&mut reader).filter(|_| reader.errors.is_empty()).ok_or(reader.errors)
+    }
+
+    fn given(&self, name: &str) -> Option<String> {
+        (self.lookup)(&format!("{PREFIX}{name}")).filter(|text| !text.trim().is_empty())
+    }
+
+    fn text(&self, name: &str) -> Option<String> {
+        let default = SETTINGS.iter().find(|setting| setting.name == name).map(|setting| setting.default);
+        self.given(name).as_deref().map(str::trim).or(default).filter(|text| !text.is_empty()).map(str::to_owned)
+    }
+
+    fn get<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        parse(&self.text(name)?).map_err(|error| self.error(name, &error)).ok()
+    }
+
+    fn required<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        if self.text(name).is_none() {
+            self.error(name, "is required");
+        }
+        self.get(name, parse)
+    }
+
+    fn choice<T: Copy>(&mut self, name: &str, choices: &[(&str, T)]) -> Option<T> {
+        self.get(name, |text| {
+            let chosen = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|(_, value)| *value);
+            let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+            chosen.ok_or_else(|| format!("{text:?} is not one of {}", words.join(", ")))
+        })
+    }
+
+    fn error(&mut self, name: &str, problem: &str) {
+        self.errors.push(format!("{PREFIX}{name}: {problem}"));
+    }
+}

@@ -1,0 +1,172 @@
+//! Values as people type them.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use hyper::Uri;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+
+use crate::verdict::quantity::Quantity;
+
+/// A host and a port to dial.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub tls: bool,
+    /// An IPv6 address has no brackets here.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Origin {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        // The text is not repeated, since a URL can hold a password.
+        let expected = || "must be https://host:port or http://host:port, with no path".to_owned();
+        let uri: Uri = text.to_lowercase().parse().map_err(|_| expected())?;
+        let (Some(scheme @ ("https" | "http")), Some(host), "/", None) =
+            (uri.scheme_str(), uri.host(), uri.path(), uri.query())
+        else {
+            return Err(expected());
+        };
+        let port = match uri.authority().and_then(|authority| authority.as_str().strip_prefix(host)) {
+            Some("") if scheme == "https" => 443,
+            Some("") => 80,
+            Some(_) => uri.port_u16().filter(|&port| port != 0).ok_or("the port must be 1 to 65535")?,
+            None => return Err(expected()),
+        };
+        let host =
+            Some(host.trim_matches(['[', ']']).to_owned()).filter(|host| !host.is_empty()).ok_or_else(expected)?;
+        Ok(Self { tls: scheme == "https", host, port })
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    }
+
+    pub fn authority(&self) -> String {
+        if self.host.contains(':') {
+            format!("[{}]:{}", self.host, self.port)
+        } else {
+            format!("{}:{}", self.host, self.port)
+        }
+    }
+}
+
+/// An address to listen on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Listen {
+    /// `None` for every address.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl Listen {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let expected = || format!("{text:?} is not an address such as :19443, 127.0.0.1:19443 or [::1]:19443");
+        let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+        let ip = match host.trim_matches(['[', ']']) {
+            "" => None,
+            name if name.eq_ignore_ascii_case("localhost") => Some([127, 0, 0, 1].into()),
+            ip => Some(ip.parse().map_err(|_| expected())?),
+        };
+        Ok(Self { ip, port: port.parse().map_err(|_| expected())? })
+    }
+
+    /// Whether a connection to this address and port would reach the listener.
+    pub fn covers(self, ip: Option<IpAddr>, port: u16) -> bool {
+        let specific = |ip: Option<IpAddr>| ip.filter(|ip| !ip.is_unspecified());
+        port != 0
+            && port == self.port
+            && specific(self.ip).zip(specific(ip)).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+}
+
+/// A Go duration, such as `1500ms` or `1m30s`, of at most a year.
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    go_duration(&text.to_lowercase()).ok_or_else(|| format!("{text:?} is not a duration such as 1500ms, 5s or 1m30s"))
+}
+
+fn go_duration(text: &str) -> Option<Duration> {
+    let is_number = |c: char| c.is_ascii_digit() || c == '.';
+    let mut rest = Some(text.strip_prefix('+').unwrap_or(text)).filter(|rest| !rest.is_empty())?;
+    let mut nanos = 0.0;
+    while !rest.is_empty() && text != "0" {
+        let (number, tail) = rest.split_at(rest.find(|c| !is_number(c))?);
+        let (unit, tail) = tail.split_at(tail.find(is_number).unwrap_or(tail.len()));
+        let scale = match unit.trim() {
+            "ns" => 1.0,
+            "us" | "µs" | "μs" => 1e3,
+            "ms" => 1e6,
+            "s" => 1e9,
+            "m" => 60e9,
+            "h" => 3600e9,
+            _ => return None,
+        };
+        nanos += number.parse::<f64>().ok()? * scale;
+        rest = tail;
+    }
+    (nanos <= 366.0 * 86400e9).then(|| Duration::from_nanos(nanos.round() as u64))
+}
+
+/// A Kubernetes size, in any letter case: nobody means millibytes by `16m`.
+pub(crate) fn size(text: &str) -> Result<usize, String> {
+    let spelt = text.to_uppercase().replace(' ', "").replace('I', "i");
+    let spelt = spelt.strip_suffix('K').map_or(spelt.clone(), |number| format!("{number}k"));
+    let bytes =
+        Quantity::parse(&spelt).and_then(Quantity::nanos).and_then(|nanos| usize::try_from(nanos / 1_000_000_000).ok());
+    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| format!("{text:?} is not a size such as 512Ki or 16Mi"))
+}
+
+pub(crate) fn boolean(text: &str) -> Result<bool, String> {
+    match &*text.to_lowercase() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(format!("{text:?} is not true or false")),
+    }
+}
+
+pub(crate) fn log_filter(text: &str) -> Result<Targets, String> {
+    let directives: Vec<_> =
+        text.split(',').map(|part| part.trim().to_lowercase().replace("warning", "warn")).collect();
+    // tracing takes an unknown word for a target, and so a misspelt level would silence the log.
+    let meant =
+        |part: &String| part.contains('=') || part.starts_with("failopen") || part.parse::<LevelFilter>().is_ok();
+    let filter = directives.iter().all(meant).then(|| directives.join(",").parse().ok()).flatten();
+    filter.ok_or_else(|| format!("{text:?} is not a level such as info, or a filter such as warn,failopen=debug"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_gos() {
+        for (text, millis) in [("1500ms", 1500), ("1m30s", 90_000), ("1.5S", 1500), ("0", 0), (".5s", 500)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
+        }
+        for text in ["5", "-1s", "1d", "s", "1..2s", "99999999999h", "+"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_are_kubernetes() {
+        for (text, bytes) in
+            [("16Mi", 16 << 20), ("16mi", 16 << 20), ("1K", 1000), ("2m", 2_000_000), ("1e3", 1000), ("512", 512)]
+        {
+            assert_eq!(size(text), Ok(bytes));
+        }
+        assert!(["0", "-1Mi", "lots", "16MB"].iter().all(|text| size(text).is_err()));
+    }
+
+    #[test]
+    fn an_origin_is_a_scheme_a_host_and_a_port() {
+        assert_eq!(Origin::parse("HTTPS://[::1]:9443/").unwrap().authority(), "[::1]:9443");
+        assert_eq!(Origin::parse("https://hook.shop.svc").unwrap().port, 443);
+        for text in
+            ["localhost:9443", "https://h:1/mutate", "https://h:99999", "https://u:p@h:1", "ftp://h:1", "https://:1"]
+        {
+            assert!(Origin::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! What this package's own examples, benchmarks, fuzz targets and tests need. Settings are the environment's
+//! variables, as pairs.
+
+use std::net::SocketAddr;
+
+use crate::config::{Judging, Settings};
+use crate::policy::Finding;
+use crate::proxy::{Server, StartError};
+use crate::verdict::envelope::{self, Answer};
+use crate::verdict::json::{self, Json, Scan};
+use crate::verdict::review::{Head, Review};
+use crate::verdict::{self, Options, types};
+
+/// Starts the proxy on the current runtime, and returns where it listens.
+pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
+    let settings = Settings::parse(&lookup(settings)).map_err(|errors| errors.join("\n"))?;
+    let server = Server::bind(settings).map_err(|error| match error {
+        StartError::Settings(errors) => errors.join("\n"),
+        StartError::Listen(error) => error,
+    })?;
+    let address = server.address().map_err(|error| error.to_string())?;
+    tokio::spawn(server.run(std::future::pending()));
+    Ok(address)
+}
+
+/// The rules, the verdict and the policy, without a network.
+pub struct Judge(Judging);
+
+/// What the proxy would do with an answer, by its metric labels.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Judgement {
+    pub outcome: &'static str,
+    pub reason: &'static str,
+    /// The words for the fault, if there is one.
+    pub fault: Option<String>,
+}
+
+impl Judge {
+    pub fn new(settings: &[(&str, &str)]) -> Result<Self, String> {
+        Judging::parse(&lookup(settings)).map(Self).map_err(|errors| errors.join("\n"))
+    }
+
+    /// `None` if the request is no review.
+    pub fn judge(&self, request: &[u8], status: u16, body: &[u8]) -> Option<Judgement> {
+        let Judging { policies, checks, repair, .. } = &self.0;
+        let head = Head::read(request)?;
+        let choice = match policies.rules.is_empty() {
+            true => policies.fallback(),
+            false => policies.choose("/", &Review::read(&json::lossy(request), policies.rules.reach()).ok()?),
+        };
+        let envelope = envelope::read(&head, Answer { status, ..Answer::ok(body) });
+        let finding = Finding::of_envelope(envelope, policies.error_codes(choice)).unwrap_or_else(|patch| {
+            Finding::of_verdict(verdict::judge(
+                request,
+                &patch,
+                Options { checks: *checks, repair: *repair, schemas: None },
+            ))
+        });
+        let (outcome, fault) = (choice.policy.action(&finding).outcome(), finding.fault().map(ToString::to_string));
+        Some(Judgement { outcome, reason: finding.reason().label(), fault })
+    }
+}
+
+/// The embedded type table, from the OpenAPI v3 documents of the newest and the oldest supported apiserver.
+pub fn type_table(newest: &[String], oldest: &[String]) -> Option<String> {
+    let scan =
+        |documents| <[String]>::iter(documents).map(|text| Scan::STRICT.read(text).ok()).collect::<Option<Vec<_>>>();
+    let (newest, oldest) = (scan(newest)?, scan(oldest)?);
+    let [newest, oldest] =
+        [&newest, &oldest].map(|documents| documents.iter().map(|tokens| Json(tokens)).collect::<Vec<_>>());
+    Some(types::compile(&newest, &oldest))
+}
+
+fn lookup<'a>(settings: &'a [(&str, &str)]) -> impl Fn(&str) -> Option<String> + 'a {
+    |name| settings.iter().rfind(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
+}

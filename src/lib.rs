@@ -1,0 +1,19 @@
+//! A sidecar between the Kubernetes apiserver and an admission webhook, which keeps the webhook's bad patches and
+//! hangs from blocking requests. The product is the binary; `docs/architecture.md` has a map of the modules.
+
+// What comes off the wire must not be able to cause a panic.
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing)]
+
+mod cli;
+mod cluster;
+mod config;
+#[doc(hidden)]
+pub mod harness;
+mod policy;
+mod proxy;
+mod telemetry;
+mod tls;
+mod verdict;
+mod yaml;
+
+pub use cli::main;

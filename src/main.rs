@@ -1,0 +1,5 @@
+//! The `failopen` binary.
+
+fn main() -> std::process::ExitCode {
+    failopen::main()
+}

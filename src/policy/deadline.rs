@@ -1,0 +1,54 @@
+//! How long to wait for the webhook.
+
+use std::time::Duration;
+
+use super::Policy;
+
+/// The apiserver rounds the time left up to a second, so this leaves at least a quarter of one to answer in.
+const IGNORE_MARGIN: Duration = Duration::from_millis(1250);
+/// A client chooses its own timeout. It must not be able to cut a webhook short, and so buy an allow.
+const FLOOR: Duration = Duration::from_millis(1500);
+/// The longest `timeoutSeconds` that a webhook can have.
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Deadline {
+    pub cap: Option<Duration>,
+    pub margin: Option<Duration>,
+}
+
+impl Deadline {
+    /// `timeout` is the apiserver's.
+    pub fn wait(self, timeout: Duration, policy: Policy) -> Duration {
+        let margin = self.margin.unwrap_or(if policy == Policy::Ignore { IGNORE_MARGIN } else { Duration::ZERO });
+        let wait = timeout.saturating_sub(margin).max(if margin.is_zero() { timeout } else { FLOOR });
+        self.cap.map_or(wait, |cap| cap.min(wait))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wait(deadline: Deadline, seconds: u64, policy: Policy) -> u128 {
+        deadline.wait(Duration::from_secs(seconds), policy).as_millis()
+    }
+
+    #[test]
+    fn ignore_answers_early_but_never_under_the_floor() {
+        let waits = [1, 2, 3, 10, 30].map(|seconds| wait(Deadline::default(), seconds, Policy::Ignore));
+        assert_eq!(waits, [1500, 1500, 1750, 8750, 28750]);
+    }
+
+    #[test]
+    fn other_policies_have_a_margin_only_if_one_is_set() {
+        assert_eq!(wait(Deadline::default(), 10, Policy::Inherit), 10_000);
+        let deadline = Deadline { cap: None, margin: Some(Duration::from_secs(4)) };
+        assert_eq!([10, 5].map(|seconds| wait(deadline, seconds, Policy::Fail)), [6000, 1500]);
+    }
+
+    #[test]
+    fn the_cap_has_no_floor() {
+        assert_eq!(wait(Deadline { cap: Some(Duration::from_millis(200)), margin: None }, 10, Policy::Ignore), 200);
+    }
+}

@@ -1,0 +1,60 @@
+//! Every reply that is not the webhook's own.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{Response, StatusCode};
+use serde_json::{Map, Value, json};
+
+use super::body::Body;
+use crate::verdict::envelope::Remarks;
+use crate::verdict::review::Head;
+use crate::verdict::{Fault, Reason, printable};
+
+/// The apiserver may cut a longer warning short.
+const MAX_WARNING: usize = 256;
+
+/// An allow in place of `answer`, with a mended patch or with none.
+pub(super) fn allow(head: &Head, answer: &[u8], fault: &Fault, mended: Option<&str>) -> Response<Body> {
+    let did = match fault.reason {
+        _ if mended.is_some() => "repaired the webhook's patch",
+        reason if is_about_patch(reason) => "dropped the webhook's patch",
+        Reason::ErrorCode | Reason::HttpError | Reason::BadEnvelope => "dropped the webhook's answer",
+        _ => "allowed without the webhook's answer",
+    };
+    let Remarks { mut warnings, audit_annotations } = Remarks::read(answer);
+    warnings.push(printable(&format!("failopen: {did}: {fault}"), MAX_WARNING));
+    let mut annotations: Map<_, _> = audit_annotations.into_iter().map(|(key, value)| (key, value.into())).collect();
+    annotations.insert("failopen-reason".to_owned(), fault.reason.label().into());
+
+    let mut response = Map::from_iter([("uid".to_owned(), json!(head.uid)), ("allowed".to_owned(), json!(true))]);
+    if let Some(patch) = mended {
+        annotations.insert("failopen-repaired".to_owned(), "true".into());
+        response.insert("patchType".to_owned(), "JSONPatch".into());
+        response.insert("patch".to_owned(), BASE64_STANDARD.encode(patch).into());
+    }
+    response.insert("warnings".to_owned(), warnings.into());
+    response.insert("auditAnnotations".to_owned(), annotations.into());
+    reply(
+        StatusCode::OK,
+        &json!({"apiVersion": head.version.api_version(), "kind": "AdmissionReview", "response": response}),
+    )
+}
+
+/// A failed call, whose message the apiserver shows word for word. `Retry-After` would make it try again.
+pub(super) fn error(fault: &Fault) -> Response<Body> {
+    let about = if is_about_patch(fault.reason) { "the webhook sent a bad patch: " } else { "" };
+    let message = format!("failopen: {about}{fault}");
+    let status = json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure", "message": message, "code": 502});
+    reply(StatusCode::BAD_GATEWAY, &status)
+}
+
+fn is_about_patch(reason: Reason) -> bool {
+    matches!(reason, Reason::PatchUndecodable | Reason::PatchApply | Reason::PatchDecode | Reason::PatchInvalid)
+}
+
+fn reply(status: StatusCode, body: &Value) -> Response<Body> {
+    let mut response = Response::new(Body::whole(body.to_string()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}

@@ -1,0 +1,65 @@
+//! The operations of a patch, and the pointers in them.
+
+use std::borrow::Cow;
+
+use crate::verdict::json::{Json, Kind};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verb {
+    Add,
+    Remove,
+    Replace,
+    Move,
+    Copy,
+    Test,
+}
+
+/// The apiserver reads members only as it needs them, so whatever is missing fails later, or never.
+pub(super) struct Operation<'a> {
+    pub source: Json<'a>,
+    pub verb: Option<Verb>,
+    pub path: Option<Cow<'a, str>>,
+    pub from: Option<Cow<'a, str>>,
+    pub value: Json<'a>,
+}
+
+pub(super) fn operations(patch: Json<'_>) -> impl Iterator<Item = Operation<'_>> {
+    patch.items().map(|source| {
+        let pointer = |name| Some(source.get(name)).filter(|value| value.kind() == Kind::String).map(Json::text);
+        let verb = match &*source.get("op").text() {
+            "add" => Some(Verb::Add),
+            "remove" => Some(Verb::Remove),
+            "replace" => Some(Verb::Replace),
+            "move" => Some(Verb::Move),
+            "copy" => Some(Verb::Copy),
+            "test" => Some(Verb::Test),
+            _ => None,
+        };
+        Operation { source, verb, path: pointer("path"), from: pointer("from"), value: source.member("value") }
+    })
+}
+
+/// The keys of a pointer. Whatever stands before the first slash is ignored, and so is a stray `~`.
+pub(super) fn segments(pointer: &str) -> impl Iterator<Item = Cow<'_, str>> {
+    pointer.split('/').skip(1).map(|segment| match segment.contains('~') {
+        true => Cow::Owned(segment.replace("~1", "/").replace("~0", "~")),
+        false => Cow::Borrowed(segment),
+    })
+}
+
+/// The operation most likely to have caused a fault found at `value`, whose pointer is `pointer`.
+///
+/// That is the one whose text holds the value, or else the last of those whose path comes nearest.
+pub(in crate::verdict) fn blame(patch: Json<'_>, value: Json<'_>, pointer: &str) -> Option<usize> {
+    let score = |operation: &Operation<'_>| {
+        let wrote_it = operation.value.0.iter().any(|token| std::ptr::eq(token.text, value.raw()));
+        let nearness = |path: &Option<Cow<'_, str>>| {
+            let pairs = segments(path.as_deref().unwrap_or_default()).zip(segments(pointer));
+            pairs.take_while(|(ours, theirs)| ours == theirs || ours == "-").count()
+        };
+        let moved_from = if operation.verb == Some(Verb::Move) { nearness(&operation.from) } else { 0 };
+        (wrote_it, nearness(&operation.path).max(moved_from))
+    };
+    let edits = operations(patch).enumerate().filter(|(_, operation)| operation.verb != Some(Verb::Test));
+    edits.max_by_key(|(_, operation)| score(operation)).map(|(index, _)| index)
+}

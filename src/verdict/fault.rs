@@ -1,0 +1,66 @@
+//! What went wrong, in words that hold no value from the object or the patch.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use super::Reason;
+
+/// Long enough for real pointers, and short enough to leave room for the rule in a 256-character warning.
+const MAX_POINTER: usize = 100;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub reason: Reason,
+    pub rule: &'static str,
+    pub problem: Cow<'static, str>,
+    pub hint: &'static str,
+    /// Index of the patch operation to blame.
+    pub operation: Option<usize>,
+    pub pointer: Option<String>,
+}
+
+impl Fault {
+    pub fn new(reason: Reason, rule: &'static str, problem: impl Into<Cow<'static, str>>) -> Self {
+        Self { reason, rule, problem: problem.into(), hint: "", operation: None, pointer: None }
+    }
+
+    /// A fault that has no rule beyond its reason.
+    pub fn plain(reason: Reason, problem: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(reason, reason.label(), problem)
+    }
+
+    pub fn hint(self, hint: &'static str) -> Self {
+        Self { hint, ..self }
+    }
+
+    pub fn at(self, pointer: &str) -> Self {
+        Self { pointer: Some(printable(pointer, MAX_POINTER)), ..self }
+    }
+
+    pub fn by(self, operation: Option<usize>) -> Self {
+        Self { operation, ..self }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.operation, &self.pointer) {
+            (Some(index), Some(pointer)) => write!(out, "operation {index} at {pointer}: ")?,
+            (Some(index), None) => write!(out, "operation {index}: ")?,
+            (None, Some(pointer)) => write!(out, "at {pointer}: ")?,
+            (None, None) => {}
+        }
+        write!(out, "{} ({})", self.problem, self.rule)
+    }
+}
+
+/// Text from outside as one line of at most `limit` printable ASCII characters.
+///
+/// The apiserver discards a warning that holds a control character, and a terminal would obey one.
+pub(crate) fn printable(text: &str, limit: usize) -> String {
+    let plain = |c: char| if matches!(c, ' '..='~') { c } else { '?' };
+    match text.chars().nth(limit) {
+        None => text.chars().map(plain).collect(),
+        Some(_) => text.chars().take(limit.saturating_sub(3)).map(plain).chain("...".chars()).collect(),
+    }
+}

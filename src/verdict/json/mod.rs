@@ -1,0 +1,276 @@
+//! JSON as Go reads it, held as a flat list of tokens that borrow from the text.
+//!
+//! `serde_json::Value` loses what the apiserver acts on: repeated keys, the spelling of numbers and
+//! strings, lone surrogates. It also allocates for every node, and most of a review is never looked at.
+
+mod scan;
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+
+pub(crate) use scan::{MAX_DEPTH, Scan, ScanError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Null,
+    True,
+    False,
+    Number,
+    String,
+    List,
+    Map,
+    /// A list or map that was stepped over. Its text can be scanned when someone needs it.
+    Unread,
+}
+
+/// One value, or one key. A container's token is followed by those of its contents.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Token<'a> {
+    /// As written, less a string's quotes. Of a list or map that was read, just the opening bracket.
+    pub text: &'a str,
+    /// How many tokens this value takes, itself included.
+    pub span: u32,
+    pub kind: Kind,
+    /// `text` may hold escapes.
+    pub escaped: bool,
+    /// The patch wrote this value, or went into it.
+    pub touched: bool,
+}
+
+impl<'a> Token<'a> {
+    pub fn new(kind: Kind, text: &'a str) -> Self {
+        Self { text, span: 1, kind, escaped: false, touched: false }
+    }
+}
+
+/// A value, or the absence of one. Reading what is not there gives Go's zero value, as decoding does.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Json<'a>(pub &'a [Token<'a>]);
+
+/// One step from a container to a value in it.
+pub(crate) enum Step<'a> {
+    Key(Cow<'a, str>),
+    Index(usize),
+}
+
+impl<'a> Json<'a> {
+    pub const ABSENT: Json<'static> = Json(&[]);
+
+    /// An absent value counts as null.
+    pub fn kind(self) -> Kind {
+        self.0.first().map_or(Kind::Null, |token| token.kind)
+    }
+
+    pub fn exists(self) -> bool {
+        !self.0.is_empty()
+    }
+
+    pub fn is_null(self) -> bool {
+        self.kind() == Kind::Null
+    }
+
+    pub fn is_true(self) -> bool {
+        self.kind() == Kind::True
+    }
+
+    /// Whether this is null, `""`, `[]` or `{}`.
+    pub fn is_empty(self) -> bool {
+        match self.kind() {
+            Kind::Null => true,
+            Kind::String => self.raw().is_empty(),
+            Kind::List | Kind::Map => self.0.len() == 1,
+            _ => false,
+        }
+    }
+
+    pub fn touched(self) -> bool {
+        self.0.first().is_some_and(|token| token.touched)
+    }
+
+    pub fn raw(self) -> &'a str {
+        self.0.first().map_or("", |token| token.text)
+    }
+
+    /// The string, or `""` for anything else.
+    pub fn text(self) -> Cow<'a, str> {
+        match self.0.first() {
+            Some(token) if token.kind == Kind::String && token.escaped => unescape(token.text),
+            Some(token) if token.kind == Kind::String => Cow::Borrowed(token.text),
+            _ => Cow::Borrowed(""),
+        }
+    }
+
+    /// The number, if it is written as an integer: Go does not take `80.0` for one.
+    pub fn int(self) -> Option<i64> {
+        (self.kind() == Kind::Number).then(|| self.raw().parse().ok()).flatten()
+    }
+
+    pub fn float(self) -> Option<f64> {
+        (self.kind() == Kind::Number).then(|| self.raw().parse().ok()).flatten()
+    }
+
+    /// The field of that name. A null one is absent, as it is once Go has decoded it.
+    pub fn get(self, key: &str) -> Json<'a> {
+        let found = self.member(key);
+        if found.is_null() { Json::ABSENT } else { found }
+    }
+
+    /// The last member of that name, null or not.
+    pub fn member(self, key: &str) -> Json<'a> {
+        let mut found = Json::ABSENT;
+        for (name, value) in self.members() {
+            if name.is(key) {
+                found = value;
+            }
+        }
+        found
+    }
+
+    /// Whether this is that string.
+    #[inline]
+    pub fn is(self, text: &str) -> bool {
+        match self.0.first() {
+            Some(token) if token.escaped => self.text() == text,
+            Some(token) => token.text == text && token.kind == Kind::String,
+            None => false,
+        }
+    }
+
+    pub fn has(self, key: &str) -> bool {
+        self.get(key).exists()
+    }
+
+    pub fn at(self, keys: &[&str]) -> Json<'a> {
+        keys.iter().fold(self, |value, key| value.get(key))
+    }
+
+    pub fn items(self) -> Values<'a> {
+        self.contents(Kind::List)
+    }
+
+    /// Keys and values in the order written, repeats included.
+    pub fn members(self) -> impl Iterator<Item = (Json<'a>, Json<'a>)> + Clone + use<'a> {
+        let mut contents = self.contents(Kind::Map);
+        std::iter::from_fn(move || contents.next().zip(contents.next()))
+    }
+
+    fn contents(self, kind: Kind) -> Values<'a> {
+        match self.0.split_first() {
+            Some((first, rest)) if first.kind == kind => Values(rest),
+            _ => Values(&[]),
+        }
+    }
+
+    /// The way from here to a value, or to a key, somewhere inside.
+    pub fn steps_to(self, target: Json<'a>) -> Vec<Step<'a>> {
+        let holds = |value: Json<'a>| value.0.as_ptr_range().contains(&target.0.as_ptr());
+        let mut steps = Vec::new();
+        let mut here = self;
+        loop {
+            let item = here.items().enumerate().find(|(_, item)| holds(*item));
+            let member = || here.members().find(|(key, value)| holds(*key) || holds(*value));
+            let next = item.map(|(index, item)| (Step::Index(index), item));
+            let Some((step, value)) = next.or_else(|| member().map(|(key, value)| (Step::Key(key.text()), value)))
+            else {
+                return steps;
+            };
+            steps.push(step);
+            here = value;
+        }
+    }
+
+    pub fn repeats_a_key(self) -> bool {
+        (0..self.0.len()).filter_map(|start| Values(self.0.get(start..)?).next()).any(|value| {
+            let mut seen = HashSet::new();
+            value.members().any(|(key, _)| !seen.insert(key.text()))
+        })
+    }
+}
+
+/// Values that follow one another in a token list.
+#[derive(Clone)]
+pub(crate) struct Values<'a>(&'a [Token<'a>]);
+
+impl<'a> Iterator for Values<'a> {
+    type Item = Json<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Json<'a>> {
+        let (value, rest) = self.0.split_at_checked(self.0.first()?.span as usize)?;
+        self.0 = rest;
+        Some(Json(value))
+    }
+}
+
+/// Writes steps as a JSON pointer.
+pub(crate) fn pointer<'a>(steps: impl IntoIterator<Item = Step<'a>>) -> String {
+    let segment = |step| match step {
+        Step::Key(key) => format!("/{}", key.replace('~', "~0").replace('/', "~1")),
+        Step::Index(index) => format!("/{index}"),
+    };
+    steps.into_iter().map(segment).collect()
+}
+
+/// Bytes as text, with U+FFFD for broken UTF-8, which Go tolerates.
+pub(crate) fn lossy(bytes: &[u8]) -> Cow<'_, str> {
+    // `from_utf8` is several times faster on sound input.
+    std::str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
+fn unescape(text: &str) -> Cow<'_, str> {
+    if !text.contains('\\') {
+        return Cow::Borrowed(text);
+    }
+    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
+    let mut out = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some((plain, escape)) = rest.find('\\').and_then(|at| rest.split_at_checked(at)) {
+        out.push_str(plain);
+        let (decoded, length) = match (unit(escape), escape.as_bytes().get(1)) {
+            (Some(first), _) => {
+                match char::decode_utf16([first].into_iter().chain(escape.get(6..).and_then(unit))).next() {
+                    Some(Ok(decoded)) => (decoded, 6 * decoded.len_utf16()),
+                    _ => (char::REPLACEMENT_CHARACTER, 6),
+                }
+            }
+            (_, Some(b'n')) => ('\n', 2),
+            (_, Some(b'r')) => ('\r', 2),
+            (_, Some(b't')) => ('\t', 2),
+            (_, Some(b'b')) => ('\u{8}', 2),
+            (_, Some(b'f')) => ('\u{c}', 2),
+            (_, Some(&other @ (b'"' | b'\\' | b'/'))) => (char::from(other), 2),
+            _ => ('\\', 1),
+        };
+        out.push(decoded);
+        rest = escape.get(length..).unwrap_or_default();
+    }
+    out.push_str(rest);
+    Cow::Owned(out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strings_decode_as_in_go() {
+        let tokens = Scan::STRICT.read(r#"["a\n\u00e9\/", "\ud83d\ude00", "\ud800x", "\udc00\ud800\u0041"]"#).unwrap();
+        let texts: Vec<_> = Json(&tokens).items().map(Json::text).collect();
+        assert_eq!(texts, ["a\né/", "😀", "\u{fffd}x", "\u{fffd}\u{fffd}A"]);
+    }
+
+    #[test]
+    fn the_last_key_wins_and_null_is_absent() {
+        let tokens = Scan::STRICT.read(r#"{"a": 1, "\u0061": 2, "b": null}"#).unwrap();
+        let json = Json(&tokens);
+        assert_eq!(json.get("a").int(), Some(2));
+        assert!(!json.has("b") && json.member("b").exists() && json.repeats_a_key());
+    }
+
+    #[test]
+    fn a_value_is_found_again_by_its_pointer() {
+        let tokens = Scan::STRICT.read(r#"{"x": 0, "a/b": [{}, {"c": true}]}"#).unwrap();
+        let target = Json(&tokens).get("a/b").items().nth(1).unwrap().get("c");
+        assert_eq!(pointer(Json(&tokens).steps_to(target)), "/a~1b/1/c");
+    }
+}

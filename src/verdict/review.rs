@@ -1,0 +1,114 @@
+//! The request: an AdmissionReview, read no further than the caller needs.
+
+use std::borrow::Cow;
+
+use super::json::{self, Json, Kind, Scan, ScanError, Token};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Version {
+    V1,
+    V1beta1,
+}
+
+impl Version {
+    pub fn api_version(self) -> &'static str {
+        match self {
+            Self::V1 => "admission.k8s.io/v1",
+            Self::V1beta1 => "admission.k8s.io/v1beta1",
+        }
+    }
+}
+
+/// What it takes to read an answer's envelope, and to write one.
+#[derive(Clone, Debug)]
+pub(crate) struct Head {
+    pub version: Version,
+    pub uid: String,
+}
+
+impl Head {
+    /// `None` if the body is no AdmissionReview.
+    pub fn read(body: &[u8]) -> Option<Head> {
+        Self::from_first_bytes(body).or_else(|| Review::read(&json::lossy(body), Reach::Attributes).ok()?.head())
+    }
+
+    /// The apiserver always starts a review in the same way.
+    fn from_first_bytes(body: &[u8]) -> Option<Head> {
+        let rest = body.strip_prefix(br#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1"#)?;
+        let (version, rest) = rest.strip_prefix(b"beta1").map_or((Version::V1, rest), |rest| (Version::V1beta1, rest));
+        let rest = rest.strip_prefix(br#"","request":{"uid":""#)?;
+        let (uid, rest) = rest.split_at_checked(memchr::memchr2(b'"', b'\\', rest)?)?;
+        rest.starts_with(b"\"").then(|| Head { version, uid: json::lossy(uid).into_owned() })
+    }
+}
+
+/// How much of a review to read.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    /// Neither object.
+    Attributes,
+    /// The new object, less its `managedFields`.
+    Object,
+    /// Both objects, less their `managedFields`.
+    BothObjects,
+}
+
+pub(crate) struct Review<'a> {
+    tokens: Vec<Token<'a>>,
+}
+
+impl<'a> Review<'a> {
+    pub fn read(text: &'a str, reach: Reach) -> Result<Self, ScanError> {
+        let unread: &[_] = match reach {
+            Reach::Attributes => &[(2, "object"), (2, "oldObject")],
+            Reach::Object => &[(2, "oldObject"), (4, "managedFields")],
+            Reach::BothObjects => &[(4, "managedFields")],
+        };
+        Ok(Self { tokens: Scan { unread, ..Scan::TRUSTED }.read(text)? })
+    }
+
+    pub fn head(&self) -> Option<Head> {
+        let root = Json(&self.tokens);
+        let version =
+            [Version::V1, Version::V1beta1].into_iter().find(|v| root.get("apiVersion").is(v.api_version()))?;
+        let uid = self.field("uid");
+        (root.get("kind").is("AdmissionReview") && uid.kind() == Kind::String)
+            .then(|| Head { version, uid: uid.text().into_owned() })
+    }
+
+    /// A field of `request`.
+    pub fn field(&self, name: &str) -> Json<'_> {
+        Json(&self.tokens).get("request").get(name)
+    }
+
+    pub fn gvk(&self) -> Gvk<'_> {
+        let kind = self.field("kind");
+        Gvk { group: kind.get("group").text(), version: kind.get("version").text(), kind: kind.get("kind").text() }
+    }
+
+    /// The resource as RBAC writes it, less the group: `pods` or `pods/status`.
+    pub fn resource(&self) -> String {
+        let resource = self.field("resource").get("resource").text();
+        match &*self.field("subResource").text() {
+            "" => resource.into_owned(),
+            subresource => format!("{resource}/{subresource}"),
+        }
+    }
+
+    /// Scans an `oldObject` that was left unread.
+    pub fn scan_old_object(&self) -> Result<Vec<Token<'_>>, ScanError> {
+        match self.field("oldObject") {
+            old if old.kind() == Kind::Unread => {
+                Scan { unread: &[(2, "managedFields")], ..Scan::TRUSTED }.read(old.raw())
+            }
+            old => Ok(old.0.to_vec()),
+        }
+    }
+}
+
+/// The group, version and kind of the reviewed object.
+pub(crate) struct Gvk<'a> {
+    pub group: Cow<'a, str>,
+    pub version: Cow<'a, str>,
+    pub kind: Cow<'a, str>,
+}

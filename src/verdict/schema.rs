@@ -1,0 +1,197 @@
+//! What a cluster publishes at `/openapi/v3` for one group and version.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use regex_lite::Regex;
+
+use super::json::{Json, Kind, Scan, ScanError};
+use super::review::Gvk;
+use super::types::{self, Form, Table};
+
+const GVK: &str = "x-kubernetes-group-version-kind";
+
+#[derive(Debug)]
+pub(crate) enum Published {
+    BuiltIn(Table),
+    /// By kind.
+    Custom(HashMap<String, Custom>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Custom {
+    pub shape: Shape,
+    /// If so, a write to the resource itself cannot change `status`.
+    pub has_status_subresource: bool,
+}
+
+impl Published {
+    pub fn read(group: &str, document: &str) -> Result<Self, ScanError> {
+        // The operations' parameters and responses are most of a document, and none of its schemas.
+        let scan = Scan { unread: &[(4, "parameters"), (4, "responses"), (4, "requestBody")], ..Scan::STRICT };
+        let tokens = scan.read(document)?;
+        let document = Json(&tokens);
+        if Table::embedded().has_group(group) {
+            return Ok(Self::BuiltIn(Table::parse(&types::compile(&[document], &[]))));
+        }
+        let mut kinds = HashMap::new();
+        for (_, schema) in document.at(&["components", "schemas"]).members() {
+            for gvk in schema.get(GVK).items().filter(|gvk| gvk.get("group").is(group)) {
+                let kind = gvk.get("kind").text();
+                let has_status_subresource = document.get("paths").members().any(|(path, route)| {
+                    path.text().ends_with("}/status") && route.at(&["put", GVK, "kind"]).is(&kind)
+                });
+                // An aggregated API describes Go types, by reference. Its own code validates, and not its schema.
+                let by_reference = |(name, field): (Json<'_>, Json<'_>)| !name.is("metadata") && refers(field);
+                if !schema.get("properties").members().any(by_reference) {
+                    kinds.insert(kind.into_owned(), Custom { shape: Shape::read(schema), has_status_subresource });
+                }
+            }
+        }
+        Ok(Self::Custom(kinds))
+    }
+
+    pub fn has(&self, gvk: &Gvk<'_>) -> bool {
+        match self {
+            Self::BuiltIn(table) => table.kind(gvk).is_some(),
+            Self::Custom(kinds) => kinds.contains_key(&*gvk.kind),
+        }
+    }
+
+    pub fn table(&self) -> Option<&Table> {
+        let Self::BuiltIn(table) = self else { return None };
+        Some(table)
+    }
+
+    pub fn custom(&self, kind: &str) -> Option<&Custom> {
+        let Self::Custom(kinds) = self else { return None };
+        kinds.get(kind)
+    }
+}
+
+fn refers(schema: Json<'_>) -> bool {
+    schema.has("$ref") || schema.get("allOf").items().any(|part| part.has("$ref"))
+}
+
+/// The part of a structural schema that we hold values against.
+#[derive(Debug, Default)]
+pub(crate) struct Shape {
+    pub ty: Option<ShapeType>,
+    pub nullable: bool,
+    /// In the form of [`canonical`].
+    pub default: Option<String>,
+    /// Likewise.
+    pub one_of: Vec<String>,
+    pub minimum: Option<Bound>,
+    pub maximum: Option<Bound>,
+    /// Of characters, items or properties.
+    pub min_size: Option<usize>,
+    pub max_size: Option<usize>,
+    /// Absent too if it uses syntax that only Go has.
+    pub pattern: Option<Regex>,
+    pub required: Vec<String>,
+    pub properties: HashMap<String, Shape>,
+    /// Of a list's items, or a map's values.
+    pub each: Option<Box<Shape>>,
+    pub unique: Option<Unique>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ShapeType {
+    Object,
+    Array,
+    String,
+    Integer,
+    Number,
+    Boolean,
+    IntOrString,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bound {
+    pub limit: f64,
+    pub exclusive: bool,
+}
+
+#[derive(Debug)]
+pub(crate) enum Unique {
+    Items,
+    Keys(Vec<String>),
+}
+
+impl Shape {
+    fn read(schema: Json<'_>) -> Shape {
+        let ty = match &*schema.get("type").text() {
+            _ if schema.get("x-kubernetes-int-or-string").is_true() => Some(ShapeType::IntOrString),
+            "object" => Some(ShapeType::Object),
+            "array" => Some(ShapeType::Array),
+            "string" => Some(ShapeType::String),
+            "integer" => Some(ShapeType::Integer),
+            "number" => Some(ShapeType::Number),
+            "boolean" => Some(ShapeType::Boolean),
+            _ => None,
+        };
+        let size = |end: &str| {
+            let unit = match ty? {
+                ShapeType::Array => "Items",
+                ShapeType::Object => "Properties",
+                _ => "Length",
+            };
+            schema.get(&format!("{end}{unit}")).int()?.try_into().ok()
+        };
+        let bound =
+            |name, flag| schema.get(name).float().map(|limit| Bound { limit, exclusive: schema.get(flag).is_true() });
+        let strings = |name| schema.get(name).items().map(|item| item.text().into_owned()).collect();
+        let each = ["items", "additionalProperties"].map(|name| schema.get(name));
+        let properties = schema.get("properties").members();
+        Shape {
+            ty,
+            nullable: schema.get("nullable").is_true(),
+            default: schema.has("default").then(|| canonical(schema.get("default"))),
+            one_of: schema.get("enum").items().map(canonical).collect(),
+            minimum: bound("minimum", "exclusiveMinimum"),
+            maximum: bound("maximum", "exclusiveMaximum"),
+            min_size: size("min"),
+            max_size: size("max"),
+            pattern: schema.has("pattern").then(|| Regex::new(&schema.get("pattern").text()).ok()).flatten(),
+            required: strings("required"),
+            properties: properties.map(|(name, schema)| (name.text().into_owned(), Shape::read(schema))).collect(),
+            each: each.into_iter().find(|each| each.kind() == Kind::Map).map(|each| Box::new(Shape::read(each))),
+            unique: match &*schema.get("x-kubernetes-list-type").text() {
+                "set" => Some(Unique::Items),
+                "map" => Some(Unique::Keys(strings("x-kubernetes-list-map-keys"))),
+                _ => None,
+            },
+        }
+    }
+
+    pub fn child(&self, key: &str) -> Option<&Shape> {
+        self.properties.get(key).or(self.each.as_deref())
+    }
+
+    pub fn form_at(&self, keys: &[Cow<'_, str>]) -> Option<Form> {
+        Some(match keys.iter().try_fold(self, |shape, key| shape.child(key))?.ty? {
+            ShapeType::Object => Form::Map,
+            ShapeType::Array => Form::List,
+            _ => Form::Scalar,
+        })
+    }
+}
+
+/// Text that is the same for equal values, however they are spelt or ordered.
+pub(crate) fn canonical(value: Json<'_>) -> String {
+    match value.kind() {
+        Kind::Null => "null".to_owned(),
+        Kind::String => format!("{:?}", value.text()),
+        Kind::Number => {
+            value.int().map_or_else(|| value.float().unwrap_or_default().to_string(), |int| int.to_string())
+        }
+        Kind::List => format!("[{}]", value.items().map(canonical).collect::<Vec<_>>().join(",")),
+        Kind::Map => {
+            let mut members: Vec<_> = value.members().map(|(key, value)| canonical(key) + &canonical(value)).collect();
+            members.sort_unstable();
+            format!("{{{}}}", members.join(","))
+        }
+        Kind::True | Kind::False | Kind::Unread => value.raw().to_owned(),
+    }
+}

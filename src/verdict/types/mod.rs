@@ -1,0 +1,169 @@
+//! The Go types of built-in kinds, as far as decoding can tell them apart.
+//!
+//! `table.txt` is compiled from the apiserver's OpenAPI v3 by [`compile`]. It has two sorts of line:
+//!
+//! ```text
+//! kind GROUP/VERSION/KIND STRUCT
+//! type STRUCT FIELD:TYPE...
+//! ```
+//!
+//! A type is a scalar's name or a struct's, after a `[` for each list and a `{` for each map around it.
+//! A `+` before a field means that the oldest supported Kubernetes lacks it, and a `=` that it is a struct
+//! held by value, so that absent and `{}` are the same.
+
+mod compile;
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
+
+use super::review::Gvk;
+pub(crate) use compile::compile;
+
+static EMBEDDED: LazyLock<Table> = LazyLock::new(|| Table::parse(include_str!("table.txt")));
+
+#[derive(Debug)]
+pub(crate) enum Type {
+    Any,
+    Bool,
+    Int32,
+    Int64,
+    Float,
+    String,
+    Bytes,
+    Quantity,
+    IntOrString,
+    Time,
+    MicroTime,
+    List(Box<Type>),
+    Map(Box<Type>),
+    Struct(usize),
+}
+
+#[derive(Debug)]
+pub(crate) struct Struct {
+    /// Without its package: `Container`.
+    pub name: Box<str>,
+    pub fields: Vec<Field>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Field {
+    pub name: Box<str>,
+    pub ty: Type,
+    /// The oldest supported Kubernetes does not have it.
+    pub recent: bool,
+    pub by_value: bool,
+}
+
+/// What JSON a type is written as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    Map,
+    List,
+    Scalar,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    structs: Vec<Struct>,
+    /// By kind, with the group and version of each.
+    kinds: HashMap<Box<str>, Vec<(Box<str>, Box<str>, Type)>>,
+    groups: HashSet<Box<str>>,
+    object_meta: Option<Type>,
+}
+
+impl Table {
+    pub fn embedded() -> &'static Table {
+        &EMBEDDED
+    }
+
+    pub fn parse(text: &str) -> Table {
+        let lines = |sort: &'static str| text.lines().filter_map(move |line| line.strip_prefix(sort)?.split_once(' '));
+        let ids: HashMap<&str, usize> = lines("type ").enumerate().map(|(id, (name, _))| (name, id)).collect();
+        let field = |text: &str| {
+            let (name, ty) = text.split_once(':')?;
+            let (recent, by_value) = (name.contains('+'), name.contains('='));
+            Some(Field { name: name.trim_start_matches(['+', '=']).into(), ty: parse_type(ty, &ids), recent, by_value })
+        };
+        let mut table =
+            Table { object_meta: ids.get("meta.v1.ObjectMeta").copied().map(Type::Struct), ..Table::default() };
+        for (name, fields) in lines("type ") {
+            let name = name.rsplit('.').next().unwrap_or(name).into();
+            table.structs.push(Struct { name, fields: fields.split(' ').filter_map(field).collect() });
+        }
+        for (gvk, name) in lines("kind ") {
+            if let [group, version, kind] = gvk.split('/').collect::<Vec<_>>()[..] {
+                table.groups.insert(group.into());
+                table.kinds.entry(kind.into()).or_default().push((
+                    group.into(),
+                    version.into(),
+                    parse_type(name, &ids),
+                ));
+            }
+        }
+        table
+    }
+
+    pub fn kind(&self, gvk: &Gvk<'_>) -> Option<&Type> {
+        let mut versions = self.kinds.get(&*gvk.kind)?.iter();
+        versions.find(|(group, version, _)| **group == *gvk.group && **version == *gvk.version).map(|(.., ty)| ty)
+    }
+
+    pub fn has_group(&self, group: &str) -> bool {
+        self.groups.contains(group)
+    }
+
+    pub fn object_meta(&self) -> &Type {
+        self.object_meta.as_ref().unwrap_or(&Type::Any)
+    }
+
+    pub fn as_struct(&self, ty: &Type) -> Option<&Struct> {
+        let Type::Struct(id) = ty else { return None };
+        self.structs.get(*id)
+    }
+
+    /// The first struct of that name, in any package.
+    pub fn struct_named(&self, name: &str) -> Option<&Struct> {
+        self.structs.iter().find(|found| *found.name == *name)
+    }
+
+    /// The type of a struct's field, a map's value or a list's item. Go matches field names by exact case.
+    pub fn child<'t>(&'t self, ty: &'t Type, key: &str) -> Option<&'t Type> {
+        match ty {
+            Type::List(inner) | Type::Map(inner) => Some(inner),
+            _ => self.as_struct(ty)?.fields.iter().find(|field| *field.name == *key).map(|field| &field.ty),
+        }
+    }
+
+    pub fn form_at(&self, root: &Type, keys: &[Cow<'_, str>]) -> Option<Form> {
+        match keys.iter().try_fold(root, |ty, key| self.child(ty, key))? {
+            Type::Any => None,
+            Type::Map(_) | Type::Struct(_) => Some(Form::Map),
+            Type::List(_) => Some(Form::List),
+            _ => Some(Form::Scalar),
+        }
+    }
+}
+
+fn parse_type(text: &str, ids: &HashMap<&str, usize>) -> Type {
+    if let Some(item) = text.strip_prefix('[') {
+        return Type::List(Box::new(parse_type(item, ids)));
+    }
+    if let Some(value) = text.strip_prefix('{') {
+        return Type::Map(Box::new(parse_type(value, ids)));
+    }
+    match text {
+        "bool" => Type::Bool,
+        "int32" => Type::Int32,
+        "int64" => Type::Int64,
+        "float" => Type::Float,
+        "string" => Type::String,
+        "bytes" => Type::Bytes,
+        "Quantity" => Type::Quantity,
+        "IntOrString" => Type::IntOrString,
+        "Time" => Type::Time,
+        "MicroTime" => Type::MicroTime,
+        name => ids.get(name).copied().map_or(Type::Any, Type::Struct),
+    }
+}

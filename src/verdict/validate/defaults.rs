@@ -1,0 +1,162 @@
+//! What the apiserver fills in or drops between a webhook and validation. OpenAPI says little of it.
+//!
+//! A gap here must err towards "equal": an unlisted scalar counts as unset when it is zero.
+
+use std::borrow::Cow;
+
+use crate::verdict::json::Json;
+
+/// A scalar after decoding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Meaning<'a> {
+    Absent,
+    Text(Cow<'a, str>),
+    /// An integer, a bool, or a quantity in thousandths.
+    Number(i128),
+    /// Something that we do not compare.
+    Unknown,
+}
+
+impl Meaning<'_> {
+    /// Outside a pointer, Go cannot tell a zero from nothing.
+    pub fn or_zero(self) -> Self {
+        match self {
+            Self::Number(0) => Self::Absent,
+            Self::Text(text) if text.is_empty() => Self::Absent,
+            other => other,
+        }
+    }
+
+    pub fn may_equal(&self, other: &Self) -> bool {
+        self == other || *self == Self::Unknown || *other == Self::Unknown
+    }
+}
+
+/// A field of one struct in an object.
+pub(super) struct Place<'a> {
+    pub ty: &'static str,
+    pub field: &'static str,
+    pub owner: Json<'a>,
+    /// This is a Pod on the host's network.
+    pub host_network: bool,
+}
+
+impl<'a> Place<'a> {
+    pub fn is(&self, ty: &str, field: &str) -> bool {
+        self.ty == ty && self.field == field
+    }
+
+    pub fn value(&self) -> Json<'a> {
+        self.owner.get(self.field)
+    }
+}
+
+pub(super) fn apply<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning<'a> {
+    let text = |text| Meaning::Text(Cow::Borrowed(text));
+    let sibling = |field| Meaning::Text(place.owner.get(field).text()).or_zero();
+    let value = match (place.ty, place.field) {
+        // The old name of the field is overwritten with the new one, and read only if that is empty.
+        ("PodSpec", "serviceAccount") => return Meaning::Absent,
+        _ if is_pointer(place) => value,
+        _ => value.or_zero(),
+    };
+    if value != Meaning::Absent {
+        return value;
+    }
+    match (place.ty, place.field) {
+        ("PodSpec", "serviceAccountName") => sibling("serviceAccount"),
+        ("PodSpec", "dnsPolicy") => text("ClusterFirst"),
+        ("PodSpec", "restartPolicy") => text("Always"),
+        ("PodSpec", "schedulerName") => text("default-scheduler"),
+        ("PodSpec", "terminationGracePeriodSeconds") => Meaning::Number(30),
+        ("PodSpec", "enableServiceLinks") => Meaning::Number(1),
+        (_, "imagePullPolicy") => text(pull_policy(&place.owner.get("image").text())),
+        (_, "terminationMessagePath") => text("/dev/termination-log"),
+        (_, "terminationMessagePolicy") => text("File"),
+        ("ContainerPort", "protocol") => text("TCP"),
+        ("ContainerPort", "hostPort") if place.host_network => {
+            place.owner.get("containerPort").int().map_or(Meaning::Absent, |port| Meaning::Number(port.into()))
+        }
+        ("Probe", "timeoutSeconds" | "successThreshold") => Meaning::Number(1),
+        ("Probe", "periodSeconds") => Meaning::Number(10),
+        ("Probe", "failureThreshold") => Meaning::Number(3),
+        ("HTTPGetAction", "path") => text("/"),
+        ("HTTPGetAction", "scheme") => text("HTTP"),
+        ("ObjectFieldSelector", "apiVersion") => text("v1"),
+        (_, "defaultMode") => Meaning::Number(0o644),
+        ("ServiceAccountTokenProjection", "expirationSeconds") => Meaning::Number(3600),
+        ("PersistentVolumeClaimSpec", "volumeMode") => text("Filesystem"),
+        ("StatefulSetSpec", "podManagementPolicy") => text("OrderedReady"),
+        ("JobSpec", "completionMode") => text("NonIndexed"),
+        ("ImageVolumeSource", "pullPolicy") => text(pull_policy(&place.owner.get("reference").text())),
+        ("ISCSIVolumeSource" | "RBDVolumeSource" | "AzureDiskVolumeSource" | "ScaleIOVolumeSource", _) => {
+            Meaning::Unknown
+        }
+        _ => Meaning::Absent,
+    }
+}
+
+/// Scalars behind a pointer, where a zero differs from nothing.
+fn is_pointer(place: &Place<'_>) -> bool {
+    matches!(place.ty, "SecurityContext" | "PodSecurityContext" | "WindowsSecurityContextOptions")
+        || matches!(
+            place.field,
+            "optional" | "mode" | "defaultMode" | "terminationGracePeriodSeconds" | "tolerationSeconds"
+        )
+        || matches!(
+            (place.ty, place.field),
+            ("PodSpec", "automountServiceAccountToken" | "shareProcessNamespace" | "setHostnameAsFQDN" | "hostUsers")
+                | ("PodSpec", "enableServiceLinks" | "priority")
+                | ("EmptyDirVolumeSource", "sizeLimit")
+        )
+}
+
+/// Whether an absent struct is created empty.
+pub(super) fn is_made(place: &Place<'_>) -> bool {
+    let has_source = || {
+        let sources = crate::verdict::types::Table::embedded().struct_named("Volume").map_or(&[][..], |ty| &ty.fields);
+        sources.iter().any(|field| !field.recent && *field.name != *"name" && place.owner.has(&field.name))
+    };
+    place.is("PodSpec", "securityContext")
+        || (place.is("Volume", "emptyDir") && !has_source() && !place.owner.has("image"))
+}
+
+/// Whether a new struct may vanish because all that it holds is gated.
+pub(super) fn is_dropped(place: &Place<'_>) -> bool {
+    let value = place.value();
+    let only_sleeps = |hook: Json<'_>| hook.has("sleep");
+    only_sleeps(value)
+        || (place.field == "lifecycle"
+            && (value.has("stopSignal") || value.members().any(|(_, hook)| only_sleeps(hook))))
+}
+
+/// Whether a list that the stored object has may be defaulted back after a patch removes it.
+pub(super) fn may_be_refilled(stored: &Place<'_>) -> bool {
+    stored.field == "resizePolicy" && stored.value().items().all(|policy| policy.get("restartPolicy").is("NotRequired"))
+}
+
+/// Fields that 1.29 has, but drops while a feature gate is off.
+pub(super) fn is_gated(place: &Place<'_>) -> bool {
+    matches!(
+        (place.ty, place.field),
+        ("Container" | "EphemeralContainer", "resizePolicy" | "restartPolicy")
+            | ("PodSpec", "hostUsers" | "resourceClaims" | "schedulingGates")
+            | ("ResourceRequirements", "claims")
+            | ("SecurityContext", "procMount")
+            | ("LifecycleHandler", "sleep")
+            | ("VolumeProjection", "clusterTrustBundle")
+            | ("PersistentVolumeClaimSpec", "volumeAttributesClassName")
+            | ("TopologySpreadConstraint", "minDomains" | "nodeAffinityPolicy" | "nodeTaintsPolicy")
+            | (_, "matchLabelKeys" | "mismatchLabelKeys")
+    )
+}
+
+/// An image with no tag or digest means `latest`. Go cannot parse one with capitals or spaces, and finds no tag.
+fn pull_policy(image: &str) -> &'static str {
+    let (name, digest) = image.split_once('@').map_or((image, None), |(name, digest)| (name, Some(digest)));
+    let last = name.rsplit('/').next().unwrap_or(name);
+    let (repository, tag) = last.split_once(':').map_or((last, None), |(repository, tag)| (repository, Some(tag)));
+    let parses = !repository.is_empty()
+        && repository.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-'));
+    if parses && tag.map_or(digest.is_none(), |tag| tag == "latest") { "Always" } else { "IfNotPresent" }
+}

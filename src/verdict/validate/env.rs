@@ -1,0 +1,89 @@
+//! A container's environment, and the downward API that it shares with volumes.
+
+use super::{Check, Rule, rule};
+use crate::verdict::json::Json;
+use crate::verdict::names::{is_annotation_key, is_config_key, is_dns_subdomain, is_env_name, is_qualified_name};
+
+const SOURCES: &[&str] = &["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef"];
+
+pub(super) const RULES: &[Rule] = &[
+    rule("env-name", "a variable needs a name of printable ASCII, without =", |check, container| {
+        check.each(container.get("env")).for_each(|variable| check.text(variable, "name", is_env_name));
+    }),
+    rule("env-source", "a variable takes a value, or a valueFrom with exactly one source", env_source),
+    rule("env-field-ref", "this is not a field or a resource that a variable can refer to", env_field_ref),
+    rule("env-key-ref", "a key reference needs the name of an object, and a valid key", env_key_ref),
+    rule(
+        "env-from",
+        "envFrom needs either a configMapRef or a secretRef with a valid name, and a valid prefix",
+        env_from,
+    ),
+];
+
+/// Each variable that has a `valueFrom`, with it.
+fn sourced<'a>(check: &Check<'a>, container: Json<'a>) -> impl Iterator<Item = (Json<'a>, Json<'a>)> + use<'a> {
+    let variables = check.each(container.get("env"));
+    variables.map(|variable| (variable, variable.get("valueFrom"))).filter(|(_, from)| from.exists())
+}
+
+fn env_source<'a>(check: &mut Check<'a>, container: Json<'a>) {
+    for (variable, from) in sourced(check, container) {
+        check.exactly_one(from, SOURCES, &[]);
+        check.require(
+            variable.get("value").is_empty() || !SOURCES.iter().any(|source| from.has(source)),
+            variable,
+            "valueFrom",
+        );
+    }
+}
+
+fn env_field_ref<'a>(check: &mut Check<'a>, container: Json<'a>) {
+    const FIELDS: &[&str] = &[
+        "spec.nodeName",
+        "spec.host",
+        "spec.serviceAccountName",
+        "status.hostIP",
+        "status.hostIPs",
+        "status.podIP",
+        "status.podIPs",
+    ];
+    for (_, from) in sourced(check, container) {
+        field_ref(check, from.get("fieldRef"), FIELDS);
+        resource_field_ref(check, from.get("resourceFieldRef"));
+    }
+}
+
+/// `extra` lists the fields beyond those that both variables and volumes can use.
+pub(super) fn field_ref<'a>(check: &mut Check<'a>, reference: Json<'a>, extra: &[&str]) {
+    check.one_of(reference, "apiVersion", &["", "v1"]);
+    check.text(reference, "fieldPath", |path| match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
+        Some(("metadata.labels", key)) => is_qualified_name(key),
+        Some(("metadata.annotations", key)) => is_annotation_key(key),
+        _ => matches!(path, "metadata.name" | "metadata.namespace" | "metadata.uid") || extra.contains(&path),
+    });
+}
+
+/// Resources are still being added here, so only the form, as in `limits.cpu`, is held to.
+pub(super) fn resource_field_ref<'a>(check: &mut Check<'a>, reference: Json<'a>) {
+    check.text(reference, "resource", |resource| resource.contains('.'));
+}
+
+fn env_key_ref<'a>(check: &mut Check<'a>, container: Json<'a>) {
+    for (_, from) in sourced(check, container) {
+        for reference in [from.get("configMapKeyRef"), from.get("secretKeyRef")] {
+            check.text(reference, "name", is_dns_subdomain);
+            check.text(reference, "key", is_config_key);
+        }
+    }
+}
+
+fn env_from<'a>(check: &mut Check<'a>, container: Json<'a>) {
+    for source in check.each(container.get("envFrom")) {
+        check.exactly_one(source, &["configMapRef", "secretRef"], &["prefix"]);
+        check.optional_text(source, "prefix", is_env_name);
+        for reference in [source.get("configMapRef"), source.get("secretRef")] {
+            // The apiserver checks this name as if it were a prefix: a last dash is masked, with the character before it.
+            check.text(reference, "name", |name| is_dns_subdomain(name) || (name.len() > 1 && name.ends_with('-')));
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
+
+use super::check::{PodScope, Seen};
+use super::{Check, Rule, container, env, probe, resources, rule, scheduling, security, update, volume};
+use crate::verdict::json::Json;
+use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
+
+pub(super) const SPEC: &[Rule] = &[
+    NO_CONTAINERS,
+    rule(
+        "duplicate-container",
+        "no two containers, init and ephemeral ones included, may share a name",
+        |check, spec| {
+            check.unique(all_containers(spec), "name");
+        },
+    )
+    .on_repeat(),
+    rule("duplicate-volume", "no two volumes may share a name", duplicate_volume).on_repeat(),
+    rule("missing-volume", "a container may mount only a volume that the pod has", missing_volume)
+        .hint("Add the volume in the same patch. The ephemeralcontainers subresource cannot add one."),
+    rule("device-volume", "only a claim can be a volumeDevice, and not one that the container mounts", device_volume),
+    rule("host-port-repeated", "no two ports may share a hostPort, protocol and hostIP", host_port_repeated)
+        .on_repeat(),
+    rule("host-network-port", "with hostNetwork, hostPort must equal containerPort", host_network_port),
+    rule("restart-policy", "restartPolicy must be Always, OnFailure or Never", |check, spec| {
+        check.one_of(spec, "restartPolicy", &["", "Always", "OnFailure", "Never"]);
+    }),
+    rule("dns-policy", "dnsPolicy must be ClusterFirst, ClusterFirstWithHostNet, Default or None", |check, spec| {
+        check.one_of(spec, "dnsPolicy", &["", "ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"]);
+    }),
+    rule("dns-config", "dnsConfig takes up to 3 IP addresses, at least one under None, and named options", dns_config),
+    rule("host-alias", "a host alias needs an IP address, and host names that are DNS names", host_alias),
+    rule("pod-hostname", "hostname and subdomain must be DNS labels", |check, spec| {
+        check.optional_text(spec, "hostname", is_dns_label);
+        check.optional_text(spec, "subdomain", is_dns_label);
+    }),
+    rule("pod-reference", "this must be the name of an object: a DNS subdomain", pod_reference),
+    rule("active-deadline", "activeDeadlineSeconds must be 1 to 2147483647", |check, spec| {
+        check.within(spec, "activeDeadlineSeconds", 1..=i64::from(i32::MAX));
+    }),
+    rule("readiness-gate", "a readiness gate must be a qualified name", |check, spec| {
+        check.each(spec.get("readinessGates")).for_each(|gate| check.text(gate, "conditionType", is_qualified_name));
+    }),
+    rule("pod-os", "os.name must be linux or windows", |check, spec| {
+        check.one_of(spec.get("os"), "name", &["linux", "windows"]);
+    }),
+];
+
+/// These hold for a Pod, and not for a template.
+pub(super) const POD: &[Rule] = &[
+    rule("image-whitespace", "an image may not start or end with white space", image_whitespace),
+    rule("ephemeral-on-create", "ephemeral containers cannot be set on a new pod", |check, spec| {
+        check.require(check.is_update() || spec.get("ephemeralContainers").is_empty(), spec, "ephemeralContainers");
+    }),
+    rule("pod-priority", "priority and preemptionPolicy must be those of the priority class", priority)
+        .hint("Set priorityClassName, and remove priority and preemptionPolicy so that they are worked out again."),
+];
+
+pub(super) const NO_CONTAINERS: Rule =
+    rule("no-containers", "a pod needs at least one container", |check, spec| check.present(spec, "containers"));
+
+pub(super) fn check_pod<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    check_spec(check, pod, Json::ABSENT);
+    check.run(POD, pod.get("spec"));
+    if check.old.exists() {
+        check.run(update::POD, pod.get("spec"));
+    }
+}
+
+/// Checks the `spec` of a Pod or a template. A StatefulSet's `claims` stand in for volumes of the same name.
+pub(super) fn check_spec<'a>(check: &mut Check<'a>, owner: Json<'a>, claims: Json<'a>) {
+    let spec = owner.get("spec");
+    if !spec.exists() {
+        return check.flag(&NO_CONTAINERS, owner, "spec");
+    }
+    if !check.covers(spec) && !check.covers(claims) {
+        return;
+    }
+    let claims: Vec<_> = claims.items().map(|claim| claim.at(&["metadata", "name"]).text()).collect();
+    let replaced: Seen<_> = claims.iter().cloned().collect();
+    check.pod = PodScope { spec, volumes: volume_names(spec).chain(claims).collect() };
+    for table in [SPEC, scheduling::RULES, security::POD] {
+        check.run_anyway(table, spec);
+    }
+    for volume in check.each(spec.get("volumes")).filter(|volume| !replaced.contains(&volume.get("name").text())) {
+        check.run(volume::RULES, volume);
+    }
+    for (field, extra) in [("containers", &[][..]), ("initContainers", container::INIT)] {
+        check.each(spec.get(field)).for_each(|container| check_container(check, container, extra));
+    }
+}
+
+/// The `ephemeralcontainers` subresource keeps that list, and takes all else from the stored pod.
+pub(super) fn check_ephemeral_containers<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let stored = check.old.get("spec");
+    if stored.exists() {
+        check.pod = PodScope { spec: stored, volumes: volume_names(stored).collect() };
+        check.run(update::EPHEMERAL, spec);
+        for container in check.each(spec.get("ephemeralContainers")) {
+            check_container(check, container, container::EPHEMERAL);
+        }
+    }
+}
+
+/// The `resize` subresource keeps the containers' resources.
+pub(super) fn check_resize<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    for (container, stored) in spec.get("containers").items().zip(check.old.at(&["spec", "containers"]).items()) {
+        if container.get("name").text() == stored.get("name").text() {
+            check.run(resources::RULES, container.get("resources"));
+        }
+    }
+}
+
+fn check_container<'a>(check: &mut Check<'a>, container: Json<'a>, extra: &'static [Rule]) {
+    for table in [container::RULES, extra, env::RULES, probe::RULES] {
+        check.run(table, container);
+    }
+    check.run(resources::RULES, container.get("resources"));
+    check.run(security::CONTAINER, container.get("securityContext"));
+}
+
+pub(super) fn all_containers(spec: Json<'_>) -> impl Iterator<Item = Json<'_>> {
+    ["containers", "initContainers", "ephemeralContainers"].into_iter().flat_map(move |field| spec.get(field).items())
+}
+
+fn volume_names(spec: Json<'_>) -> impl Iterator<Item = std::borrow::Cow<'_, str>> {
+    spec.get("volumes").items().map(|volume| volume.get("name").text())
+}
+
+/// A StatefulSet merges its volumes by name before it validates them.
+fn duplicate_volume<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let claims = check.case.review.field("object").at(&["spec", "volumeClaimTemplates"]);
+    if check.kind() != "StatefulSet" || claims.is_empty() {
+        check.unique(spec.get("volumes").items(), "name");
+    }
+}
+
+fn missing_volume<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    all_containers(spec).for_each(|container| container::missing_volume(check, container));
+}
+
+fn device_volume<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let mut with_devices = all_containers(spec).filter(|container| container.has("volumeDevices")).peekable();
+    if with_devices.peek().is_none() || check.kind() == "StatefulSet" {
+        return;
+    }
+    let claims =
+        spec.get("volumes").items().filter(|volume| volume.has("persistentVolumeClaim") || volume.has("ephemeral"));
+    let claims: Seen<_> = claims.map(|volume| volume.get("name").text()).collect();
+    for container in with_devices {
+        let mounted: Seen<_> = container.get("volumeMounts").items().map(|mount| mount.get("name").text()).collect();
+        for device in container.get("volumeDevices").items() {
+            let name = device.get("name").text();
+            check.require(claims.contains(&name) && !mounted.contains(&name), device, "name");
+        }
+    }
+}
+
+fn ports(spec: Json<'_>) -> impl Iterator<Item = Json<'_>> {
+    spec.get("containers").items().flat_map(|container| container.get("ports").items())
+}
+
+/// With `hostNetwork`, a Pod's hostPort defaults to its containerPort. A template's does not.
+fn host_port_repeated<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let defaulted = check.kind() == "Pod" && spec.get("hostNetwork").is_true();
+    let mut seen = Seen::default();
+    for port in ports(spec) {
+        let number = |field| port.get(field).int().filter(|&number| number != 0);
+        if let Some(host_port) = number("hostPort").or_else(|| number("containerPort").filter(|_| defaulted)) {
+            check.require(
+                seen.insert((host_port, container::protocol(port), port.get("hostIP").text())),
+                port,
+                "hostPort",
+            );
+        }
+    }
+}
+
+fn host_network_port<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    for port in spec.get("hostNetwork").is_true().then(|| ports(spec)).into_iter().flatten() {
+        let host_port = port.get("hostPort").int();
+        check.require(
+            matches!(host_port, None | Some(0)) || host_port == port.get("containerPort").int(),
+            port,
+            "hostPort",
+        );
+    }
+}
+
+/// Some versions take leading zeros, so only what none could read as an address is refused.
+fn may_be_ip(text: &str) -> bool {
+    let is_ipv4 = text.split('.').count() == 4 && text.split('.').all(|part| part.parse::<u8>().is_ok());
+    is_ipv4 || (text.contains(':') && text.bytes().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte)))
+}
+
+fn dns_config<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let config = spec.get("dnsConfig");
+    let servers = config.get("nameservers").items();
+    let fewest = usize::from(spec.get("dnsPolicy").is("None"));
+    check.require((fewest..=3).contains(&servers.clone().count()), spec, "dnsConfig");
+    servers.for_each(|server| check.require(may_be_ip(&server.text()), server, ""));
+    check.require(config.get("searches").items().count() <= 32, config, "searches");
+    check.each(config.get("options")).for_each(|option| check.present(option, "name"));
+}
+
+fn host_alias<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    for alias in check.each(spec.get("hostAliases")) {
+        check.text(alias, "ip", may_be_ip);
+        alias.get("hostnames").items().for_each(|name| check.require(is_dns_subdomain(&name.text()), name, ""));
+    }
+}
+
+fn pod_reference<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    for field in ["serviceAccountName", "nodeName", "priorityClassName"] {
+        check.optional_text(spec, field, is_dns_subdomain);
+    }
+    check.pointer_text(spec, "runtimeClassName", is_dns_subdomain);
+}
+
+fn image_whitespace<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    for container in check.each(spec.get("containers")).chain(check.each(spec.get("initContainers"))) {
+        check.text(container, "image", |image| image.trim() == image);
+    }
+}
+
+/// The Priority plugin has filled both in by now, and runs again after a webhook has patched the pod.
+fn priority<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let before = check.case.review.field("object").get("spec");
+    let same_class = spec.get("priorityClassName").text() == before.get("priorityClassName").text();
+    if check.is_update() || !same_class || !before.has("priority") || !before.has("preemptionPolicy") {
+        return;
+    }
+    check.require(
+        !spec.has("priority") || spec.get("priority").int() == before.get("priority").int(),
+        spec,
+        "priority",
+    );
+    check.pointer_text(spec, "preemptionPolicy", |policy| before.get("preemptionPolicy").is(policy));
+}

@@ -1,0 +1,78 @@
+//! A container's requests and limits.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use super::{Check, Rule, rule};
+use crate::verdict::json::Json;
+use crate::verdict::names::is_qualified_name;
+use crate::verdict::quantity::Quantity;
+
+pub(super) const RULES: &[Rule] = &[
+    rule(
+        "resource-name",
+        "a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME",
+        resource_name,
+    ),
+    rule("resource-amount", "an amount may not be negative, and that of an extended resource must be whole", amount),
+    rule("request-above-limit", "a request may not exceed its limit", request_above_limit)
+        .hint("When the webhook sets one of the two, have it look at the other."),
+    rule("resource-overcommit", "huge pages and extended resources need a limit equal to the request", overcommit),
+];
+
+/// Names and amounts, of both requests and limits.
+fn entries(resources: Json<'_>) -> impl Iterator<Item = (Cow<'_, str>, Json<'_>)> {
+    let members = resources.get("requests").members().chain(resources.get("limits").members());
+    members.map(|(name, amount)| (name.text(), amount))
+}
+
+/// Each request, with its limit if it has one.
+fn requests(resources: Json<'_>) -> impl Iterator<Item = (Cow<'_, str>, Json<'_>, Option<Json<'_>>)> {
+    let limits = resources.get("limits");
+    let index: Option<HashMap<_, _>> =
+        (limits.0.len() > 32).then(|| limits.members().map(|(name, limit)| (name.text(), limit)).collect());
+    resources.get("requests").members().map(move |(name, request)| {
+        let name = name.text();
+        let limit = index.as_ref().map_or_else(|| Some(limits.member(&name)), |index| index.get(&name).copied());
+        (name, request, limit.filter(|limit| limit.exists()))
+    })
+}
+
+fn millis(amount: Json<'_>) -> Option<i128> {
+    Quantity::from_json(amount)?.millis()
+}
+
+fn is_extended(name: &str) -> bool {
+    name.contains('/') && !name.contains("kubernetes.io/")
+}
+
+fn resource_name<'a>(check: &mut Check<'a>, resources: Json<'a>) {
+    for (name, amount) in entries(resources) {
+        let standard = matches!(&*name, "cpu" | "memory" | "ephemeral-storage");
+        let other = || is_qualified_name(&name) && (name.contains('/') || name.starts_with("hugepages-"));
+        check.require(standard || other(), amount, "");
+    }
+}
+
+fn amount<'a>(check: &mut Check<'a>, resources: Json<'a>) {
+    for (name, amount) in entries(resources) {
+        let sound = |millis: i128| millis >= 0 && (millis % 1000 == 0 || !is_extended(&name));
+        check.require(millis(amount).is_none_or(sound), amount, "");
+    }
+}
+
+fn request_above_limit<'a>(check: &mut Check<'a>, resources: Json<'a>) {
+    for (_, request, limit) in requests(resources) {
+        let both = limit.and_then(millis).zip(millis(request));
+        check.require(both.is_none_or(|(limit, request)| request <= limit), request, "");
+    }
+}
+
+fn overcommit<'a>(check: &mut Check<'a>, resources: Json<'a>) {
+    for (name, request, limit) in requests(resources) {
+        if is_extended(&name) || name.starts_with("hugepages-") {
+            let equal = |limit| millis(limit).zip(millis(request)).is_none_or(|(limit, request)| limit == request);
+            check.require(limit.is_some_and(equal), request, "");
+        }
+    }
+}

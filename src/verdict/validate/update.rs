@@ -1,0 +1,105 @@
+//! What an update may change in a Pod.
+
+use std::collections::HashMap;
+
+use super::check::Seen;
+use super::difference::{Comparison, container_differences, differences};
+use super::{Check, Rule, rule, selector};
+use crate::verdict::json::Json;
+
+pub(super) const POD: &[Rule] = &[
+    rule(
+        "pod-immutable",
+        "a pod update may change only images, tolerations, deadlines and scheduling gates",
+        immutable,
+    )
+    .on_update(),
+    rule("toleration-removed", "a pod update may add tolerations, but not change or remove one", toleration_removed)
+        .hint("Append to the tolerations, and do not replace them."),
+    rule("active-deadline-raised", "a pod update may only set or lower activeDeadlineSeconds", deadline_raised)
+        .on_update(),
+    rule("gated-node-selector", "a gated pod's node selector may only gain entries", gated_node_selector).on_update(),
+];
+
+/// For the `ephemeralcontainers` subresource.
+pub(super) const EPHEMERAL: &[Rule] = &[
+    rule("ephemeral-name", "an ephemeral container needs a name of its own, and a target that exists", ephemeral_name),
+    rule("ephemeral-changed", "an ephemeral container cannot be changed or removed", ephemeral_changed)
+        .hint("Patch only the ephemeral containers that oldObject does not have."),
+];
+
+fn is_gated(spec: Json<'_>) -> bool {
+    !spec.get("schedulingGates").is_empty()
+}
+
+fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let old = check.old.get("spec");
+    let exempt = |owner: &str, field: &str| match (owner, field) {
+        ("Container", "image") | ("PodSpec", "tolerations" | "activeDeadlineSeconds" | "schedulingGates") => true,
+        ("PodSpec", "nodeSelector") | ("Affinity", "nodeAffinity") => is_gated(old),
+        ("PodSpec", "affinity") => is_gated(old) && !(old.has("affinity") && spec.has("affinity")),
+        ("PodSpec", "terminationGracePeriodSeconds") => old.get(field).int().is_some_and(|seconds| seconds < 0),
+        // The Priority plugin puts these back.
+        ("PodSpec", "priority" | "preemptionPolicy") => !spec.has(field),
+        _ => false,
+    };
+    differences(check, &Comparison { exempt: &exempt, of_pod: true }, spec);
+}
+
+fn toleration_removed<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let identity =
+        |toleration: Json<'a>| ["key", "operator", "value", "effect"].map(|field| toleration.get(field).text());
+    let tolerations = spec.get("tolerations").items();
+    let kept: Seen<_> = tolerations.clone().map(identity).collect();
+    // The DefaultTolerationSeconds plugin runs again after the webhook, and adds these two unless they are covered.
+    let comes_back = |[key, operator, value, effect]: &[std::borrow::Cow<'_, str>; 4]| {
+        let covers = |other: Json<'a>| {
+            let [other_key, _, _, other_effect] = identity(other);
+            (other_key.is_empty() || other_key == *key) && matches!(&*other_effect, "" | "NoExecute")
+        };
+        matches!(&**key, "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable")
+            && (&**operator, &**value, &**effect) == ("Exists", "", "NoExecute")
+            && !tolerations.clone().any(covers)
+    };
+    let mut old = check.old.at(&["spec", "tolerations"]).items().map(identity);
+    check.require(old.all(|toleration| kept.contains(&toleration) || comes_back(&toleration)), spec, "tolerations");
+}
+
+fn deadline_raised<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    if let Some(old) = check.old.at(&["spec", "activeDeadlineSeconds"]).int() {
+        check.require(
+            spec.get("activeDeadlineSeconds").int().is_some_and(|new| new <= old),
+            spec,
+            "activeDeadlineSeconds",
+        );
+    }
+}
+
+fn gated_node_selector<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let old = check.old.get("spec");
+    if is_gated(old) {
+        check.require(selector::has_labels(old.get("nodeSelector"), spec.get("nodeSelector")), spec, "nodeSelector");
+    }
+}
+
+fn ephemeral_name<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let stored = check.pod.spec;
+    let others = stored.get("containers").items().chain(stored.get("initContainers").items());
+    let others: Seen<_> = others.map(|container| container.get("name").text()).collect();
+    for container in spec.get("ephemeralContainers").items() {
+        check.text(container, "name", |name| !others.contains(&name.to_owned().into()));
+        check.optional_text(container, "targetContainerName", |name| others.contains(&name.to_owned().into()));
+    }
+    check.unique(spec.get("ephemeralContainers").items(), "name");
+}
+
+fn ephemeral_changed<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let containers = spec.get("ephemeralContainers").items();
+    let by_name: HashMap<_, _> = containers.map(|container| (container.get("name").text(), container)).collect();
+    for old in check.pod.spec.get("ephemeralContainers").items() {
+        match by_name.get(&old.get("name").text()) {
+            Some(container) => container_differences(check, *container, old),
+            None => check.require(false, spec, "ephemeralContainers"),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The kinds that hold a pod template.
+
+use super::difference::{Comparison, differences};
+use super::{Check, Rule, metadata, pod, rule, selector};
+use crate::verdict::json::Json;
+
+pub(super) const TEMPLATE: &[Rule] =
+    &[rule("template-ephemeral", "a template may not have ephemeral containers", |check, spec| {
+        check.require(spec.get("ephemeralContainers").is_empty(), spec, "ephemeralContainers");
+    })];
+
+/// These take the workload's `spec`.
+pub(super) const LONG_RUNNING: &[Rule] = &[
+    rule("workload-count", "a count or a time may not be negative", counts),
+    rule("workload-selector", "a workload needs a valid selector that is not empty", workload_selector),
+    rule("selector-mismatch", "the template's labels must match the selector", selector_mismatch)
+        .hint("Add to the template's labels, and do not replace them."),
+    rule(
+        "workload-restart-policy",
+        "this kind's pods must restart Always, with no activeDeadlineSeconds",
+        always_restarts,
+    ),
+    rule("workload-strategy", "the update strategy needs a known type, and rolling options only if it rolls", strategy),
+    rule("workload-immutable", "this field of a workload cannot be updated", immutable).on_update(),
+];
+
+/// These take a Job's `spec`, or that of a CronJob's `jobTemplate`.
+pub(super) const JOB: &[Rule] = &[
+    rule("job-count", "a count or a time may not be negative", |check, spec| {
+        for field in ["parallelism", "completions", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished"]
+        {
+            check.within(spec, field, 0..);
+        }
+    }),
+    rule("job-restart-policy", "a Job's pods must restart OnFailure or Never", |check, spec| {
+        check.one_of(spec.at(&["template", "spec"]), "restartPolicy", &["OnFailure", "Never"]);
+    }),
+    rule("job-immutable", "a Job's selector and template cannot be updated", job_immutable).on_update(),
+];
+
+pub(super) const CRON_JOB: &[Rule] = &[rule(
+    "cron-job",
+    "a CronJob needs a schedule, a known concurrencyPolicy, and limits that are not negative",
+    cron_job,
+)];
+
+pub(super) fn check<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    let spec = object.get("spec");
+    match (&*check.case.gvk.group, check.kind()) {
+        ("apps", "Deployment" | "ReplicaSet" | "DaemonSet" | "StatefulSet") | ("", "ReplicationController") => {
+            check.run(LONG_RUNNING, spec);
+            template(check, object, &["spec", "template"]);
+        }
+        ("batch", "Job") => {
+            check.run(JOB, spec);
+            template(check, object, &["spec", "template"]);
+        }
+        ("batch", "CronJob") => {
+            check.run(CRON_JOB, spec);
+            check.run(JOB, spec.at(&["jobTemplate", "spec"]));
+            template(check, object, &["spec", "jobTemplate", "spec", "template"]);
+        }
+        ("", "PodTemplate") => template(check, object, &["template"]),
+        _ => {}
+    }
+}
+
+fn template<'a>(check: &mut Check<'a>, object: Json<'a>, path: &[&str]) {
+    let template = object.at(path);
+    if !template.exists() {
+        let nearest = (0..path.len())
+            .rev()
+            .filter_map(|depth| path.get(..depth))
+            .map(|path| object.at(path))
+            .find(|value| value.exists());
+        return check.flag(&pod::NO_CONTAINERS, nearest.unwrap_or(object), "");
+    }
+    check.run(metadata::LABELS, template.get("metadata"));
+    let is_stateful_set = check.kind() == "StatefulSet";
+    if is_stateful_set && !validates_stateful_set_pods(check) {
+        return;
+    }
+    let claims = if is_stateful_set { object.at(&["spec", "volumeClaimTemplates"]) } else { Json::ABSENT };
+    pod::check_spec(check, template, claims);
+    check.run(TEMPLATE, template.get("spec"));
+}
+
+/// Before 1.34 the apiserver stores a StatefulSet whatever its pod spec. A review does not name its version, but
+/// 1.34 is also the first to leave `creationTimestamp: null` out of a template.
+fn validates_stateful_set_pods(check: &Check<'_>) -> bool {
+    !check.case.review.field("object").at(&["spec", "template", "metadata"]).member("creationTimestamp").exists()
+}
+
+fn counts<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    check.within(spec, "minReadySeconds", 0..);
+    if check.kind() != "DaemonSet" {
+        check.within(spec, "replicas", 0..);
+    }
+    if matches!(check.kind(), "Deployment" | "DaemonSet") {
+        check.within(spec, "revisionHistoryLimit", 0..);
+    }
+    if check.kind() == "Deployment" {
+        let ready = spec.get("minReadySeconds").int().unwrap_or(0);
+        check.require(
+            spec.get("progressDeadlineSeconds").int().unwrap_or(600) > ready,
+            spec,
+            "progressDeadlineSeconds",
+        );
+    }
+}
+
+fn workload_selector<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let selector = spec.get("selector");
+    if check.kind() != "ReplicationController" {
+        let empty = selector.get("matchLabels").is_empty() && selector.get("matchExpressions").is_empty();
+        check.require(!empty, spec, "selector");
+        selector::label_selector(check, selector);
+    }
+}
+
+fn selector_mismatch<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let (selector, labels) = (spec.get("selector"), spec.at(&["template", "metadata", "labels"]));
+    let matches = if check.kind() == "ReplicationController" { selector::has_labels } else { selector::selects };
+    check.require(matches(selector, labels), spec, "template");
+}
+
+fn always_restarts<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let pod = spec.at(&["template", "spec"]);
+    check.one_of(pod, "restartPolicy", &["", "Always"]);
+    check.forbid(pod, "activeDeadlineSeconds");
+}
+
+/// A StatefulSet's strategies are still being added to.
+fn strategy<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    match check.kind() {
+        "Deployment" => {
+            let strategy = spec.get("strategy");
+            check.one_of(strategy, "type", &["", "RollingUpdate", "Recreate"]);
+            check.require(
+                !strategy.get("type").is("Recreate") || !strategy.has("rollingUpdate"),
+                strategy,
+                "rollingUpdate",
+            );
+        }
+        "DaemonSet" => check.one_of(spec.get("updateStrategy"), "type", &["", "RollingUpdate", "OnDelete"]),
+        "StatefulSet" => check.one_of(spec, "podManagementPolicy", &["", "OrderedReady", "Parallel"]),
+        _ => {}
+    }
+}
+
+fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let frozen: &[&str] = match check.kind() {
+        "ReplicationController" => &[],
+        "StatefulSet" => &["selector", "serviceName", "podManagementPolicy"],
+        _ => &["selector"],
+    };
+    let exempt = |owner: &str, field: &str| owner.ends_with("Spec") && !frozen.contains(&field);
+    differences(check, &Comparison { exempt: &exempt, of_pod: false }, spec);
+}
+
+/// A suspended Job may still be told where and with what to run. When exactly has been widening.
+fn job_immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    if check.kind() != "Job" {
+        return;
+    }
+    let suspended = check.old.at(&["spec", "suspend"]).is_true();
+    let exempt = |owner: &str, field: &str| match (owner, field) {
+        ("JobSpec", field) => !matches!(field, "selector" | "template" | "completionMode"),
+        ("PodTemplateSpec", "metadata")
+        | ("PodSpec", "nodeSelector" | "affinity" | "tolerations" | "schedulingGates" | "resources")
+        | ("Container", "resources") => suspended,
+        _ => false,
+    };
+    differences(check, &Comparison { exempt: &exempt, of_pod: false }, spec);
+}
+
+fn cron_job<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    check.text(spec, "schedule", |schedule| schedule.contains(['@', '=']) || schedule.split_whitespace().count() == 5);
+    check.one_of(spec, "concurrencyPolicy", &["", "Allow", "Forbid", "Replace"]);
+    for field in ["startingDeadlineSeconds", "successfulJobsHistoryLimit", "failedJobsHistoryLimit"] {
+        check.within(spec, field, 0..);
+    }
+}
