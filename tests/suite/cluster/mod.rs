@@ -1,0 +1,15 @@
+//! The second tier: a real etcd and kube-apiserver, from the folder that `KUBEBUILDER_ASSETS` names.
+
+mod deadline;
+mod dialect;
+mod edits;
+mod incidents;
+mod plane;
+mod rules;
+mod subject;
+mod type_table;
+
+/// With `UPDATE_FIXTURES` set, tests that hold a file against the apiserver rewrite it instead.
+fn updates_fixtures() -> bool {
+    std::env::var_os("UPDATE_FIXTURES").is_some()
+}

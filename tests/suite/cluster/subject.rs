@@ -1,0 +1,122 @@
+//! Puts a patch to the real apiserver, with no sidecar, and then puts the same review and patch to the sidecar.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::plane::{Hook, Plane};
+use crate::support::http::{Connection, Message};
+use crate::support::sidecar::{Settings, Sidecar};
+use crate::support::webhook::Webhook;
+use crate::support::{repository, review, wait_until};
+
+pub struct Bench {
+    pub plane: Plane,
+    pub webhook: Webhook,
+    pub sidecar: Sidecar,
+    namespace: String,
+    connection: Connection,
+}
+
+/// A request that passes when it is not patched, and can be sent again and again.
+pub struct Subject {
+    method: &'static str,
+    path: String,
+    body: Value,
+    /// What the webhook is sent for it.
+    pub review: Arc<Message>,
+}
+
+/// The entries of `tests/cases/subjects.json`.
+pub fn subjects() -> Value {
+    serde_json::from_slice(&std::fs::read(repository("tests/cases/subjects.json")).unwrap()).unwrap()
+}
+
+pub fn collection(object: &Value, namespace: &str) -> String {
+    let api_version = object["apiVersion"].as_str().unwrap();
+    let root = if api_version == "v1" { "api" } else { "apis" };
+    format!("/{root}/{api_version}/namespaces/{namespace}/{}s", object["kind"].as_str().unwrap().to_lowercase())
+}
+
+impl Bench {
+    pub fn start(settings: Settings<'_>) -> Self {
+        let (plane, webhook) = (Plane::start(), Webhook::start());
+        plane.must("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &subjects()["definition"]);
+        wait_until("the definition", || plane.get("/openapi/v3/apis/example.test/v1").status() == 200);
+        let kubeconfig = plane.unprivileged_kubeconfig();
+        let settings: Vec<_> = settings
+            .iter()
+            .map(|&(name, value)| (name, if name == "KUBECONFIG" { &*kubeconfig } else { value }))
+            .collect();
+        let sidecar = Sidecar::start(&webhook, &settings);
+        Self {
+            namespace: plane.register(Hook::new(webhook.port, "Fail")),
+            connection: sidecar.connect(),
+            plane,
+            webhook,
+            sidecar,
+        }
+    }
+
+    /// `name` is an object's, and then perhaps `:update`, `:finalize`, `:attach` or a subresource.
+    pub fn subject(&self, name: &str) -> Subject {
+        let (object, action) = name.split_once(':').unwrap_or((name, "create"));
+        let mut body = subjects()[object].clone();
+        assert!(body.is_object(), "no subject {object}");
+        if action != "create" {
+            body["metadata"]["name"] = name.replace(':', "-").into();
+        }
+        let collection = collection(&body, &self.namespace);
+        let item = format!("{collection}/{}", body["metadata"]["name"].as_str().unwrap());
+        self.webhook.script(review::allow);
+        if action == "finalize" {
+            body["metadata"]["finalizers"] = json!(["example.test/a", "example.test/b"]);
+        }
+        if action != "create" {
+            body = self.plane.must("POST", &collection, &body);
+        }
+        let (method, path) = match action {
+            "create" => ("POST", format!("{collection}?dryRun=All")),
+            "update" => ("PUT", format!("{item}?dryRun=All")),
+            "attach" => ("POST", format!("{item}/attach?container=app&stdout=true")),
+            "finalize" => {
+                body = self.plane.must("DELETE", &item, &Value::Null);
+                body["metadata"]["finalizers"] = json!(["example.test/b"]);
+                ("PUT", format!("{item}?dryRun=All"))
+            }
+            "ephemeralcontainers" => {
+                let path = format!("{item}/{action}");
+                body["spec"]["ephemeralContainers"] = json!([{"name": "first", "image": "debug:1"}]);
+                body = self.plane.must("PUT", &path, &body);
+                body["spec"]["ephemeralContainers"]
+                    .as_array_mut()
+                    .unwrap()
+                    .push(json!({"name": "second", "image": "debug:1"}));
+                ("PUT", path + "?dryRun=All")
+            }
+            subresource => ("PUT", format!("{item}/{subresource}?dryRun=All")),
+        };
+        let body = if action == "attach" { Value::Null } else { body };
+        admitted(self.plane.call(method, &path, &body)).unwrap_or_else(|refusal| panic!("{name}: {refusal}"));
+        Subject { method, path, body, review: self.webhook.take_last().unwrap() }
+    }
+
+    /// The patched object or the apiserver's refusal, and the fault that we find.
+    pub fn play(&mut self, subject: &Subject, patch: &str) -> (Result<Value, String>, Option<String>) {
+        let patch = patch.to_owned();
+        self.webhook.script(move |request| review::patch(request, &patch));
+        let theirs = admitted(self.plane.call(subject.method, &subject.path, &subject.body));
+        let ours = self.connection.call(&self.webhook.take_last().unwrap()).unwrap();
+        (theirs, (review::outcome(&ours) == "errored").then(|| ours.json()["message"].as_str().unwrap().to_owned()))
+    }
+}
+
+/// With no kubelet, an attach that has passed admission stops at the missing node.
+pub fn admitted(reply: Message) -> Result<Value, String> {
+    let message = reply.json()["message"].as_str().map_or_else(|| reply.text(), str::to_owned);
+    if reply.status() < 300 || message.contains("does not have a host assigned") {
+        Ok(reply.json())
+    } else {
+        Err(message)
+    }
+}

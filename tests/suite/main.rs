@@ -1,0 +1,15 @@
+//! Whole-program tests. Those under `cluster` need a real control plane, and run with `--ignored`.
+
+mod answers;
+mod check;
+mod cluster;
+mod connections;
+mod hostile;
+mod limits;
+mod load;
+mod policies;
+mod properties;
+mod settings;
+mod support;
+mod telemetry;
+mod tls;

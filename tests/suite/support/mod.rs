@@ -1,0 +1,39 @@
+//! Servers, clients and certificates for the tests. All of it is blocking, and all of it is on loopback.
+
+pub mod cases;
+pub mod http;
+pub mod pki;
+pub mod review;
+pub mod sidecar;
+pub mod webhook;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+/// Polls until `probe` gives a value, for at most a minute.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// A file of the repository.
+pub fn repository(path: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A count that a long run raises through the environment.
+pub fn count(variable: &str, default: usize) -> usize {
+    std::env::var(variable).map_or(default, |text| text.parse().unwrap())
+}
