@@ -9,6 +9,7 @@ mod cluster;
 mod config;
 #[doc(hidden)]
 pub mod harness;
+mod inject;
 mod policy;
 mod proxy;
 mod telemetry;

@@ -1,6 +1,7 @@
 //! Arguments and exit codes.
 
 mod check;
+mod inject;
 mod input;
 mod serve;
 mod status;
@@ -26,6 +27,10 @@ enum Command {
     Status,
     /// Judge an answer or a patch offline. Exits 0 if it is good, 1 for a fault, 2 for unusable input
     Check(check::Arguments),
+    /// Add failopen to the webhooks in a stream of manifests. Exits 1, with no output, if it cannot
+    Inject(inject::Arguments),
+    /// Take failopen out of manifests again
+    Uninject(inject::Manifest),
 }
 
 /// Why a command did not succeed.
@@ -52,6 +57,8 @@ pub fn main() -> ExitCode {
         None => serve::run(),
         Some(Command::Status) => status::run(),
         Some(Command::Check(arguments)) => check::run(&arguments),
+        Some(Command::Inject(arguments)) => inject::run(arguments),
+        Some(Command::Uninject(manifest)) => inject::undo(&manifest),
     };
     let (code, problems) = match result {
         Ok(()) => return ExitCode::SUCCESS,

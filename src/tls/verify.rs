@@ -1,4 +1,4 @@
-//! Verifies a server as Go does, which unlike webpki accepts a leaf that is marked `CA:true`.
+//! Verifies a server as Go does, which unlike webpki accepts a leaf that is itself trusted, or marked `CA:true`.
 
 use std::sync::Arc;
 
@@ -31,8 +31,8 @@ impl Verifier {
         Ok(Self { webpki: Some(webpki), trusted: certificates, schemes })
     }
 
-    /// Whether a current `CA:true` leaf is itself trusted, or signed directly by an unconstrained trusted CA.
-    fn trusts_ca_leaf(&self, leaf: &CertificateDer<'_>) -> bool {
+    /// Whether a current leaf is itself trusted, or is `CA:true` and signed directly by an unconstrained trusted CA.
+    fn trusts_as_go_does(&self, leaf: &CertificateDer<'_>) -> bool {
         let Ok((_, parsed)) = parse_x509_certificate(leaf) else { return false };
         let serves = parsed
             .extended_key_usage()
@@ -40,13 +40,14 @@ impl Verifier {
         let vouches = |trusted: &CertificateDer<'_>| {
             trusted == leaf
                 || parse_x509_certificate(trusted).is_ok_and(|(_, ca)| {
-                    ca.is_ca()
+                    parsed.is_ca()
+                        && ca.is_ca()
                         && matches!(ca.name_constraints(), Ok(None))
                         && ca.subject() == parsed.issuer()
                         && parsed.verify_signature(Some(ca.public_key())).is_ok()
                 })
         };
-        parsed.is_ca() && parsed.validity().is_valid() && serves && self.trusted.iter().any(vouches)
+        parsed.validity().is_valid() && serves && self.trusted.iter().any(vouches)
     }
 }
 
@@ -61,7 +62,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let Some(webpki) = &self.webpki else { return Ok(ServerCertVerified::assertion()) };
         match webpki.verify_server_cert(leaf, intermediates, name, ocsp, now) {
-            Err(_) if self.trusts_ca_leaf(leaf) => {
+            Err(_) if self.trusts_as_go_does(leaf) => {
                 verify_server_name(&ParsedCertificate::try_from(leaf)?, name).map(|()| ServerCertVerified::assertion())
             }
             verdict => verdict,

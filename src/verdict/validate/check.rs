@@ -57,6 +57,8 @@ pub(super) struct PodScope<'a> {
     pub spec: Json<'a>,
     /// The volumes that a container may mount.
     pub volumes: Seen<Cow<'a, str>>,
+    /// The spec's own volumes, less those that a claim template replaces.
+    pub own: Vec<Json<'a>>,
 }
 
 pub(super) struct Check<'a> {

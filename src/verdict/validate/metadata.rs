@@ -26,26 +26,30 @@ pub(super) const LABELS: &[Rule] = &[
 
 const NAME: Rule = rule("name", "the object needs a name or generateName of the form that its kind takes", name);
 
+/// These hold on a Pod's subresources too.
+pub(super) const IDENTITY: &[Rule] = &[
+    rule("namespace", "the namespace must be the request's", namespace),
+    rule("resource-version", "resourceVersion is the apiserver's to set", resource_version),
+    rule("identity-immutable", "an update cannot change the name or the uid", identity_immutable).on_update(),
+];
+
 pub(super) const RULES: &[Rule] = &[
     NAME,
-    rule("namespace", "the namespace must be the request's", namespace),
     rule("finalizer-name", "a finalizer must be a qualified name, such as example.com/cleanup", finalizer_name),
     rule("finalizer-conflict", "the finalizers orphan and foregroundDeletion exclude each other", finalizer_conflict),
     rule("finalizer-added", "no finalizer may be added to an object that is being deleted", finalizer_added)
         .hint("Add no finalizer once metadata.deletionTimestamp is set."),
     rule("owner-reference", "an owner reference needs an apiVersion, kind, name and uid", owner_reference),
     rule("owner-controller", "only one owner may be the controller", owner_controller),
-    rule("resource-version", "resourceVersion is the apiserver's to set", resource_version),
-    rule("metadata-immutable", "this field of the metadata cannot be updated", immutable).on_update(),
+    rule("deletion-immutable", "only a delete can set the fields of a deletion", deletion_immutable).on_update(),
 ];
 
-pub(super) fn check<'a>(check: &mut Check<'a>, object: Json<'a>) {
+pub(super) fn check<'a>(check: &mut Check<'a>, object: Json<'a>, tables: &[&'static [Rule]]) {
     let metadata = object.get("metadata");
     if metadata.kind() != Kind::Map {
         return check.flag(&NAME, object, "metadata");
     }
-    check.run(LABELS, metadata);
-    check.run(RULES, metadata);
+    tables.iter().for_each(|table| check.run(table, metadata));
 }
 
 /// Whether the patch changed metadata that an update may not change freely.
@@ -178,22 +182,29 @@ fn resource_version<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
     let version =
         |metadata: Json<'_>| metadata.get("resourceVersion").text().parse::<u64>().ok().filter(|&version| version > 0);
     let holds = match (version(metadata), check.old.get("metadata")) {
-        (None, old) => check.case.is_built_in() || version(old).is_none(),
+        (None, old) => {
+            let is_unset = matches!(metadata.get("resourceVersion").text().trim_start_matches('0'), "");
+            version(old).is_none() || (is_unset && check.case.is_built_in())
+        }
         (new, old) if old.exists() => new == version(old),
         _ => check.is_update() || check.case.review.field("dryRun").is_true(),
     };
     check.require(holds, metadata, "resourceVersion");
 }
 
-/// The apiserver puts back a uid or a deletion field that is missing, and overrides a changed deletionTimestamp.
-fn immutable<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
+/// The apiserver puts back a uid that is missing.
+fn identity_immutable<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
     let old = check.old.get("metadata");
-    if !old.exists() {
-        return;
+    if old.exists() {
+        check.text(metadata, "name", |name| old.get("name").is(name));
+        check.optional_text(metadata, "uid", |uid| old.get("uid").is(uid));
     }
-    check.text(metadata, "name", |name| old.get("name").is(name));
-    check.optional_text(metadata, "uid", |uid| old.get("uid").is(uid));
-    if check.case.is_built_in() {
+}
+
+/// Once a deletion has begun, the apiserver overrides its timestamp, and puts back a grace period that is missing.
+fn deletion_immutable<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
+    let old = check.old.get("metadata");
+    if old.exists() && check.case.is_built_in() {
         check.require(
             old.has("deletionTimestamp") || !metadata.has("deletionTimestamp"),
             metadata,

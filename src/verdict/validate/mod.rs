@@ -81,11 +81,14 @@ fn findings<'a>(case: &'a Case<'a>, object: Json<'a>, old: Json<'a>, everything:
     match (&*case.gvk.group, &*case.gvk.kind, &*subresource) {
         // These are questions or commands. Nothing is stored, and their metadata is not validated.
         ("authentication.k8s.io" | "authorization.k8s.io", ..) | ("", "Binding", _) => {}
-        ("", "Pod", "status") => check.run(metadata::LABELS, object.get("metadata")),
-        ("", "Pod", "ephemeralcontainers") => pod::check_ephemeral_containers(&mut check, object.get("spec")),
+        ("", "Pod", "status") => metadata::check(&mut check, object, &[metadata::LABELS, metadata::IDENTITY]),
+        ("", "Pod", "ephemeralcontainers") => {
+            metadata::check(&mut check, object, &[metadata::IDENTITY]);
+            pod::check_ephemeral_containers(&mut check, object);
+        }
         ("", "Pod", "resize") => pod::check_resize(&mut check, object.get("spec")),
         (group, kind, "") if !case.review.field("operation").is("CONNECT") => {
-            metadata::check(&mut check, object);
+            metadata::check(&mut check, object, &[metadata::LABELS, metadata::RULES, metadata::IDENTITY]);
             match (group, kind) {
                 ("", "Pod") => pod::check_pod(&mut check, object),
                 ("", "ConfigMap" | "Secret") => check.run(config::RULES, object),
@@ -123,6 +126,7 @@ mod tests {
             container::EPHEMERAL,
             container::INIT,
             env::RULES,
+            metadata::IDENTITY,
             metadata::LABELS,
             metadata::RULES,
             pod::POD,

@@ -31,8 +31,11 @@ pub(super) const SPEC: &[Rule] = &[
     rule("dns-config", "dnsConfig takes up to 3 IP addresses, at least one under None, and named options", dns_config),
     rule("host-alias", "a host alias needs an IP address, and host names that are DNS names", host_alias),
     rule("pod-hostname", "hostname and subdomain must be DNS labels", |check, spec| {
-        check.optional_text(spec, "hostname", is_dns_label);
-        check.optional_text(spec, "subdomain", is_dns_label);
+        // A StatefulSet's controller overwrites both, so its template may hold anything.
+        if check.kind() != "StatefulSet" {
+            check.optional_text(spec, "hostname", is_dns_label);
+            check.optional_text(spec, "subdomain", is_dns_label);
+        }
     }),
     rule("pod-reference", "this must be the name of an object: a DNS subdomain", pod_reference),
     rule("active-deadline", "activeDeadlineSeconds must be 1 to 2147483647", |check, spec| {
@@ -76,25 +79,25 @@ pub(super) fn check_spec<'a>(check: &mut Check<'a>, owner: Json<'a>, claims: Jso
     if !check.covers(spec) && !check.covers(claims) {
         return;
     }
-    let claims: Vec<_> = claims.items().map(|claim| claim.at(&["metadata", "name"]).text()).collect();
-    let replaced: Seen<_> = claims.iter().cloned().collect();
-    check.pod = PodScope { spec, volumes: volume_names(spec).chain(claims).collect() };
+    let claims = claims.items().map(|claim| claim.at(&["metadata", "name"]).text());
+    let replaced: Seen<_> = claims.clone().collect();
+    let own: Vec<_> =
+        spec.get("volumes").items().filter(|volume| !replaced.contains(&volume.get("name").text())).collect();
+    check.pod = PodScope { spec, volumes: volume_names(spec).chain(claims).collect(), own: own.clone() };
     for table in [SPEC, scheduling::RULES, security::POD] {
         check.run_anyway(table, spec);
     }
-    for volume in check.each(spec.get("volumes")).filter(|volume| !replaced.contains(&volume.get("name").text())) {
-        check.run(volume::RULES, volume);
-    }
+    own.into_iter().for_each(|volume| check.run(volume::RULES, volume));
     for (field, extra) in [("containers", &[][..]), ("initContainers", container::INIT)] {
         check.each(spec.get(field)).for_each(|container| check_container(check, container, extra));
     }
 }
 
 /// The `ephemeralcontainers` subresource keeps that list, and takes all else from the stored pod.
-pub(super) fn check_ephemeral_containers<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    let stored = check.old.get("spec");
+pub(super) fn check_ephemeral_containers<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let (spec, stored) = (pod.get("spec"), check.old.get("spec"));
     if stored.exists() {
-        check.pod = PodScope { spec: stored, volumes: volume_names(stored).collect() };
+        check.pod = PodScope { spec: stored, volumes: volume_names(stored).collect(), own: Vec::new() };
         check.run(update::EPHEMERAL, spec);
         for container in check.each(spec.get("ephemeralContainers")) {
             check_container(check, container, container::EPHEMERAL);
@@ -127,12 +130,8 @@ fn volume_names(spec: Json<'_>) -> impl Iterator<Item = std::borrow::Cow<'_, str
     spec.get("volumes").items().map(|volume| volume.get("name").text())
 }
 
-/// A StatefulSet merges its volumes by name before it validates them.
-fn duplicate_volume<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    let claims = check.case.review.field("object").at(&["spec", "volumeClaimTemplates"]);
-    if check.kind() != "StatefulSet" || claims.is_empty() {
-        check.unique(spec.get("volumes").items(), "name");
-    }
+fn duplicate_volume<'a>(check: &mut Check<'a>, _: Json<'a>) {
+    check.unique(check.pod.own.clone(), "name");
 }
 
 fn missing_volume<'a>(check: &mut Check<'a>, spec: Json<'a>) {

@@ -32,12 +32,16 @@ fn is_gated(spec: Json<'_>) -> bool {
     !spec.get("schedulingGates").is_empty()
 }
 
+fn has_pod_affinity(spec: Json<'_>) -> bool {
+    spec.get("affinity").has("podAffinity") || spec.get("affinity").has("podAntiAffinity")
+}
+
 fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     let old = check.old.get("spec");
     let exempt = |owner: &str, field: &str| match (owner, field) {
         ("Container", "image") | ("PodSpec", "tolerations" | "activeDeadlineSeconds" | "schedulingGates") => true,
         ("PodSpec", "nodeSelector") | ("Affinity", "nodeAffinity") => is_gated(old),
-        ("PodSpec", "affinity") => is_gated(old) && !(old.has("affinity") && spec.has("affinity")),
+        ("PodSpec", "affinity") => is_gated(old) && ![old, spec].into_iter().any(has_pod_affinity),
         ("PodSpec", "terminationGracePeriodSeconds") => old.get(field).int().is_some_and(|seconds| seconds < 0),
         // The Priority plugin puts these back.
         ("PodSpec", "priority" | "preemptionPolicy") => !spec.has(field),

@@ -105,7 +105,7 @@ fn projection<'a>(check: &mut Check<'a>, volume: Json<'a>) {
 
 fn token<'a>(check: &mut Check<'a>, volume: Json<'a>) {
     for token in projections(volume).map(|source| source.get("serviceAccountToken")) {
-        check.text(token, "path", is_file_path);
+        check.present(token, "path");
         check.within(token, "expirationSeconds", 600..=1 << 32);
     }
 }

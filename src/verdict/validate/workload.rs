@@ -20,7 +20,7 @@ pub(super) const LONG_RUNNING: &[Rule] = &[
         "this kind's pods must restart Always, with no activeDeadlineSeconds",
         always_restarts,
     ),
-    rule("workload-strategy", "the update strategy needs a known type, and rolling options only if it rolls", strategy),
+    rule("workload-strategy", "a strategy needs a known type and, only if it rolls, counts or percentages", strategy),
     rule("workload-immutable", "this field of a workload cannot be updated", immutable).on_update(),
 ];
 
@@ -35,6 +35,8 @@ pub(super) const JOB: &[Rule] = &[
     rule("job-restart-policy", "a Job's pods must restart OnFailure or Never", |check, spec| {
         check.one_of(spec.at(&["template", "spec"]), "restartPolicy", &["OnFailure", "Never"]);
     }),
+    rule("job-labels", "a Job's template must keep the labels that tie its pods to it", job_labels)
+        .hint("Add to the template's labels, and do not replace them."),
     rule("job-immutable", "a Job's selector and template cannot be updated", job_immutable).on_update(),
 ];
 
@@ -141,21 +143,60 @@ fn strategy<'a>(check: &mut Check<'a>, spec: Json<'a>) {
                 strategy,
                 "rollingUpdate",
             );
+            pace(check, strategy.get("rollingUpdate"));
         }
-        "DaemonSet" => check.one_of(spec.get("updateStrategy"), "type", &["", "RollingUpdate", "OnDelete"]),
+        "DaemonSet" => {
+            let strategy = spec.get("updateStrategy");
+            check.one_of(strategy, "type", &["", "RollingUpdate", "OnDelete"]);
+            if !strategy.get("type").is("OnDelete") {
+                pace(check, strategy.get("rollingUpdate"));
+            }
+        }
         "StatefulSet" => check.one_of(spec, "podManagementPolicy", &["", "OrderedReady", "Parallel"]),
         _ => {}
+    }
+}
+
+fn pace<'a>(check: &mut Check<'a>, rolling: Json<'a>) {
+    let is_percentage = |text: &str| {
+        text.strip_suffix('%')
+            .is_some_and(|digits| !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit()))
+    };
+    for field in ["maxSurge", "maxUnavailable"] {
+        let amount = rolling.get(field);
+        check.require(
+            !amount.exists() || matches!(amount.int(), Some(0..)) || is_percentage(&amount.text()),
+            rolling,
+            field,
+        );
     }
 }
 
 fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     let frozen: &[&str] = match check.kind() {
         "ReplicationController" => &[],
-        "StatefulSet" => &["selector", "serviceName", "podManagementPolicy"],
+        "StatefulSet" => &["selector", "serviceName", "podManagementPolicy", "volumeClaimTemplates"],
         _ => &["selector"],
     };
-    let exempt = |owner: &str, field: &str| owner.ends_with("Spec") && !frozen.contains(&field);
+    let exempt = |owner: &str, field: &str| match (owner, field) {
+        // Kubernetes is working towards letting a claim template be resized and relabelled.
+        ("PersistentVolumeClaimSpec", field) => field == "resources",
+        ("PersistentVolumeClaim", field) => !matches!(field, "metadata" | "spec"),
+        ("ObjectMeta", field) => field != "name",
+        _ => owner.ends_with("Spec") && !frozen.contains(&field),
+    };
     differences(check, &Comparison { exempt: &exempt, of_pod: false }, spec);
+}
+
+/// On a create, the apiserver generates the selector and these labels after admission.
+fn job_labels<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let is_manual = spec.get("manualSelector").is_true();
+    let [labels, stored] = [spec, check.old.get("spec")].map(|spec| spec.at(&["template", "metadata", "labels"]));
+    if check.kind() == "Job" && (is_manual || stored.exists()) {
+        let keeps = |key: &&str| !stored.has(key) || labels.get(key).text() == stored.get(key).text();
+        let keeps_generated = is_manual || ["job-name", "controller-uid"].iter().all(keeps);
+        check.require(keeps_generated && selector::selects(spec.get("selector"), labels), spec, "template");
+    }
 }
 
 /// A suspended Job may still be told where and with what to run. When exactly has been widening.
@@ -165,6 +206,8 @@ fn job_immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     }
     let suspended = check.old.at(&["spec", "suspend"]).is_true();
     let exempt = |owner: &str, field: &str| match (owner, field) {
+        // With parallelism unset too, completions is defaulted. An indexed Job may be resized.
+        ("JobSpec", "completions") => spec.get("completionMode").is("Indexed") || !spec.has("parallelism"),
         ("JobSpec", field) => !matches!(field, "selector" | "template" | "completionMode"),
         ("PodTemplateSpec", "metadata")
         | ("PodSpec", "nodeSelector" | "affinity" | "tolerations" | "schedulingGates" | "resources")

@@ -97,6 +97,48 @@ fn no_good_patch_is_dropped_and_few_bad_ones_are_missed() {
     assert!(caught >= 95.0);
 }
 
+/// Chance rarely meets a given field with a given value, so this tries them all, or every `STRIDE`th.
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn no_single_value_in_a_pod_spec_is_wrongly_blamed() {
+    let mut bench = Bench::start(&[]);
+    let (donor, stride, mut tried, mut dropped) =
+        (subjects()["rich"]["spec"].clone(), count("STRIDE", 23), 0, Vec::new());
+    for (name, spec) in [
+        ("rich", "/spec"),
+        ("rich:update", "/spec"),
+        ("statefulset", "/spec/template/spec"),
+        ("job", "/spec/template/spec"),
+    ] {
+        let subject = bench.subject(name);
+        let mut start = subject.review.json()["request"]["object"].pointer(spec).unwrap().clone();
+        if spec != "/spec" {
+            start.as_object_mut().unwrap().extend(donor.as_object().unwrap().clone());
+        }
+        let edits = pointers(&start, "").into_iter().flat_map(|path| {
+            let values: Vec<Value> = match start.pointer(&path).unwrap() {
+                Value::String(_) => STRINGS.iter().map(|text| json!(text)).chain([json!("a".repeat(64))]).collect(),
+                Value::Number(_) => NUMBERS.iter().map(|number| json!(number)).collect(),
+                Value::Bool(flag) => vec![json!(!flag)],
+                other => vec![if other.is_array() { json!([]) } else { json!({}) }],
+            };
+            values
+                .into_iter()
+                .chain([Value::Null])
+                .map(move |value| json!({"op": "replace", "path": format!("{spec}{path}"), "value": value}))
+        });
+        for edit in edits.step_by(stride) {
+            let patch = json!([{"op": "replace", "path": spec, "value": start}, edit]);
+            tried += 1;
+            if let (Ok(_), Some(fault)) = bench.play(&subject, &patch.to_string()) {
+                dropped.push(format!("{name} {edit}\n  {fault}"));
+            }
+        }
+    }
+    println!("{tried} single values, {} wrongly blamed", dropped.len());
+    assert!(dropped.is_empty(), "dropped good patches:\n{}", dropped.join("\n"));
+}
+
 fn edit(random: &mut Rng, object: &Value, spec: &str, donor: &Value) -> Value {
     let places = pointers(object, "");
     let path = random.choice(&places).unwrap();

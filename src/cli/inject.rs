@@ -1,0 +1,137 @@
+//! `failopen inject` and `failopen uninject`.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+
+use super::input::{Input, is_stdin};
+use super::{Failure, print, tell};
+use crate::inject::{self, Options, Outcome, Request, ServiceName, TlsSecret};
+use crate::yaml::{Document, Encoding};
+
+#[derive(Args)]
+pub(super) struct Manifest {
+    /// YAML or JSON manifests, or - for standard input
+    #[arg(default_value = "-")]
+    file: PathBuf,
+}
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    manifest: Manifest,
+    /// The failopen image to run
+    #[arg(long)]
+    image: String,
+    /// Also cover this Service: for a validating webhook, or one that registers itself. May be repeated
+    #[arg(long, value_name = "[NAMESPACE/]NAME[:PORT]")]
+    service: Vec<ServiceName>,
+    /// Inherit (the default), Fail, or Ignore, which applies only to paths whose hooks are all Ignore
+    #[arg(long)]
+    policy: Option<String>,
+    /// A file with the list for FAILOPEN_RULES
+    #[arg(long, value_name = "FILE")]
+    rules: Option<PathBuf>,
+    /// Any other setting, such as REPAIR=true. May be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    set: Vec<String>,
+    /// The port that failopen listens on [default: 19443, or the next one that is free]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    port: Option<u16>,
+    /// Mount the certificate from this Secret, for a webhook that reads it through the API
+    #[arg(long, value_name = "NAME[:CERT_KEY:KEY_KEY]")]
+    tls_secret: Option<TlsSecret>,
+    /// Add a native sidecar, which needs Kubernetes 1.33
+    #[arg(long, conflicts_with = "standalone")]
+    native: bool,
+    /// Add a Deployment in front of the webhook, in place of a sidecar
+    #[arg(long)]
+    standalone: bool,
+    /// The second step, once failopen's pods are ready: point the Service at them
+    #[arg(long)]
+    switch_service: bool,
+    #[arg(long, short, value_enum, ignore_case = true, default_value = "yaml")]
+    output: Output,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Output {
+    /// The manifests, in the form that they came in
+    Yaml,
+    /// A Kustomize component with the changes
+    Kustomize,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
+    let Arguments {
+        manifest,
+        image,
+        service,
+        policy,
+        rules,
+        set,
+        port,
+        tls_secret,
+        native,
+        standalone,
+        switch_service,
+        output,
+    } = arguments;
+    if image.is_empty() || image.contains(|c: char| c.is_whitespace() || c.is_control()) {
+        return Err(Failure::unusable("--image must be an image's name, with no white space"));
+    }
+    if rules.as_deref().is_some_and(is_stdin) && is_stdin(&manifest.file) {
+        return Err(Failure::unusable("only one file can be standard input"));
+    }
+    let rules = rules.as_deref().map(Input::read).transpose()?.map(|rules| format!("RULES={}", rules.text));
+    let mut options = Options { port, tls_secret, native, ..Options::default() };
+    let assignments = policy.map(|policy| format!("POLICY={policy}")).into_iter().chain(rules).chain(set);
+    let mut errors: Vec<_> = assignments.filter_map(|assignment| options.set(&assignment).err()).collect();
+    errors.extend(options.check().err().into_iter().flatten());
+    if !errors.is_empty() {
+        return Err(Failure::Unusable(errors));
+    }
+
+    let (input, documents) = read(&manifest.file)?;
+    let as_component = output == Output::Kustomize;
+    let request = Request { image, services: service, options, standalone, switch_service, as_component };
+    finish(
+        inject::inject(&input.text, &documents, &request),
+        if as_component { Encoding::Utf8 } else { input.encoding },
+    )
+}
+
+pub(super) fn undo(manifest: &Manifest) -> Result<(), Failure> {
+    let (input, documents) = read(&manifest.file)?;
+    finish(inject::uninject(&input.text, &documents), input.encoding)
+}
+
+fn read(path: &Path) -> Result<(Input, Vec<Document>), Failure> {
+    if is_stdin(path) && std::io::stdin().is_terminal() {
+        return Err(Failure::unusable("give a file, or pipe manifests in"));
+    }
+    let input = Input::read(path)?;
+    let documents = input.documents()?;
+    if let Some((index, stray)) =
+        documents.iter().enumerate().find(|(_, document)| !document.value.is_null() && !document.value.is_object())
+    {
+        return Err(input.unusable(format!(
+            "document {}, line {}: this is not a Kubernetes object",
+            index + 1,
+            stray.line
+        )));
+    }
+    // An empty pipe usually means that the command before it failed.
+    if documents.iter().all(|document| document.value.get("kind").is_none()) {
+        return Err(input.unusable("there is no Kubernetes object here"));
+    }
+    Ok((input, documents))
+}
+
+fn finish(outcome: Result<Outcome, String>, encoding: Encoding) -> Result<(), Failure> {
+    let Outcome { output, report } = outcome.map_err(Failure::failed)?;
+    print(&encoding.encode(&output))?;
+    report.iter().for_each(|line| tell(line));
+    Ok(())
+}

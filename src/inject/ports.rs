@@ -1,0 +1,93 @@
+//! Finds ports that nothing else in a pod uses.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::object::{self, POD, at, containers, list};
+use super::{Plan, Result};
+
+pub(super) const LISTEN: u16 = 19443;
+pub(super) const ADMIN: u16 = 19090;
+
+/// Every port that a container declares or probes, and every number in its arguments and variables.
+pub(super) fn mentioned(container: &Value) -> BTreeSet<u16> {
+    let settings = object::settings(container);
+    let numbers = settings
+        .iter()
+        .flat_map(|(_, value)| value.split(|c: char| !c.is_ascii_digit()))
+        .filter_map(|digits| digits.parse().ok());
+    declared(container).chain(numbers).collect()
+}
+
+fn declared(container: &Value) -> impl Iterator<Item = u16> {
+    let handlers = ["livenessProbe", "readinessProbe", "startupProbe", "lifecycle/preStop", "lifecycle/postStart"];
+    let probed = handlers
+        .into_iter()
+        .flat_map(|handler| ["httpGet", "tcpSocket", "grpc"].map(|action| format!("/{handler}/{action}/port")));
+    let ports = list(container, "/ports").iter().filter_map(|port| object::port(port, "/containerPort"));
+    ports.chain(probed.filter_map(|pointer| object::port(container, &pointer)))
+}
+
+/// The ports that a container plainly listens on. A number in some URL of its arguments is not one.
+fn bound(container: &Value) -> BTreeSet<u16> {
+    let is_address =
+        |(name, value): &(String, &str)| !value.contains("://") && (value.contains(':') || name.contains("port"));
+    let settings = object::settings(container).into_iter().filter(is_address);
+    declared(container).chain(settings.filter_map(|(_, value)| value.rsplit(':').next()?.parse().ok())).collect()
+}
+
+pub(super) fn is_on_host_network(workload: &Value) -> bool {
+    at(workload, POD).get("hostNetwork") == Some(&Value::Bool(true))
+}
+
+#[derive(Default)]
+pub(super) struct Ports {
+    /// Avoided when we choose.
+    mentioned: BTreeSet<u16>,
+    /// Refused even when the operator chooses.
+    bound: BTreeSet<u16>,
+}
+
+impl Ports {
+    /// On the host's network, the pod shares its ports with the kubelet and with every other such pod.
+    pub fn of(plan: &Plan<'_>, workload: &Value) -> Self {
+        let mut ports = Self::default();
+        let all = plan.objects.iter().map(|object| &object.value);
+        let neighbours: Vec<_> =
+            all.filter(|other| is_on_host_network(workload) && !at(other, POD).is_null()).collect();
+        for container in neighbours
+            .iter()
+            .filter(|other| is_on_host_network(other))
+            .chain([&workload])
+            .flat_map(|pod| containers(pod))
+        {
+            ports.mentioned.extend(mentioned(container));
+            ports.bound.extend(bound(container));
+        }
+        let declared =
+            neighbours.iter().flat_map(|other| containers(other)).flat_map(|container| list(container, "/ports"));
+        ports.bound.extend(declared.filter_map(|port| object::port(port, "/hostPort")));
+        ports.bound.extend(is_on_host_network(workload).then_some([10248, 10249, 10250, 10256]).into_iter().flatten());
+        // A Service can target a port that no container declares.
+        for (_, service) in plan.beside(workload, &["Service"]) {
+            let selects = super::route::workloads(plan, service)
+                .into_iter()
+                .any(|index| std::ptr::eq(plan.value(index), workload));
+            ports.bound.extend(
+                list(service, "/spec/ports")
+                    .iter()
+                    .filter(|_| selects)
+                    .filter_map(|port| object::port(port, "/targetPort")),
+            );
+        }
+        ports
+    }
+
+    /// Takes `wanted`, or else the first free port from `start` on.
+    pub fn take(&mut self, wanted: Option<u16>, start: u16) -> Result<u16> {
+        let free = || (start..=u16::MAX).find(|port| !self.mentioned.contains(port) && !self.bound.contains(port));
+        let port = wanted.or_else(free).ok_or("no port is free")?;
+        if self.bound.insert(port) { Ok(port) } else { Err(format!("port {port} is in use: choose another")) }
+    }
+}
