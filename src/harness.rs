@@ -10,6 +10,7 @@ use crate::verdict::envelope::{self, Answer};
 use crate::verdict::json::{self, Json, Scan};
 use crate::verdict::review::{Head, Review};
 use crate::verdict::{self, Options, types};
+use crate::{inject, yaml};
 
 /// Starts the proxy on the current runtime, and returns where it listens.
 pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
@@ -74,4 +75,29 @@ pub fn type_table(newest: &[String], oldest: &[String]) -> Option<String> {
 
 fn lookup<'a>(settings: &'a [(&str, &str)]) -> impl Fn(&str) -> Option<String> + 'a {
     |name| settings.iter().rfind(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
+}
+
+/// The documents of a stream, as `inject` reads them.
+pub fn read_yaml(text: &str) -> Result<Vec<serde_json::Value>, String> {
+    Ok(yaml::read(text).map_err(|error| error.to_string())?.into_iter().map(|document| document.value).collect())
+}
+
+/// Injects, injects again, and undoes. Says whether anything was injected, or which promise was broken.
+pub fn inject_round_trip(text: &str, standalone: bool) -> Result<bool, String> {
+    let request =
+        inject::Request { image: "failopen".to_owned(), standalone, switch_service: true, ..Default::default() };
+    let read = |text: &str| yaml::read(text).map_err(|error| format!("{error}, in:\n{text}"));
+    let inject = |text: &str| inject::inject(text, &read(text)?, &request).map(|outcome| outcome.output);
+    let undo = |text: &str| {
+        let values = read_yaml(&inject::uninject(text, &read(text)?)?.output)?;
+        Ok::<Vec<_>, String>(values.into_iter().filter(|value| !value.is_null()).collect())
+    };
+    let Ok(once) = inject(text) else { return Ok(false) };
+    if inject(&once)? != once {
+        return Err(format!("a second run changed:\n{once}"));
+    }
+    if undo(&once)? != undo(text)? {
+        return Err(format!("uninject did not restore:\n{text}"));
+    }
+    Ok(once != text)
 }

@@ -24,7 +24,7 @@ pub(super) struct Certificate {
     pub caveat: Option<&'static str>,
 }
 
-/// `pod` is the workload that the volume will be in, and `container` the webhook's.
+/// `container` is the webhook's.
 pub(super) fn find(plan: &Plan<'_>, workload: &Value, container: &Value, options: &Options) -> Result<Certificate> {
     match &options.tls_secret {
         Some(secret) => Ok(own_volume(plan, workload, secret)),
@@ -194,7 +194,9 @@ fn likeliest(settings: &[(String, &str)], mounted: &[Mounted<'_>]) -> Result<(St
     };
     let directory = named_directory(best).unwrap_or(best.path);
     let names_a_file = |(name, value): &&(String, &str)| {
-        (name.contains("name") || name.contains("file"))
+        (name.contains("name")
+            || name.contains("file")
+            || [".crt", ".key", ".pem"].iter().any(|end| value.ends_with(end)))
             && !name.contains("secret")
             && !value.contains('/')
             && !value.starts_with('-')

@@ -29,6 +29,7 @@ use route::Route;
 /// What cannot be done, and why.
 type Result<T> = std::result::Result<T, String>;
 
+#[derive(Default)]
 pub(crate) struct Request {
     pub image: String,
     pub services: Vec<ServiceName>,
@@ -49,6 +50,8 @@ struct Plan<'r> {
     request: &'r Request,
     objects: Vec<Object>,
     hooks: Vec<Hook>,
+    /// More than one workload is being injected.
+    has_several: bool,
     report: Vec<String>,
 }
 
@@ -57,10 +60,12 @@ pub(crate) fn inject(text: &str, documents: &[Document], request: &Request) -> R
     let mut objects = given.clone();
     objects.iter_mut().try_for_each(record::undo)?;
     let hooks = objects.iter().flat_map(|object| hooks::of(&object.value)).collect();
-    let mut plan = Plan { request, objects, hooks, report: Vec::new() };
+    let mut plan = Plan { request, objects, hooks, has_several: false, report: Vec::new() };
     plan.keep_what_is_out_of_reach(&given);
 
     let routes = route::find(&mut plan)?;
+    let mut workloads = routes.iter().flat_map(|route| &route.targets).map(|target| target.workload);
+    plan.has_several = workloads.next().is_some_and(|first| workloads.any(|other| other != first));
     let (apart, beside): (Vec<Route>, Vec<Route>) =
         routes.into_iter().partition(|route| request.standalone || standalone::earlier(&plan, route.service).is_some());
     apart.iter().try_for_each(|route| standalone::add(&mut plan, route))?;
@@ -140,6 +145,15 @@ impl Plan<'_> {
         values.filter(move |(_, value)| {
             kinds.contains(&object::kind(value)) && object::may_share_namespace(value, object::namespace(near))
         })
+    }
+
+    /// The options for one webhook. Among several, `--tls-secret` is for those that mount no certificate.
+    fn options(&self, earlier: Option<&Record>, workload: &Value, container: &Value) -> Options {
+        let mut asked = self.request.options.clone();
+        if self.has_several && certificate::find(self, workload, container, &Options::default()).is_ok() {
+            asked.tls_secret = None;
+        }
+        asked.over(earlier.and_then(|record| record.options.as_ref()))
     }
 
     fn note(&mut self, line: String) {

@@ -24,11 +24,11 @@ struct Added {
 
 pub(super) fn add(plan: &mut Plan<'_>, routes: &[Route]) -> Result<()> {
     let mut targets: Vec<Target> = Vec::new();
-    let earlier =
-        plan.objects.iter().enumerate().filter(|(_, object)| !object.value.is_null()).flat_map(|(workload, object)| {
-            let sidecars = object.earlier.iter().flat_map(|record| &record.sidecars);
-            sidecars.map(move |sidecar| Target { workload, container: sidecar.container.clone(), port: sidecar.port })
-        });
+    let earlier = plan.objects.iter().enumerate().flat_map(|(workload, object)| {
+        let sidecars =
+            object.earlier.iter().filter(|record| !record.is_deployment()).flat_map(|record| &record.sidecars);
+        sidecars.map(move |sidecar| Target { workload, container: sidecar.container.clone(), port: sidecar.port })
+    });
     // Earlier sidecars come first, and so keep their names.
     for target in earlier.chain(routes.iter().flat_map(|route| route.targets.clone())) {
         if !targets.iter().any(|other| (other.workload, other.port) == (target.workload, target.port)) {
@@ -70,8 +70,8 @@ fn add_one(plan: &mut Plan<'_>, target: Target, hooks: &[Hook], is_dialled_direc
     let webhook = containers(&workload).find(|container| text(container, "/name") == target.container);
     let webhook =
         webhook.ok_or_else(|| context(format!("the container {} is gone: run uninject first", target.container)))?;
-    let options = plan.request.options.over(earlier.as_ref().and_then(|record| record.options.as_ref()));
-    if options != plan.request.options.over(None) {
+    let options = plan.options(earlier.as_ref(), &workload, webhook);
+    if options != plan.options(None, &workload, webhook) {
         plan.note(format!("{who}: kept the options of the earlier run; --set NAME= takes a setting back"));
     }
     let count = record.map_or(0, |record| record.sidecars.len());

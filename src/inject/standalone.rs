@@ -28,7 +28,7 @@ pub(super) fn add(plan: &mut Plan<'_>, route: &Route) -> Result<()> {
         .targets
         .first()
         .and_then(|target| containers(&workload).find(|container| text(container, "/name") == target.container));
-    let options = plan.request.options.over(earlier(plan, route.service).and_then(|record| record.options.as_ref()));
+    let options = plan.options(earlier(plan, route.service), &workload, webhook.unwrap_or(&Value::Null));
     refuse_the_impossible(plan, route, options.native).map_err(context)?;
 
     let certificate = certificate::find(plan, &workload, webhook.unwrap_or(&Value::Null), &options)?;
@@ -179,7 +179,10 @@ fn generate<'p>(
     let record = Record { generated_for: Some(identity(service)), ..Record::default() };
     let vacant = |object: &Object| {
         object.value.is_null()
-            && object.earlier.as_ref().is_some_and(|earlier| earlier.generated_for == record.generated_for)
+            && object
+                .earlier
+                .as_ref()
+                .is_some_and(|earlier| earlier.generated_for == record.generated_for && earlier.kind == kind)
     };
     let index = plan.objects.iter().position(vacant).unwrap_or(plan.objects.len());
     if index == plan.objects.len() {

@@ -1,1 +1,165 @@
+//! What crosses the proxy, and how connections open and close.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Barrier};
+
+use http_body_util::BodyExt;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+
+use crate::support::http::Message;
+use crate::support::review::{self, bad_patch, good_patch, outcome, post, review};
+use crate::support::sidecar::Sidecar;
+use crate::support::webhook::{Act, Webhook};
+use crate::support::{pki, wait_until};
+
+#[test]
+fn any_request_passes_with_its_end_to_end_headers() {
+    let webhook = Webhook::with_tls(None);
+    let sidecar = Sidecar::start(&webhook, &[]);
+    webhook.script(|_| {
+        Message::response(418, "tea")
+            .with("x-kept", "1")
+            .with("x-kept", "2")
+            .with("keep-alive", "timeout=5")
+            .with("transfer-encoding", "chunked")
+    });
+    let request =
+        Message::request("PUT", "/a%20b//c?x=1&y", "body").with("authorization", "t").with("accept-encoding", "gzip");
+    let reply =
+        sidecar.call(&request.with("connection", "x-hop").with("x-hop", "1").with("transfer-encoding", "chunked"));
+
+    let seen = webhook.take_last().unwrap();
+    assert_eq!((&*seen.line, &*seen.text()), ("PUT /a%20b//c?x=1&y HTTP/1.1", "body"));
+    let mut names: Vec<_> = seen.headers.iter().map(|(name, _)| name.as_str()).collect();
+    names.sort_unstable();
+    assert_eq!(
+        (names, seen.header("host")),
+        (vec!["authorization", "content-length", "host"], Some("hook.default.svc"))
+    );
+    assert_eq!((reply.status(), &*reply.text(), reply.header("keep-alive")), (418, "tea", None));
+    assert_eq!(reply.headers.iter().filter(|(name, _)| name == "x-kept").count(), 2);
+}
+
+#[tokio::test]
+async fn h2_is_served() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
+    webhook.script(|request| review::patch(request, &bad_patch()));
+    let mut config = (**pki::CLIENT).clone();
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    let stream = tokio::net::TcpStream::connect(("127.0.0.1", sidecar.port)).await.unwrap();
+    let stream = tokio_rustls::TlsConnector::from(Arc::new(config))
+        .connect("localhost".try_into().unwrap(), stream)
+        .await
+        .unwrap();
+    let (mut sender, connection) =
+        hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
+    tokio::spawn(connection);
+
+    let request =
+        hyper::Request::post("https://hook.example.test:8443/mutate?timeout=9s").body(review("u").to_string()).unwrap();
+    let body = sender.send_request(request).await.unwrap().collect().await.unwrap().to_bytes();
+    assert_eq!(outcome(&Message::response(200, body)), "allowed");
+    let seen = webhook.take_last().unwrap();
+    assert_eq!((seen.target(), seen.header("host")), ("/mutate?timeout=9s", Some("hook.example.test:8443")));
+}
+
+#[test]
+fn a_stale_connection_is_retried_once_and_only_if_it_was_silent() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("WORKERS", "1")]);
+    let (mut connection, request) = (sidecar.connect(), post(&review("u")));
+    let mut play = |first: &'static [u8], later_closes: bool| {
+        let (before, is_first) = (webhook.calls(), AtomicBool::new(true));
+        webhook.script(move |request| match is_first.swap(false, SeqCst) || later_closes {
+            true => Act::Close(first.to_vec()),
+            false => review::patch(request, &good_patch()).into(),
+        });
+        (outcome(&connection.call(&request).unwrap()), webhook.calls() - before)
+    };
+    let warm_up = || {
+        webhook.script(review::allow);
+        sidecar.call(&request);
+    };
+    assert_eq!(play(b"", false), ("allowed", 1), "a new connection");
+    warm_up();
+    assert_eq!(play(b"", false), ("forwarded", 2), "a pooled one");
+    assert_eq!(play(b"H", false), ("allowed", 1), "one that had begun to answer");
+    warm_up();
+    assert_eq!(play(b"", true), ("allowed", 2), "one whose retry fails too");
+}
+
+#[test]
+fn connections_to_the_webhook_are_reused_and_then_age_out() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[("WORKERS", "1")]);
+    for request in [post(&review("u")), Message::request("GET", "/healthz", ""), post(&review("u"))] {
+        sidecar.call(&request);
+    }
+    assert_eq!(webhook.connections_accepted(), 1);
+    wait_until("the connection to age out", || webhook.connections_open() == 0);
+}
+
+#[test]
+fn a_dead_webhook_sheds_its_callers_and_we_stay_ready() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[]);
+    let (mut idle, request) = (sidecar.connect(), post(&review("u")));
+    assert_eq!(idle.call(&request).unwrap().header("connection"), None);
+
+    webhook.stop();
+    let reply = sidecar.call(&request);
+    assert_eq!((outcome(&reply), reply.header("connection")), ("errored", Some("close")));
+    assert!(idle.closes());
+    assert_eq!(sidecar.get("/readyz").status(), 200);
+
+    webhook.resume();
+    let reply = sidecar.call(&request);
+    assert_eq!((reply.status(), reply.header("connection")), (200, None));
+}
+
+#[test]
+fn a_webhook_that_never_finishes_a_handshake_is_unreachable_before_the_deadline() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let sidecar =
+        Sidecar::start(&Webhook::start(), &[("UPSTREAM", &format!("https://{}", silent.local_addr().unwrap()))]);
+    assert!(sidecar.call(&post(&review("u"))).text().contains("unreachable: connecting timed out"));
+}
+
+#[test]
+fn a_drain_finishes_what_is_in_flight_accepts_more_and_exits_zero() {
+    let webhook = Webhook::start();
+    let mut sidecar = Sidecar::start(&webhook, &[("SHUTDOWN_DELAY", "100ms")]);
+    let release = Arc::new(Barrier::new(2));
+    let held = release.clone();
+    webhook.script(move |request| {
+        request.text().contains("\"slow\"").then(|| held.wait());
+        review::deny(request, 403)
+    });
+    let (mut idle, mut busy) = (sidecar.connect(), sidecar.connect());
+    idle.call(&post(&review("u"))).unwrap();
+    busy.write(&post(&review("slow")).to_bytes()).unwrap();
+    wait_until("the slow call", || webhook.calls() == 2);
+
+    sidecar.process.terminate();
+    wait_until("readiness to fail", || sidecar.get("/readyz").status() == 503);
+    assert_eq!(sidecar.get("/livez").status(), 200);
+    assert!(idle.closes());
+    assert_eq!(sidecar.call(&post(&review("u"))).header("connection"), Some("close"));
+    release.wait();
+    assert_eq!(busy.read().unwrap().json()["response"]["allowed"], false);
+    assert_eq!(sidecar.process.exit_code(), Some(0));
+}
+
+#[test]
+fn a_drain_ends_at_its_timeout() {
+    let webhook = Webhook::start();
+    let mut sidecar = Sidecar::start(&webhook, &[("SHUTDOWN_TIMEOUT", "200ms")]);
+    webhook.script(|_| Act::Hang(Vec::new()));
+    let mut busy = sidecar.connect();
+    busy.write(&post(&review("u")).to_bytes()).unwrap();
+    wait_until("the call", || webhook.calls() == 1);
+    sidecar.process.terminate();
+    assert_eq!(sidecar.process.exit_code(), Some(0));
+    sidecar.wait_for_log("FAILOPEN_SHUTDOWN_TIMEOUT");
+}

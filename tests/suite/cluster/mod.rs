@@ -4,6 +4,7 @@ mod deadline;
 mod dialect;
 mod edits;
 mod incidents;
+mod install;
 mod plane;
 mod rules;
 mod subject;

@@ -1,7 +1,7 @@
 //! A control plane on loopback, and webhook registrations in it.
 
 use std::fs::File;
-use std::net::TcpListener;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::support::http::{Connection, Message};
 use crate::support::sidecar::{Process, Volume};
-use crate::support::{pki, wait_until};
+use crate::support::{free_port, pki, wait_until};
 
 const TOKEN: &str = "test-admin";
 
@@ -46,11 +46,6 @@ pub fn assets(variable: &str) -> PathBuf {
     assets.unwrap_or_else(|| {
         panic!("set {variable} to a folder with etcd and kube-apiserver; docs/development.md says how")
     })
-}
-
-/// A port for a program that cannot be told to pick its own.
-pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 impl Plane {

@@ -1,7 +1,9 @@
 //! Servers, clients and certificates for the tests. All of it is blocking, and all of it is on loopback.
 
 pub mod cases;
+pub mod hostile;
 pub mod http;
+pub mod manifest;
 pub mod pki;
 pub mod review;
 pub mod sidecar;
@@ -19,7 +21,7 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
             return value;
         }
         assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(Duration::from_millis(3));
     }
 }
 
@@ -36,4 +38,9 @@ pub fn repository(path: &str) -> PathBuf {
 /// A count that a long run raises through the environment.
 pub fn count(variable: &str, default: usize) -> usize {
     std::env::var(variable).map_or(default, |text| text.parse().unwrap())
+}
+
+/// A port for a program that cannot be told to pick its own.
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

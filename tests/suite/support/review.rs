@@ -49,14 +49,23 @@ pub fn bad_patch() -> Value {
     json!([{"op": "add", "path": "/metadata/annotations/webhook-test", "value": "hunter2"}])
 }
 
+/// The first string under this key. Only the start is read, since a test can send a great deal.
+fn first_string(request: &Message, key: &str) -> String {
+    let start = String::from_utf8_lossy(&request.body[..request.body.len().min(300)]);
+    let rest = start.split_once(&format!("\"{key}\":\"")).map_or("", |(_, rest)| rest);
+    rest.split('"').next().unwrap().to_owned()
+}
+
+pub fn uid(request: &Message) -> String {
+    first_string(request, "uid")
+}
+
 /// An allow of `request`, with the members of `extra` laid over its `response`.
 pub fn answer(request: &Message, extra: Value) -> Message {
-    // Only the start is read, since a test can send a great deal.
-    let start = String::from_utf8_lossy(&request.body[..request.body.len().min(300)]).into_owned();
-    let string = |key: &str| start.split_once(&format!("\"{key}\":\"")).and_then(|(_, rest)| rest.split('"').next());
-    let mut response = json!({"uid": string("uid"), "allowed": true});
+    let mut response = json!({"uid": uid(request), "allowed": true});
     response.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
-    let review = json!({"apiVersion": string("apiVersion"), "kind": "AdmissionReview", "response": response});
+    let review =
+        json!({"apiVersion": first_string(request, "apiVersion"), "kind": "AdmissionReview", "response": response});
     Message::response(200, review.to_string()).with("content-type", "application/json")
 }
 

@@ -1,0 +1,187 @@
+//! More than the sidecar should ever be asked for, one kind at a time, each against a new process.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Barrier};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, Rlimit, prlimit};
+use serde_json::json;
+
+use crate::process::memory;
+use crate::support::http::{self, Connection, Message};
+use crate::support::review::{self, bad_patch, outcome, padded, post, review};
+use crate::support::sidecar::Sidecar;
+use crate::support::webhook::{Act, Webhook};
+use crate::support::{hostile, wait_until};
+
+/// `MAX_BUFFERED`, and 64 MiB more.
+const MEMORY_BOUND: f64 = 128.0;
+
+pub fn run() {
+    println!("\n| Overload | Seconds | Peak, MiB | Unjudged | Slowest /livez, ms |\n| --- | --- | --- | --- | --- |");
+    scenario("2,000 connections at once", |sidecar, webhook| all_at_once(sidecar, webhook, 2000, 9000));
+    scenario("200 requests of 3 MB at once", |sidecar, webhook| all_at_once(sidecar, webhook, 200, 3_000_000));
+    scenario("Slow senders, slow readers, silent handshakes", stalls);
+    scenario("20 answers that never end", endless_answers);
+    scenario("Descriptors exhausted", few_descriptors);
+    scenario("Hostile patches", hostile_patches);
+    beside_large_checks();
+}
+
+/// `/livez` must answer throughout, and afterwards a bad patch must be caught again.
+fn scenario(name: &str, work: impl FnOnce(&Sidecar, &Webhook) + Send) {
+    let webhook = Webhook::start();
+    webhook.script(scripted);
+    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
+    let (started, mut slowest) = (Instant::now(), Duration::ZERO);
+    thread::scope(|scope| {
+        let work = scope.spawn(|| work(&sidecar, &webhook));
+        while !work.is_finished() {
+            let asked = Instant::now();
+            assert_eq!(sidecar.get("/livez").status(), 200);
+            slowest = slowest.max(asked.elapsed());
+            thread::sleep(Duration::from_millis(20));
+        }
+    });
+    let (seconds, peak) = (started.elapsed().as_secs_f64(), memory(&sidecar.process, "VmHWM"));
+    let unjudged: f64 =
+        ["too_large", "buffer_full", "check_limit"].iter().map(|reason| sidecar.metric("requests_total", reason)).sum();
+    println!("| {name} | {seconds:.1} | {peak:.0} | {unjudged} | {} |", slowest.as_millis());
+    assert!(peak < MEMORY_BOUND);
+
+    webhook.script(scripted);
+    sidecar.wait_for_metric("buffered_bytes", "", 0.0);
+    assert_is_judging(&sidecar);
+}
+
+fn scripted(request: &Message) -> Act {
+    match &*review::uid(request) {
+        "bad" => review::patch(request, &bad_patch()).into(),
+        "wordy" => review::answer(request, json!({"warnings": ["x".repeat(8_000_000)]})).into(),
+        "endless" => Act::Endless(b"HTTP/1.1 200 OK\r\n\r\n".to_vec()),
+        _ => review::deny(request, 403).into(),
+    }
+}
+
+fn assert_is_judging(sidecar: &Sidecar) {
+    assert_eq!(outcome(&sidecar.call(&post(&review("bad")))), "allowed");
+}
+
+fn assert_denied(reply: &Message) {
+    assert_eq!(reply.json()["response"]["allowed"], false, "{}", reply.text());
+}
+
+/// The webhook answers none until it has them all, so every one is in flight together.
+fn all_at_once(sidecar: &Sidecar, webhook: &Webhook, count: usize, bytes: usize) {
+    let (request, arrived) = (post(&padded("deny", bytes)).to_bytes(), Arc::new(Barrier::new(count)));
+    webhook.script(move |request| {
+        arrived.wait();
+        review::deny(request, 403)
+    });
+    let connected = Barrier::new(count);
+    thread::scope(|scope| {
+        for _ in 0..count {
+            scope.spawn(|| {
+                let mut connection = sidecar.connect();
+                connected.wait();
+                connection.write(&request).unwrap();
+                assert_denied(&connection.read().unwrap());
+            });
+        }
+    });
+    assert_eq!(
+        sidecar.metric("requests_total", "denied") + sidecar.metric("requests_total", "buffer_full"),
+        count as f64
+    );
+}
+
+fn stalls(sidecar: &Sidecar, _: &Webhook) {
+    let _silent: Vec<_> = (0..500).map(|_| http::tcp(sidecar.port).unwrap()).collect();
+    let begin = |bytes: &[u8]| {
+        let mut connection = sidecar.connect();
+        connection.write(bytes).unwrap();
+        connection
+    };
+    let request = post(&padded("deny", 3_000_000)).to_bytes();
+    let (start, rest) = request.split_at(2_000_000);
+    let senders: Vec<_> = (0..100).map(|_| begin(start)).collect();
+    assert_is_judging(sidecar);
+    wait_until("large requests to be judged again", || {
+        outcome(&sidecar.call(&post(&padded("bad", 3_000_000)))) == "allowed"
+    });
+    let _readers: Vec<_> = (0..20).map(|_| begin(&post(&review("wordy")).to_bytes())).collect();
+    for mut sender in senders {
+        assert_is_judging(sidecar);
+        sender.write(rest).unwrap();
+        assert_denied(&sender.read().unwrap());
+    }
+}
+
+fn endless_answers(sidecar: &Sidecar, _: &Webhook) {
+    let drink = || {
+        let mut connection = sidecar.connect();
+        connection.write(&post(&review("endless")).to_bytes()).unwrap();
+        (0..100).for_each(|_| drop(connection.read_exactly(1 << 20).unwrap()));
+    };
+    thread::scope(|scope| (0..20).for_each(|_| drop(scope.spawn(drink))));
+}
+
+fn few_descriptors(sidecar: &Sidecar, _: &Webhook) {
+    prlimit(Some(sidecar.process.pid()), Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();
+    let _silent: Vec<_> = (0..150).map(|_| http::tcp(sidecar.port).unwrap()).collect();
+    let call = || {
+        let mut connection = Connection::tls(sidecar.port).unwrap();
+        assert_denied(&connection.call(&post(&review("deny"))).unwrap());
+        connection
+    };
+    // Each caller keeps its connection until all are done.
+    thread::scope(|scope| {
+        let calls: Vec<_> = (0..300).map(|_| scope.spawn(call)).collect();
+        calls.into_iter().map(|call| call.join().unwrap()).collect::<Vec<_>>()
+    });
+    sidecar.wait_for_log("out of file descriptors");
+}
+
+fn hostile_patches(sidecar: &Sidecar, webhook: &Webhook) {
+    for (name, patch, reason) in hostile::patches() {
+        webhook.script(move |request| review::patch(request, &patch));
+        assert_eq!(outcome(&sidecar.call(&post(&review("u")))) == "allowed", reason.starts_with("patch_"), "{name}");
+    }
+}
+
+/// One runtime thread, and a patch of 100,000 operations being checked without pause.
+fn beside_large_checks() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[("WORKERS", "1")]);
+    let (_, patch, _) = hostile::patches().into_iter().find(|(name, ..)| *name == "100,000 operations").unwrap();
+    let (large, small) = (post(&review("large")), post(&review("small")));
+    let answer = review::patch(&large, &patch);
+    webhook.script(move |request| {
+        if review::uid(request) == "large" { answer.clone() } else { review::patch(request, &review::good_patch()) }
+    });
+    let time = |connection: &mut Connection, request| {
+        let start = Instant::now();
+        assert_eq!(connection.call(request).unwrap().status(), 200);
+        start.elapsed()
+    };
+    let done = AtomicBool::new(false);
+    let (large_times, mut small_times) = thread::scope(|scope| {
+        let large = scope.spawn(|| {
+            let mut connection = sidecar.connect();
+            let times: Vec<_> = (0..20).map(|_| time(&mut connection, &large)).collect();
+            done.store(true, SeqCst);
+            times
+        });
+        let mut connection = sidecar.connect();
+        let small: Vec<_> =
+            (0..1_000_000).take_while(|_| !done.load(SeqCst)).map(|_| time(&mut connection, &small)).collect();
+        (large.join().unwrap(), small)
+    });
+    small_times.sort();
+    let [p50, p99] = [50, 99].map(|rank| small_times[small_times.len() * rank / 100]);
+    let (large, slowest) = (large_times.iter().sum::<Duration>() / 20, small_times[small_times.len() - 1]);
+    println!(
+        "\nbeside checks that take {large:.0?}: small requests take {p50:.0?} at p50, {p99:.0?} at p99 and {slowest:.0?} at most"
+    );
+}

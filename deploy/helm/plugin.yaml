@@ -1,0 +1,10 @@
+# A post-renderer for Helm 4. It needs failopen on the PATH, and passes on each --post-renderer-args.
+apiVersion: v1
+type: postrenderer/v1
+name: failopen
+version: 0.1.0
+runtime: subprocess
+runtimeConfig:
+  platformCommand:
+  - command: failopen
+    args: [inject]

@@ -1,0 +1,192 @@
+//! What `inject` writes, and `deploy/`, under the real kubectl, controller manager, Helm and Kustomize.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use super::plane::{self, Hook, Plane, assets};
+use super::subject::collection;
+use crate::support::manifest::{inject, manifest, named, object, objects, uninject};
+use crate::support::review::{self, bad_patch, pod};
+use crate::support::sidecar::{self, Process, Sidecar, Volume, run};
+use crate::support::webhook::Webhook;
+use crate::support::{free_port, pki, repository, wait_for};
+
+const OPERATOR: &str = "/apis/apps/v1/namespaces/default/deployments/operator";
+
+#[track_caller]
+fn succeed(command: &mut Command, stdin: &str) -> sidecar::Output {
+    let output = run(command, stdin);
+    assert_eq!(output.code, 0, "{}", output.stderr);
+    output
+}
+
+#[track_caller]
+fn kubectl(plane: &Plane, arguments: &[&str], stdin: &str) -> sidecar::Output {
+    succeed(
+        plane.tool("kubectl").args(["--kubeconfig", &plane.admin_kubeconfig()]).args(arguments).args(["-f", "-"]),
+        stdin,
+    )
+}
+
+/// Without the Service that the other tests call through.
+fn empty_plane() -> Plane {
+    let plane = Plane::start();
+    plane.must("DELETE", "/api/v1/namespaces/default/services/hook", &Value::Null);
+    plane
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn the_apiserver_accepts_every_shape_and_the_sidecar_is_restricted() {
+    let plane = empty_plane();
+    let dry_run = |input: &str, flags: &[&str]| {
+        kubectl(&plane, &["apply", "--dry-run=server"], &inject(input, flags).stdout).stderr
+    };
+    dry_run(
+        &manifest("chart"),
+        &["--switch-service", "--service", "guard", "--tls-secret", "guard", "--set", "KUBECONFIG=in-cluster"],
+    );
+    plane.must(
+        "PATCH",
+        "/api/v1/namespaces/default",
+        &json!({"metadata": {"labels": {"pod-security.kubernetes.io/warn": "restricted"}}}),
+    );
+    assert!(dry_run(&manifest("chart"), &[]).contains("would violate PodSecurity"));
+    for flags in [&[][..], &["--native", "--port", "443"], &["--standalone", "--switch-service"]] {
+        assert_eq!(dry_run(&manifest("operator"), flags), "", "{flags:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn the_container_as_stored_rescues_a_bad_patch() {
+    let (plane, webhook) = (Plane::start(), Webhook::start());
+    let (port, admin) = (free_port().to_string(), format!("ADMIN_ADDR=:{}", free_port()));
+    // The volume is a directory of this machine, mounted where it already is.
+    let volume = Volume::empty();
+    volume.publish_pair(&pki::LEAF);
+    let input = manifest("operator")
+        .replace("9443", &webhook.port.to_string())
+        .replace("/tmp/k8s-webhook-server/serving-certs", &volume.path(""));
+    let injected = inject(&input, &["--policy", "Ignore", "--port", &port, "--set", &admin]).stdout;
+    kubectl(&plane, &["apply"], &object(&injected, "Deployment", "operator").to_string());
+
+    let stored = plane.get(OPERATOR).json();
+    let container = named(&stored["spec"]["template"]["spec"]["containers"], "failopen");
+    let variables = container["env"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|variable| (variable["name"].as_str().unwrap(), variable["value"].as_str().unwrap()));
+    let sidecar = Sidecar::spawn(sidecar::command(&[]).envs(variables), volume);
+    assert_eq!(named(&container["ports"], "webhook-server")["containerPort"], sidecar.port);
+    assert_eq!(container["readinessProbe"]["httpGet"]["port"], sidecar.admin);
+    assert_eq!(sidecar.get(container["readinessProbe"]["httpGet"]["path"].as_str().unwrap()).status(), 200);
+
+    let lane = plane.register(Hook::new(sidecar.port, "Ignore"));
+    webhook.script(|request| review::patch(request, &bad_patch()));
+    let reply = plane.call("POST", &collection(&pod(), &lane), &pod());
+    assert!(
+        reply.status() == 201 && reply.header("warning").unwrap().contains("failopen: dropped"),
+        "{}",
+        reply.text()
+    );
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn during_a_rollout_the_service_reaches_the_webhook_in_old_pods_and_failopen_in_new_ones() {
+    let plane = empty_plane();
+    let mut manager = plane.tool("kube-controller-manager");
+    manager.args([
+        "--kubeconfig",
+        &plane.admin_kubeconfig(),
+        "--controllers=endpointslice",
+        "--leader-elect=false",
+        "--secure-port=0",
+    ]);
+    let _manager = Process(manager.stderr(Stdio::null()).spawn().unwrap());
+    plane.must("POST", "/api/v1/nodes", &json!({"metadata": {"name": "node"}}));
+    // Nothing dials these addresses, which are reserved for documentation.
+    let start_pod = |address: &str| {
+        let mut pod = plane.get(OPERATOR).json()["spec"]["template"].take();
+        pod["metadata"]["name"] = address.into();
+        pod["spec"]["nodeName"] = "node".into();
+        plane.must("POST", "/api/v1/namespaces/default/pods", &pod);
+        let status = json!({"status": {"podIP": address, "podIPs": [{"ip": address}], "conditions": [{"type": "Ready", "status": "True"}]}});
+        plane.must("PATCH", &format!("/api/v1/namespaces/default/pods/{address}/status"), &status);
+    };
+    let wait_for_ports = |expected: Value| {
+        wait_for(&format!("the endpoints {expected}"), || {
+            let slices = plane.get("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name=hook").json();
+            let endpoints = slices["items"].as_array()?.iter().flat_map(|slice| {
+                let endpoints = slice["endpoints"].as_array().into_iter().flatten();
+                endpoints.map(|endpoint| {
+                    (endpoint["addresses"][0].as_str().unwrap().to_owned(), slice["ports"][0]["port"].clone())
+                })
+            });
+            (endpoints.collect::<Value>() == expected).then_some(())
+        });
+    };
+
+    // As Helm does, this leaves no record for `kubectl apply` of what to remove.
+    kubectl(&plane, &["create"], &manifest("operator"));
+    start_pod("192.0.2.1");
+    let injected = inject(&manifest("operator"), &[]).stdout;
+    kubectl(&plane, &["apply"], &injected);
+    start_pod("192.0.2.2");
+    wait_for_ports(json!({"192.0.2.1": 9443, "192.0.2.2": 19443}));
+
+    kubectl(&plane, &["apply"], &uninject(&injected).stdout);
+    start_pod("192.0.2.3");
+    wait_for_ports(json!({"192.0.2.1": 9443, "192.0.2.2": 9443, "192.0.2.3": 9443}));
+    assert_eq!(plane.get(OPERATOR).json()["spec"]["template"]["spec"]["containers"].as_array().unwrap().len(), 1);
+}
+
+fn sorted(text: &str) -> Vec<Value> {
+    let mut objects = objects(text);
+    objects.sort_by_key(|object| object["kind"].to_string() + &object["metadata"]["name"].to_string());
+    objects
+}
+
+#[test]
+#[ignore = "needs kustomize in KUBEBUILDER_ASSETS"]
+fn kustomize_builds_the_example_and_its_component_is_current() {
+    let (plane, example) = (empty_plane(), repository("deploy/kustomize"));
+    let build = |directory: &Path| succeed(plane.tool("kustomize").arg("build").arg(directory), "").stdout;
+    let (base, flags) = (build(&example.join("webhook")), ["--image", "failopen", "--policy", "Ignore"]);
+    let component = inject(&base, &[&flags[..], &["--output", "kustomize"]].concat()).stdout;
+    if super::updates_fixtures() {
+        std::fs::write(example.join("failopen/kustomization.yaml"), &component).unwrap();
+    }
+    assert_eq!(std::fs::read_to_string(example.join("failopen/kustomization.yaml")).unwrap(), component);
+    assert_eq!(sorted(&build(&example)), sorted(&inject(&base, &flags).stdout));
+    // This apiserver has no cert-manager.
+    let built_in = objects(&build(&example)).into_iter().filter(|object| object["apiVersion"] != "cert-manager.io/v1");
+    assert_eq!(
+        kubectl(&plane, &["apply"], &built_in.map(|object| format!("{object}\n")).collect::<String>()).stderr,
+        ""
+    );
+    assert_eq!(objects(&build(&repository("deploy/monitoring"))).len(), 3);
+}
+
+#[test]
+#[ignore = "needs Helm 4 in KUBEBUILDER_ASSETS"]
+fn helm_runs_the_post_renderer() {
+    let (assets, home) = (assets("KUBEBUILDER_ASSETS"), Volume::empty());
+    std::fs::create_dir_all(home.file("chart/templates")).unwrap();
+    std::fs::write(home.file("chart/Chart.yaml"), "apiVersion: v2\nname: operator\nversion: 1.0.0\n").unwrap();
+    std::fs::write(home.file("chart/templates/all.yaml"), manifest("operator")).unwrap();
+    let helm = |arguments: &[&str]| {
+        let path = Path::new(env!("CARGO_BIN_EXE_failopen")).parent().unwrap();
+        succeed(plane::tool(&assets, &home, "helm").env("PATH", path).args(arguments), "").stdout
+    };
+    helm(&["plugin", "install", repository("deploy/helm").to_str().unwrap()]);
+    let rendered =
+        helm(&["template", "chart", "--post-renderer", "failopen", "--post-renderer-args", "--image=failopen:1"]);
+    // Helm passes the objects through with an annotation of its own, so their records differ.
+    let specs = |text: &str| sorted(text).iter().map(|object| object["spec"].clone()).collect::<Vec<_>>();
+    assert_eq!(specs(&rendered), specs(&inject(&manifest("operator"), &[]).stdout));
+}

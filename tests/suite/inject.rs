@@ -1,0 +1,238 @@
+//! `failopen inject` and `failopen uninject`.
+
+use serde_json::{Value, json};
+
+use crate::support::manifest::{inject, manifest, named, object, objects, setting, try_inject, uninject};
+use crate::support::sidecar::Volume;
+
+const GUARD: [&str; 4] = ["--service", "guard", "--tls-secret", "guard-certs:cert:key"];
+
+fn pod(text: &str, kind: &str, name: &str) -> Value {
+    object(text, kind, name)["spec"]["template"]["spec"].take()
+}
+
+fn operator(flags: &[&str]) -> Value {
+    pod(&inject(&manifest("operator"), flags).stdout, "Deployment", "operator")
+}
+
+fn target_port(text: &str, service: &str) -> Value {
+    object(text, "Service", service)["spec"]["ports"][0]["targetPort"].take()
+}
+
+#[test]
+fn the_ports_name_moves_to_the_sidecar() {
+    let output = inject(&manifest("operator"), &[]).stdout;
+    let pod = pod(&output, "Deployment", "operator");
+    let (webhook, sidecar) = (&pod["containers"][0], &pod["containers"][1]);
+    assert_eq!(target_port(&output, "hook"), "webhook-server");
+    assert_eq!(named(&sidecar["ports"], "webhook-server")["containerPort"], 19443);
+    assert_eq!(
+        (&webhook["ports"][0]["name"], &webhook["readinessProbe"]["tcpSocket"]["port"]),
+        (&json!("upstream"), &json!("upstream"))
+    );
+    let settings = ["UPSTREAM", "TLS_KEY", "POLICY", "SHUTDOWN_TIMEOUT"].map(|name| setting(sidecar, name));
+    assert_eq!(settings, ["https://127.0.0.1:9443", "/tmp/k8s-webhook-server/serving-certs/tls.key", "Inherit", "9s"]);
+    assert_eq!(
+        named(&sidecar["volumeMounts"], "failopen-no-token")["mountPath"],
+        "/var/run/secrets/kubernetes.io/serviceaccount"
+    );
+    let admitted =
+        json!({"ports": [{"port": 19443, "protocol": "TCP"}], "from": [{"ipBlock": {"cidr": "192.0.2.0/24"}}]});
+    assert_eq!(object(&output, "NetworkPolicy", "operator")["spec"]["ingress"][1], admitted);
+}
+
+#[test]
+fn what_is_not_changed_keeps_its_bytes_and_its_meaning() {
+    let input = manifest("operator");
+    let output = inject(&input, &[]).stdout;
+    assert!(output.ends_with(&input[input.find("---\napiVersion: admissionregistration").unwrap()..]));
+    assert!(output.contains("---\n# Nothing but a comment.\n---\n") && output.contains("defaultMode: 0644"));
+    // As JSON, the workload is written afresh.
+    let json: String = objects(&input).iter().map(|object| format!("{object}\n")).collect();
+    assert_eq!(objects(&inject(&json, &[]).stdout), objects(&output));
+
+    let windows = format!("\u{feff}{}", input.replace('\n', "\r\n"));
+    assert_eq!(inject(&windows, &[]).stdout, format!("\u{feff}{}", output.replace('\n', "\r\n")));
+}
+
+#[test]
+fn a_second_run_changes_nothing_and_uninject_restores_all() {
+    let runs: [(&str, &[&str]); 7] = [
+        ("operator", &[]),
+        ("operator", &["--policy", "Ignore", "--native", "--port", "443", "--set", "repair=true"]),
+        ("operator", &["--standalone"]),
+        ("operator", &["--standalone", "--switch-service", "--port", "10250"]),
+        ("chart", &[]),
+        ("chart", &["--switch-service"]),
+        ("chart", &GUARD),
+    ];
+    for (name, flags) in runs {
+        let (input, once) = (manifest(name), inject(&manifest(name), flags).stdout);
+        assert_ne!(once, input);
+        assert_eq!(inject(&once, flags).stdout, once, "{name} {flags:?}");
+        assert_eq!(inject(&once, &[]).stdout, once, "{name} {flags:?}, and then no flags");
+        assert_eq!(inject(&once, &["--image", "failopen:2"]).stdout, once.replace("failopen:1", "failopen:2"));
+        assert_eq!(objects(&uninject(&once).stdout), objects(&input), "{name} {flags:?}");
+    }
+    let report = uninject(&inject(&manifest("operator"), &[]).stdout).stderr;
+    assert!(
+        report.contains("1. apply the Service first") && report.contains("3. apply the NetworkPolicy last"),
+        "{report}"
+    );
+}
+
+/// Stored data: this file is never regenerated.
+#[test]
+fn a_record_of_format_one_is_undone() {
+    assert_eq!(
+        objects(&uninject(&manifest("injected-format-1")).stdout),
+        objects(&(manifest("operator") + &manifest("chart")))
+    );
+    let newer = uninject(&manifest("injected-format-1").replace("\"version\":1", "\"version\":99"));
+    assert!(newer.code == 1 && newer.stdout.is_empty() && newer.stderr.contains("needs a newer failopen"));
+}
+
+#[test]
+fn a_workload_alone_can_be_updated_and_a_setting_taken_back() {
+    let once = inject(&manifest("operator"), &["--policy", "Ignore", "--set", "FAILOPEN_REPAIR=true"]).stdout;
+    let output = inject(&object(&once, "Deployment", "operator").to_string(), &["--set", "REPAIR="]).stdout;
+    let sidecar = &pod(&output, "Deployment", "operator")["containers"][1];
+    assert_eq!(
+        (setting(sidecar, "REPAIR"), setting(sidecar, "RULES")),
+        ("", r#"[{"paths":["/mutate"],"policy":"Ignore"}]"#)
+    );
+    let service = object(&once, "Service", "hook").to_string();
+    assert_eq!(inject(&service, &[]).stdout, service);
+}
+
+#[test]
+fn only_the_operators_own_rules_open_a_fail_hook() {
+    for flags in [["--policy", "ignore"], ["--set", "POLICY=Ignore"]] {
+        let sidecar = &operator(&flags)["containers"][1];
+        assert_eq!(
+            (setting(sidecar, "POLICY"), setting(sidecar, "RULES")),
+            ("Inherit", r#"[{"paths":["/mutate"],"policy":"Ignore"}]"#)
+        );
+    }
+    let rules = Volume::with(&[(
+        "rules.yaml",
+        "- {paths: [/mutate], policy: Fail}\n- {operations: [CONNECT], policy: Ignore}\n",
+    )]);
+    let report = inject(&manifest("operator"), &["--rules", &rules.path("rules.yaml")]).stderr;
+    assert!(report.contains("warning: rule 1 can open the Fail hook labels.example.test"), "{report}");
+}
+
+#[test]
+fn a_port_with_no_name_takes_two_steps() {
+    let first = inject(&manifest("chart"), &[]);
+    assert!(
+        first.stderr.contains("--switch-service") && first.stderr.contains("far.example.test (/, Fail): skipped"),
+        "{}",
+        first.stderr
+    );
+    assert_eq!(
+        (target_port(&first.stdout, "injector"), target_port(&first.stdout, "injector-alias")),
+        (Value::Null, json!(8443))
+    );
+    let sidecar = &pod(&first.stdout, "StatefulSet", "injector")["containers"][2];
+    assert_eq!(
+        ["LISTEN_ADDR", "TLS_CERT", "SHUTDOWN_DELAY"].map(|name| setting(sidecar, name)),
+        [":19444", "/pki/serverCert.pem", "21s"]
+    );
+    assert_eq!(
+        (&sidecar["securityContext"]["runAsUser"], &sidecar["securityContext"]["runAsGroup"]),
+        (&json!(65532), &json!(0))
+    );
+
+    let second = inject(&first.stdout, &["--switch-service"]).stdout;
+    assert_eq!(["injector", "injector-alias"].map(|service| target_port(&second, service)), ["failopen", "failopen"]);
+    assert_eq!(pod(&second, "StatefulSet", "injector"), pod(&first.stdout, "StatefulSet", "injector"));
+}
+
+#[test]
+fn a_secret_of_our_own_is_optional_and_holds_only_the_leaf_pair() {
+    let output = inject(&manifest("chart"), &[&GUARD[..], &["--set", "KUBECONFIG=in-cluster"]].concat()).stdout;
+    assert_eq!(setting(&pod(&output, "StatefulSet", "injector")["containers"][2], "TLS_KEY"), "/pki/serverKey.pem");
+    let pod = pod(&output, "DaemonSet", "guard");
+    let items = json!([{"key": "cert", "path": "cert"}, {"key": "key", "path": "key"}]);
+    assert_eq!(
+        named(&pod["volumes"], "failopen-tls")["secret"],
+        json!({"secretName": "guard-certs", "optional": true, "items": items})
+    );
+    assert_eq!(setting(&pod["containers"][1], "ADMIN_ADDR"), ":19091");
+    assert!(named(&pod["volumes"], "failopen-token").is_object());
+}
+
+#[test]
+fn file_names_come_from_arguments_and_from_the_secret() {
+    let secret = "---\n{apiVersion: v1, kind: Secret, metadata: {name: operator-serving}, stringData: {ca.pem: a, ca-key.pem: b, server.pem: c, server-key.pem: d}}\n";
+    let flagged = manifest("operator")
+        .replace("--health-probe", "--webhook-cert-name=a.crt, --webhook-cert-key=a.key, --health-probe");
+    for (input, expected) in
+        [(manifest("operator") + secret, ["server.pem", "server-key.pem"]), (flagged, ["a.crt", "a.key"])]
+    {
+        let sidecar = &pod(&inject(&input, &[]).stdout, "Deployment", "operator")["containers"][1];
+        assert_eq!(["TLS_CERT", "TLS_KEY"].map(|name| setting(sidecar, name).rsplit('/').next().unwrap()), expected);
+    }
+}
+
+#[test]
+fn each_webhook_port_of_a_pod_gets_a_sidecar() {
+    let input = manifest("operator")
+        .replace("# the webhook", "\n  - {name: second, port: 444, targetPort: 9444}")
+        .replace("containerPort: 9443", "containerPort: 9443\n        - {name: other, containerPort: 9444}")
+        .replace("path: /shared}}", "port: 444}}");
+    let output = inject(&input, &[]).stdout;
+    let second = &pod(&output, "Deployment", "operator")["containers"][2];
+    assert_eq!(
+        (&second["name"], &named(&second["ports"], "other")["containerPort"]),
+        (&json!("failopen-2"), &json!(19444))
+    );
+    assert_eq!(objects(&uninject(&output).stdout), objects(&input));
+}
+
+#[test]
+fn standalone_takes_over_the_service_only_when_told_to() {
+    let first = inject(&manifest("operator"), &["--standalone"]).stdout;
+    let original = object(&manifest("operator"), "Service", "hook");
+    assert_eq!(object(&first, "Service", "hook"), original);
+    assert_eq!(object(&first, "Service", "hook-upstream")["spec"]["selector"], original["spec"]["selector"]);
+    assert_eq!(object(&first, "PodDisruptionBudget", "hook-failopen")["spec"]["maxUnavailable"], 1);
+    let deployment = object(&first, "Deployment", "hook-failopen");
+    let container = &deployment["spec"]["template"]["spec"]["containers"][0];
+    assert_eq!(
+        ["UPSTREAM", "UPSTREAM_SERVER_NAME"].map(|name| setting(container, name)),
+        ["https://hook-upstream.default.svc:443", "hook.default.svc"]
+    );
+    let second = inject(&first, &["--switch-service"]).stdout;
+    assert_eq!(
+        object(&second, "Service", "hook")["spec"]["selector"],
+        deployment["spec"]["template"]["metadata"]["labels"]
+    );
+}
+
+#[test]
+fn what_cannot_be_done_writes_nothing_and_says_why() {
+    let (operator, chart) = (manifest("operator"), manifest("chart"));
+    let table: [(&str, &[&str], i32, &str); 11] = [
+        (&chart, &["--service", "guard"], 1, "--tls-secret"),
+        (&chart, &["--service", "absent"], 1, "no such Service"),
+        (&chart, &[&GUARD[..], &["--port", "443"]].concat(), 1, "only root could listen"),
+        (&operator.replace("0644", "0400"), &[], 1, "only root can read"),
+        (&operator, &["--port", "8081"], 1, "in use"),
+        (&operator.replace("name: manager", "name: failopen"), &[], 1, "already has a container"),
+        (&operator, &["--set", "TIMEOUT=5"], 2, "FAILOPEN_TIMEOUT: "),
+        (&operator, &["--set", "TIMEOT=5s"], 2, "the nearest is FAILOPEN_TIMEOUT"),
+        (&operator.replace("  name: operator\n", "  name: a: b\n"), &[], 2, "document 2, line 17"),
+        ("Error: chart not found", &[], 2, "no Kubernetes object"),
+        ("", &[], 2, "no Kubernetes object"),
+    ];
+    for (input, flags, code, cause) in table {
+        let output = try_inject(input, flags);
+        assert!(
+            output.code == code && output.bytes.is_empty() && output.stderr.contains(cause),
+            "{flags:?}: {}",
+            output.stderr
+        );
+    }
+}
