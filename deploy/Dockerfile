@@ -2,15 +2,15 @@
 #   docker buildx build -f deploy/Dockerfile --platform linux/amd64,linux/arm64 -t IMAGE --push .
 # Add --target example-webhook for the webhook of deploy/kustomize.
 
-# Alpine's Rust links statically against musl, on both architectures.
-FROM rust:1.95-alpine AS build
-RUN apk add --no-cache build-base linux-headers
+FROM rust:1.95-slim-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --bin failopen && mkdir /out && cp target/release/failopen /out/
+RUN cargo rustc --release --locked --bin failopen -- -C target-feature=+crt-static \
+    && install -D target/release/failopen /out/failopen
 
 FROM build AS build-example
-RUN cargo build --release --locked --example webhook && cp target/release/examples/webhook /out/
+RUN cargo rustc --release --locked --example webhook -- -C target-feature=+crt-static \
+    && install -D target/release/examples/webhook /out/webhook
 
 FROM scratch AS example-webhook
 COPY --from=build-example /out/webhook /webhook

@@ -1,7 +1,7 @@
 //! More than the sidecar should ever be asked for, one kind at a time, each against a new process.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -72,13 +72,11 @@ fn assert_denied(reply: &Message) {
     assert_eq!(reply.json()["response"]["allowed"], false, "{}", reply.text());
 }
 
-/// The webhook answers none until it has them all, so every one is in flight together.
+/// The webhook holds its answers until the sidecar has every request, so that all are in flight together.
 fn all_at_once(sidecar: &Sidecar, webhook: &Webhook, count: usize, bytes: usize) {
-    let (request, arrived) = (post(&padded("deny", bytes)).to_bytes(), Arc::new(Barrier::new(count)));
-    webhook.script(move |request| {
-        arrived.wait();
-        review::deny(request, 403)
-    });
+    let (request, gate) = (post(&padded("deny", bytes)).to_bytes(), Arc::new(RwLock::new(())));
+    let (closed, passage) = (gate.write().unwrap(), gate.clone());
+    webhook.script(move |request| passage.read().map(|_| review::deny(request, 403)).unwrap());
     let connected = Barrier::new(count);
     thread::scope(|scope| {
         for _ in 0..count {
@@ -89,6 +87,9 @@ fn all_at_once(sidecar: &Sidecar, webhook: &Webhook, count: usize, bytes: usize)
                 assert_denied(&connection.read().unwrap());
             });
         }
+        sidecar.wait_for_metric("requests_in_flight", "", count as f64);
+        wait_until("the webhook to have its fill", || webhook.calls() >= count.min(800));
+        drop(closed);
     });
     assert_eq!(
         sidecar.metric("requests_total", "denied") + sidecar.metric("requests_total", "buffer_full"),

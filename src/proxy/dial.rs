@@ -1,6 +1,6 @@
 //! Opens one connection to the webhook.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use tokio_rustls::TlsConnector;
 
 use super::body::Body;
 use super::lifecycle::Counted;
+use super::read_ahead::ReadAhead;
 use super::{Proxy, socket};
 use crate::config::values::Origin;
 
@@ -38,7 +39,7 @@ pub(super) async fn connect(proxy: &Proxy, open: Counted) -> io::Result<Connecti
     }
     let config = proxy.certificates.client().ok_or(io::ErrorKind::NotFound)?;
     let name = proxy.settings.tls.upstream_name.clone();
-    speak_http(TlsConnector::from(config).connect(name, socket::buffered(stream)).await?, open).await
+    speak_http(TlsConnector::from(config).connect(name, ReadAhead::new(stream)).await?, open).await
 }
 
 /// Resolves the name afresh, and starts at another address each time, so that every replica gets connections.
@@ -108,28 +109,4 @@ impl<S: AsyncRead + Unpin> AsyncRead for Listening<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Listening<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
-}
+socket::forward_writes!(Listening<S>);

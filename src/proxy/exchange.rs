@@ -138,13 +138,19 @@ async fn review(proxy: &Arc<Proxy>, request: Request<Body>, head: &Head, record:
     let deadline = (record.started + wait).max(called + wait.min(Duration::from_millis(1500)));
 
     let (mut buffer, mut answered) = (Buffer::new(&proxy.budget), None);
+    let queued_at = (proxy.upstream.turns.available_permits() == 0).then(|| proxy.upstream.answers());
     let call = timeout_at(deadline, async {
+        let _turn = proxy.upstream.turns.acquire().await;
         let (response, connection) = upstream::call(proxy, request, wait).await?;
         let (parts, rest) = response.into_parts();
         let (_, rest, _) = answered.insert((parts, rest, connection));
         Ok(buffer.fill(rest).await)
     });
-    let result = call.await.unwrap_or_else(|_| Err(CallError::Webhook(timed_out(wait))));
+    let result = call.await.unwrap_or_else(|_| match queued_at {
+        // Time lost in our queue, while the webhook was answering others, must not buy an allow.
+        Some(answers) if answers != proxy.upstream.answers() => Err(CallError::Ours(timed_out(wait))),
+        _ => Err(CallError::Webhook(timed_out(wait))),
+    });
     record.answered = Some(Instant::now());
     let answer = buffer.freeze();
 

@@ -51,7 +51,7 @@ mod tests {
     async fn a_panic_is_a_fault_of_ours_and_frees_the_lane() {
         let lane = Lane::new();
         for heavy in [true, false] {
-            assert_eq!(lane.run(heavy, || panic!("a bug")).await.map(|()| ()).unwrap_err().reason, Reason::Internal);
+            assert_eq!(lane.run::<()>(heavy, || panic!("a bug")).await.unwrap_err().reason, Reason::Internal);
             assert_eq!(lane.run(heavy, || 1).await.unwrap(), 1);
         }
     }

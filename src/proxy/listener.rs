@@ -20,6 +20,7 @@ use tower::ServiceBuilder;
 
 use super::body::Body;
 use super::lifecycle::{Counted, State};
+use super::read_ahead::ReadAhead;
 use super::{Proxy, exchange, headers, socket, splice};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,7 +62,7 @@ async fn serve(stream: TcpStream, _open: Counted, proxy: Arc<Proxy>) {
         };
     };
     let handshake = tokio::select! {
-        done = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(socket::buffered(stream))) => done.ok(),
+        done = timeout(HANDSHAKE_TIMEOUT, Box::pin(TlsAcceptor::from(config).accept(ReadAhead::new(stream)))) => done.ok(),
         () = give_way(&proxy) => None,
     };
     let stream = match handshake {

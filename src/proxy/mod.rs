@@ -9,6 +9,7 @@ mod headers;
 mod lane;
 mod lifecycle;
 mod listener;
+mod read_ahead;
 mod record;
 mod reply;
 mod socket;
@@ -87,7 +88,7 @@ impl Server {
             budget: Arc::new(Budget::new(settings.max_body, settings.max_buffered, metrics.buffered_bytes.clone())),
             faults: Faults::default(),
             lifecycle: Lifecycle::new(),
-            upstream: Upstream::default(),
+            upstream: Upstream::new(),
             lane: Lane::new(),
             settings,
             metrics,

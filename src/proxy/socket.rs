@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::io::BufReader;
+
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::config::values::Listen;
@@ -50,11 +50,6 @@ pub(super) fn tune(stream: &TcpStream) {
     let _ = socket.set_tcp_user_timeout(Some(Duration::from_secs(60)));
 }
 
-/// rustls asks for 4 KiB at a time, which would be a system call for each.
-pub(super) fn buffered(stream: TcpStream) -> BufReader<TcpStream> {
-    BufReader::with_capacity(32 * 1024, stream)
-}
-
 /// How many connections each side may have, so that every caller can have one to the webhook.
 pub(super) fn connection_limit() -> usize {
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -65,3 +60,35 @@ pub(super) fn connection_limit() -> usize {
 pub(super) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
 }
+
+/// Implements `AsyncWrite` for a wrapper that changes only how its `stream` is read.
+macro_rules! forward_writes {
+    ($wrapper:ident $(<$inner:ident>)?) => {
+        impl$(<$inner: AsyncWrite + Unpin>)? AsyncWrite for $wrapper$(<$inner>)? {
+            fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+                Pin::new(&mut self.stream).poll_write(context, bytes)
+            }
+
+            fn poll_write_vectored(
+                mut self: Pin<&mut Self>,
+                context: &mut Context<'_>,
+                slices: &[io::IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                self.stream.is_write_vectored()
+            }
+
+            fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Pin::new(&mut self.stream).poll_flush(context)
+            }
+
+            fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Pin::new(&mut self.stream).poll_shutdown(context)
+            }
+        }
+    };
+}
+pub(super) use forward_writes;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use hyper::body::Incoming;
 use hyper::{Request, Response};
 use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::body::Body;
@@ -19,12 +20,14 @@ use crate::verdict::{Fault, Reason, printable};
 /// A Service balances connections and not requests, so new replicas get traffic only as old connections go.
 const MAX_AGE: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 256;
+/// Each call costs a connection's buffers. An apiserver has 200 writes in flight at most, by default.
+const MAX_CALLS: usize = 800;
 
-#[derive(Default)]
 pub(super) struct Upstream {
     idle: Arc<Idle>,
+    /// For reviews, whose deadline bounds how long they hold one.
+    pub turns: Semaphore,
     open: Gauge,
-    /// Rises with each answer.
     answers: AtomicU64,
 }
 
@@ -68,6 +71,20 @@ impl Idle {
 }
 
 impl Upstream {
+    pub fn new() -> Self {
+        Self {
+            idle: Arc::default(),
+            turns: Semaphore::new(MAX_CALLS),
+            open: Gauge::default(),
+            answers: AtomicU64::new(0),
+        }
+    }
+
+    /// A number that changes whenever the webhook answers anyone.
+    pub fn answers(&self) -> u64 {
+        self.answers.load(Relaxed)
+    }
+
     pub fn sweep(&self) {
         self.idle.lock().retain(is_usable);
     }
@@ -151,10 +168,10 @@ async fn open(proxy: &Proxy, wait: Duration) -> Result<Connection, CallError> {
 /// A webhook that is slow to accept while it answers others is busy and not dead, and may yet deny.
 async fn connect(proxy: &Proxy, patience: Duration) -> std::io::Result<Connection> {
     let mut connecting = pin!(dial::connect(proxy, Counted::new(&proxy.upstream.open)));
-    let answers = proxy.upstream.answers.load(Relaxed);
+    let answers = proxy.upstream.answers();
     match timeout(patience, connecting.as_mut()).await {
         Ok(result) => result,
-        Err(_) if proxy.upstream.answers.load(Relaxed) != answers => connecting.await,
+        Err(_) if proxy.upstream.answers() != answers => connecting.await,
         Err(_) => Err(std::io::Error::new(std::io::ErrorKind::TimedOut, "connecting timed out")),
     }
 }

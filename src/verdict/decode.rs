@@ -18,7 +18,7 @@ pub(super) enum Identity {
 pub(super) fn identity<'a>(gvk: &Gvk<'_>, object: Json<'a>, built_in: bool) -> Result<Identity, Located<'a>> {
     let changed = |field| {
         let fault = Fault::new(Reason::PatchDecode, "kind-changed", "kind and apiVersion must stay as they are");
-        Located { fault: fault.hint("Do not patch kind or apiVersion."), value: object, field }
+        Located { fault: fault.hint("Do not patch kind or apiVersion.").into(), value: object, field }
     };
     if object.kind() != Kind::Map {
         return Err(mismatch(object, "an object must be a map"));
@@ -86,7 +86,7 @@ pub(super) fn check_untyped(object: Json<'_>) -> Result<(), Located<'_>> {
 fn mismatch<'a>(value: Json<'a>, expected: &'static str) -> Located<'a> {
     let fault = Fault::new(Reason::PatchDecode, "field-type", expected)
         .hint("See the field's type with kubectl explain. Labels, annotations and env values are always strings.");
-    Located { fault, value, field: "" }
+    Located { fault: fault.into(), value, field: "" }
 }
 
 /// Go's `time.Parse` for RFC 3339, which also takes a one-digit hour and a comma before the fraction.

@@ -1,15 +1,18 @@
 //! The answer's envelope, read as the apiserver reads it.
 
 use base64::Engine;
-use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
+use base64::engine::{self, GeneralPurposeConfig};
 
 use super::json::{self, Json, Kind, Scan, ScanError};
 use super::review::{Head, Version};
 use super::{Fault, Reason};
 
 /// Go's decoder wants the padding, and lets stray bits in the last character pass.
-const BASE64: GeneralPurpose =
-    GeneralPurpose::new(&base64::alphabet::STANDARD, GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true));
+const GO: GeneralPurposeConfig = GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true);
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+static BASE64: std::sync::LazyLock<engine::Simd> = std::sync::LazyLock::new(|| engine::Simd::standard(GO));
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+static BASE64: engine::GeneralPurpose = engine::GeneralPurpose::new(&base64::alphabet::STANDARD, GO);
 
 /// Many webhooks echo the request, which says nothing about their answer.
 const SCAN: Scan = Scan { unread: &[(2, "object"), (2, "oldObject")], ..Scan::STRICT };
@@ -171,9 +174,10 @@ impl<'a> Response<'a> {
                 fits(value, Kind::String)
             }
             "status" => {
-                self.code = value.get("code").int().or(self.code).filter(|_| !value.is_null());
+                self.code = value.last_member("code").int().or(self.code).filter(|_| !value.is_null());
                 is_status(value)
             }
+            // The last one is decoded later, and only once.
             "patch" => bytes(std::mem::replace(&mut self.patch, value)).is_some(),
             "patchType" => {
                 self.patch_type = value;

@@ -26,7 +26,7 @@ use json::{Json, Kind, Scan, ScanError, Step};
 pub(crate) use reason::Reason;
 use review::{Gvk, Reach, Review};
 use schema::Published;
-use types::{Form, Table};
+use types::{Form, Table, Type};
 
 /// How deep to look. Each includes the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,7 +83,7 @@ impl From<ScanError> for Stop {
 
 /// A fault in the patched object: in `field` of `value`, or in `value` itself if `field` is empty.
 struct Located<'a> {
-    fault: Fault,
+    fault: Box<Fault>,
     value: Json<'a>,
     field: &'static str,
 }
@@ -96,7 +96,7 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
         .schemas
         .filter(|_| options.checks > Checks::Apply || options.repair)
         .and_then(|schemas| schemas.lookup(&review.gvk()));
-    let case = Case { review: &review, gvk: review.gvk(), published: published.as_deref(), checks: options.checks };
+    let case = Case::new(&review, published.as_deref(), options.checks);
     let patch = json::lossy(patch);
     let fault = match case.run(&patch) {
         Ok(()) => return Verdict::Good,
@@ -117,9 +117,25 @@ struct Case<'a> {
     gvk: Gvk<'a>,
     published: Option<&'a Published>,
     checks: Checks,
+    /// The cluster's own types where we have them, since it may be older or newer than ours.
+    table: &'a Table,
+    ty: Option<&'a Type>,
+    /// The apiserver decodes this kind into a Go type of its own.
+    is_built_in: bool,
 }
 
-impl Case<'_> {
+impl<'a> Case<'a> {
+    fn new(review: &'a Review<'a>, published: Option<&'a Published>, checks: Checks) -> Self {
+        let gvk = review.gvk();
+        let table = published
+            .and_then(Published::table)
+            .filter(|table| table.kind(&gvk).is_some())
+            .unwrap_or(Table::embedded());
+        let ty = table.kind(&gvk);
+        let is_built_in = ty.is_some() || Table::embedded().has_group(&gvk.group);
+        Self { review, gvk, published, checks, table, ty, is_built_in }
+    }
+
     fn run(&self, patch: &str) -> Result<(), Stop> {
         let patch = read_patch(patch)?;
         let (patch, before) = (Json(&patch), self.review.field("object"));
@@ -140,23 +156,26 @@ impl Case<'_> {
         let located = match self.decode(after) {
             Err(located) => located,
             Ok(Identity::Same) if self.checks == Checks::Validate => match validate::check(self, after)? {
-                // Go merges the values of a repeated key, where we see only the last.
-                Some(located) if !patch.repeats_a_key() => located,
-                _ => return Ok(()),
+                Some(located) => located,
+                None => return Ok(()),
             },
             Ok(_) => return Ok(()),
         };
+        // Go decodes each value of a repeated key, and then merges them, which the rules do not follow.
+        if located.fault.rule != "field-type" && patch.repeats_a_key() {
+            return Ok(());
+        }
         let field = (!located.field.is_empty()).then_some(Step::Key(located.field.into()));
         let pointer = json::pointer(after.steps_to(located.value).into_iter().chain(field));
         Err(located.fault.by(apply::blame(patch, located.value, &pointer)).at(&pointer).into())
     }
 
     fn decode<'j>(&self, after: Json<'j>) -> Result<Identity, Located<'j>> {
-        let identity = decode::identity(&self.gvk, after, self.is_built_in())?;
-        match self.table().kind(&self.gvk) {
+        let identity = decode::identity(&self.gvk, after, self.is_built_in)?;
+        match self.ty {
             _ if identity == Identity::Unsure => {}
-            Some(ty) => decode::check(self.table(), ty, after)?,
-            None if self.is_built_in() => {
+            Some(ty) => decode::check(self.table, ty, after)?,
+            None if self.is_built_in => {
                 decode::check(Table::embedded(), Table::embedded().object_meta(), after.get("metadata"))?;
             }
             None => decode::check_untyped(after)?,
@@ -171,24 +190,13 @@ impl Case<'_> {
     }
 
     fn form_at(&self, keys: &[Cow<'_, str>]) -> Option<Form> {
-        match (self.table().kind(&self.gvk), keys) {
-            (Some(ty), _) => self.table().form_at(ty, keys),
+        match (self.ty, keys) {
+            (Some(ty), _) => self.table.form_at(ty, keys),
             (None, [first, rest @ ..]) if first == "metadata" => {
                 Table::embedded().form_at(Table::embedded().object_meta(), rest)
             }
             (None, _) => self.published?.custom(&self.gvk.kind)?.shape.form_at(keys),
         }
-    }
-
-    /// Whether the apiserver decodes this kind into a Go type of its own.
-    fn is_built_in(&self) -> bool {
-        Table::embedded().has_group(&self.gvk.group)
-    }
-
-    /// The cluster's own types where we have them: it may be older or newer than ours.
-    fn table(&self) -> &Table {
-        let published = self.published.and_then(Published::table).filter(|table| table.kind(&self.gvk).is_some());
-        published.unwrap_or(Table::embedded())
     }
 }
 

@@ -25,8 +25,19 @@ pub(super) struct Operation<'a> {
 
 pub(super) fn operations(patch: Json<'_>) -> impl Iterator<Item = Operation<'_>> {
     patch.items().map(|source| {
-        let pointer = |name| Some(source.get(name)).filter(|value| value.kind() == Kind::String).map(Json::text);
-        let verb = match &*source.get("op").text() {
+        let [mut op, mut path, mut from, mut value] = [Json::ABSENT; 4];
+        // Keys match by exact case, and the last of two wins.
+        for (key, member) in source.members() {
+            match &*key.text() {
+                "op" => op = member,
+                "path" => path = member,
+                "from" => from = member,
+                "value" => value = member,
+                _ => {}
+            }
+        }
+        let [path, from] = [path, from].map(|pointer| (pointer.kind() == Kind::String).then(|| pointer.text()));
+        let verb = match &*op.text() {
             "add" => Some(Verb::Add),
             "remove" => Some(Verb::Remove),
             "replace" => Some(Verb::Replace),
@@ -35,13 +46,13 @@ pub(super) fn operations(patch: Json<'_>) -> impl Iterator<Item = Operation<'_>>
             "test" => Some(Verb::Test),
             _ => None,
         };
-        Operation { source, verb, path: pointer("path"), from: pointer("from"), value: source.member("value") }
+        Operation { source, verb, path, from, value }
     })
 }
 
 /// The keys of a pointer. Whatever stands before the first slash is ignored, and so is a stray `~`.
 pub(super) fn segments(pointer: &str) -> impl Iterator<Item = Cow<'_, str>> {
-    pointer.split('/').skip(1).map(|segment| match segment.contains('~') {
+    pointer.split(['/']).skip(1).map(|segment| match segment.as_bytes().contains(&b'~') {
         true => Cow::Owned(segment.replace("~1", "/").replace("~0", "~")),
         false => Cow::Borrowed(segment),
     })

@@ -1,6 +1,6 @@
 //! Text in, tokens out: one pass, no recursion.
 
-use super::{Kind, Token};
+use super::{Kind, Token, skip};
 
 pub(crate) const MAX_DEPTH: usize = 1000;
 
@@ -30,48 +30,60 @@ impl Scan {
 
     pub fn read<'a>(self, text: &'a str) -> Result<Vec<Token<'a>>, ScanError> {
         let mut cursor = Cursor { text, at: 0, strict: self.strict };
-        let mut tokens = Vec::with_capacity((text.len() / 6 + 4).min(2048));
-        // Where each open container's token is, and the byte that closes it.
+        let mut tokens = Vec::with_capacity((text.len() / 8 + 4).min(2048));
+        // Where each open container's token is, and the closer of the one around it.
         let mut open: Vec<(usize, u8)> = Vec::with_capacity(16);
+        let mut closer = 0;
         loop {
-            let mut unread = false;
-            if let Some((_, b'}')) = open.last() {
-                let key = cursor.key()?;
-                unread = self.unread.iter().any(|&(depth, name)| depth == open.len() && name == key.text);
-                tokens.push(key);
+            let mut key = "";
+            if closer == b'}' {
+                cursor.expect(b'"')?;
+                let token = cursor.string()?;
+                key = token.text;
+                tokens.push(token);
+                cursor.expect(b':')?;
             }
-            let token = cursor.value(unread)?;
-            tokens.push(token);
-            if tokens.len() > self.max_tokens || open.len() > MAX_DEPTH {
+            if tokens.len() > self.max_tokens {
                 return Err(ScanError::Limit);
             }
-            if let Kind::List | Kind::Map = token.kind {
-                let closer = if token.kind == Kind::Map { b'}' } else { b']' };
-                if !cursor.eat(closer) {
-                    open.push((tokens.len() - 1, closer));
-                    continue;
+            match cursor.next() {
+                b'"' => tokens.push(cursor.string()?),
+                b'{' | b'[' if self.unread.contains(&(open.len(), key)) => tokens.push(cursor.step_over()?),
+                b'{' | b'[' if open.len() == MAX_DEPTH => return Err(ScanError::Limit),
+                bracket @ (b'{' | b'[') => {
+                    tokens.push(cursor.since(cursor.at - 1, if bracket == b'{' { Kind::Map } else { Kind::List })?);
+                    // In ASCII, each closer comes two after its opener.
+                    if cursor.next() != bracket + 2 {
+                        cursor.at -= 1;
+                        open.push((tokens.len() - 1, std::mem::replace(&mut closer, bracket + 2)));
+                        continue;
+                    }
                 }
+                _ => tokens.push(cursor.literal()?),
             }
             loop {
-                let Some(&(start, closer)) = open.last() else {
-                    return if cursor.peek().is_none() { Ok(tokens) } else { Err(cursor.error()) };
-                };
-                if cursor.eat(b',') {
+                let next = cursor.next();
+                if next == b',' && closer != 0 {
                     break;
                 }
-                if !cursor.eat(closer) {
-                    return Err(cursor.error());
-                }
+                let Some((start, outer)) = open.pop().filter(|_| next == closer) else {
+                    return if closer == 0 && cursor.at > text.len() {
+                        Ok(tokens)
+                    } else {
+                        Err(ScanError::Syntax(cursor.at - 1))
+                    };
+                };
                 let span = (tokens.len() - start) as u32;
                 if let Some(container) = tokens.get_mut(start) {
                     container.span = span;
                 }
-                open.pop();
+                closer = outer;
             }
         }
     }
 }
 
+/// Its methods are all inlined, and the slow paths take it by value, so that it can stay in registers.
 struct Cursor<'a> {
     text: &'a str,
     at: usize,
@@ -79,183 +91,101 @@ struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
+    /// The next byte that is not white space, or 0 past the end.
     #[inline(always)]
-    fn key(&mut self) -> Result<Token<'a>, ScanError> {
-        if !self.eat(b'"') {
-            return Err(self.error());
-        }
-        let key = self.string()?;
-        if self.eat(b':') { Ok(key) } else { Err(self.error()) }
-    }
-
-    #[inline(always)]
-    fn value(&mut self, unread: bool) -> Result<Token<'a>, ScanError> {
-        let first = self.peek().ok_or(self.error())?;
-        let start = self.at;
-        self.at += 1;
-        let kind = match first {
-            b'"' => return self.string(),
-            b'{' | b'[' if unread => self.step_over()?,
-            b'{' => Kind::Map,
-            b'[' => Kind::List,
-            b't' => self.word(b"rue", Kind::True)?,
-            b'f' => self.word(b"alse", Kind::False)?,
-            b'n' => self.word(b"ull", Kind::Null)?,
-            _ => {
-                self.at = start;
-                self.number()?
+    fn next(&mut self) -> u8 {
+        loop {
+            let byte = self.text.as_bytes().get(self.at).copied().unwrap_or(0);
+            self.at += 1;
+            if byte > b' ' || !matches!(byte, b' ' | b'\t' | b'\n' | b'\r') {
+                return byte;
             }
-        };
-        Ok(Token::new(kind, self.text.get(start..self.at).ok_or(self.error())?))
+        }
     }
 
+    #[inline(always)]
+    fn expect(&mut self, byte: u8) -> Result<(), ScanError> {
+        if self.next() == byte { Ok(()) } else { Err(ScanError::Syntax(self.at - 1)) }
+    }
+
+    /// After the opening quote.
     #[inline(always)]
     fn string(&mut self) -> Result<Token<'a>, ScanError> {
-        let start = self.at;
-        let escaped = self.pass_string()?;
-        let text = self.text.get(start..self.at - 1).ok_or(self.error())?;
-        Ok(Token { escaped, ..Token::new(Kind::String, text) })
+        let (start, rest) = (self.at, self.from(self.at));
+        let plain = skip::plain(rest);
+        let escaped = rest.get(plain) != Some(&b'"');
+        self.at += match escaped {
+            false => plain,
+            true if self.strict => checked_string(rest, plain).map_err(|at| ScanError::Syntax(start + at))?,
+            true => skip::string(rest).ok_or(ScanError::Syntax(self.text.len()))?,
+        };
+        let token = Token { escaped, ..self.since(start, Kind::String)? };
+        self.at += 1;
+        Ok(token)
     }
 
-    /// Moves past the closing quote, and says whether the string may hold escapes.
+    /// After the opening bracket.
     #[inline(always)]
-    fn pass_string(&mut self) -> Result<bool, ScanError> {
-        // Most strings are short and plain, and end within a few words of eight bytes.
-        for _ in 0..8 {
-            let Some(word) = self.rest().first_chunk() else { break };
-            let plain = plain_bytes(*word);
-            self.at += plain;
-            match word.get(plain) {
-                Some(b'"') => {
-                    self.at += 1;
-                    return Ok(false);
-                }
-                Some(_) => break,
-                None => {}
-            }
-        }
-        if self.strict { self.pass_checked_string() } else { self.pass_trusted_string().map(|()| true) }
+    fn step_over(&mut self) -> Result<Token<'a>, ScanError> {
+        let start = self.at - 1;
+        self.at += 1 + skip::container(self.from(self.at)).ok_or(ScanError::Syntax(self.text.len()))?;
+        self.since(start, Kind::Unread)
     }
 
-    fn pass_checked_string(&mut self) -> Result<bool, ScanError> {
-        let mut escaped = false;
-        loop {
-            while let Some(8) = self.rest().first_chunk().map(|word| plain_bytes(*word)) {
-                self.at += 8;
-            }
-            self.at += self.rest().iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20)).count();
-            self.at += match self.rest() {
-                [b'"', ..] => {
-                    self.at += 1;
-                    return Ok(escaped);
-                }
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) => 6,
-                _ => return Err(self.error()),
-            };
-            escaped = true;
-        }
-    }
-
-    fn pass_trusted_string(&mut self) -> Result<(), ScanError> {
-        loop {
-            let rest = self.rest();
-            let quote = memchr::memchr(b'"', rest).ok_or(ScanError::Syntax(self.text.len()))?;
-            self.at += quote + 1;
-            if rest.iter().take(quote).rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Moves past the bracket that matches the one just passed.
-    fn step_over(&mut self) -> Result<Kind, ScanError> {
-        let mut depth = 1_usize;
-        while depth > 0 {
-            let byte = *self.text.as_bytes().get(self.at).ok_or(self.error())?;
-            self.at += 1;
-            match byte {
-                b'"' => drop(self.pass_string()?),
-                b'{' | b'[' => depth += 1,
-                b'}' | b']' => depth -= 1,
-                _ => {}
-            }
-        }
-        Ok(Kind::Unread)
-    }
-
-    fn word(&mut self, rest: &[u8], kind: Kind) -> Result<Kind, ScanError> {
-        if !self.rest().starts_with(rest) {
-            return Err(self.error());
-        }
-        self.at += rest.len();
-        Ok(kind)
-    }
-
-    fn number(&mut self) -> Result<Kind, ScanError> {
-        self.eat_any(b"-");
-        if !self.eat_any(b"0") {
-            self.digits()?;
-        }
-        if self.eat_any(b".") {
-            self.digits()?;
-        }
-        if self.eat_any(b"eE") {
-            self.eat_any(b"+-");
-            self.digits()?;
-        }
-        Ok(Kind::Number)
-    }
-
-    fn digits(&mut self) -> Result<(), ScanError> {
-        let count = self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
-        self.at += count;
-        if count == 0 { Err(self.error()) } else { Ok(()) }
-    }
-
-    fn eat_any(&mut self, bytes: &[u8]) -> bool {
-        let found = self.rest().first().is_some_and(|byte| bytes.contains(byte));
-        self.at += usize::from(found);
-        found
+    /// After its first byte.
+    #[inline(always)]
+    fn literal(&mut self) -> Result<Token<'a>, ScanError> {
+        let start = self.at - 1;
+        let (kind, length) = match self.from(start) {
+            [b't', b'r', b'u', b'e', ..] => (Kind::True, 4),
+            [b'f', b'a', b'l', b's', b'e', ..] => (Kind::False, 5),
+            [b'n', b'u', b'l', b'l', ..] => (Kind::Null, 4),
+            other => (Kind::Number, number(other).ok_or(ScanError::Syntax(start))?),
+        };
+        self.at = start + length;
+        self.since(start, kind)
     }
 
     #[inline(always)]
-    fn eat(&mut self, byte: u8) -> bool {
-        let found = self.peek() == Some(byte);
-        self.at += usize::from(found);
-        found
-    }
-
-    /// Skips white space, and returns the byte after it.
-    #[inline(always)]
-    fn peek(&mut self) -> Option<u8> {
-        loop {
-            match *self.text.as_bytes().get(self.at)? {
-                b' ' | b'\t' | b'\n' | b'\r' => self.at += 1,
-                byte => return Some(byte),
-            }
-        }
+    fn since(&self, start: usize, kind: Kind) -> Result<Token<'a>, ScanError> {
+        self.text.get(start..self.at).map(|text| Token::new(kind, text)).ok_or(ScanError::Syntax(start))
     }
 
     #[inline(always)]
-    fn rest(&self) -> &'a [u8] {
-        self.text.as_bytes().get(self.at..).unwrap_or_default()
-    }
-
-    fn error(&self) -> ScanError {
-        ScanError::Syntax(self.at)
+    fn from(&self, start: usize) -> &'a [u8] {
+        self.text.as_bytes().get(start..).unwrap_or_default()
     }
 }
 
-/// How many bytes come before the first quote, backslash or control character; 8 if there is none.
-#[inline(always)]
-fn plain_bytes(word: [u8; 8]) -> usize {
-    const ONES: u64 = u64::from_le_bytes([1; 8]);
-    let word = u64::from_le_bytes(word);
-    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word;
-    let marks =
-        below(word ^ (ONES * u64::from(b'"')), 1) | below(word ^ (ONES * u64::from(b'\\')), 1) | below(word, 0x20);
-    (marks & (ONES * 0x80)).trailing_zeros() as usize / 8
+/// The index of a string's closing quote, or else of what may not be in a string, going on from `at`.
+fn checked_string(bytes: &[u8], mut at: usize) -> Result<usize, usize> {
+    loop {
+        at += skip::plain(bytes.get(at..).unwrap_or_default());
+        at += match bytes.get(at..).unwrap_or_default() {
+            [b'"', ..] => return Ok(at),
+            [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
+            [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) => 6,
+            _ => return Err(at),
+        };
+    }
+}
+
+/// The length of the number that `bytes` start with.
+fn number(bytes: &[u8]) -> Option<usize> {
+    fn past_digits(bytes: &[u8]) -> Option<&[u8]> {
+        bytes
+            .get(bytes.iter().take_while(|byte| byte.is_ascii_digit()).count()..)
+            .filter(|rest| rest.len() < bytes.len())
+    }
+    let unsigned = bytes.strip_prefix(b"-").unwrap_or(bytes);
+    let mut rest = unsigned.strip_prefix(b"0").or_else(|| past_digits(unsigned))?;
+    if let [b'.', fraction @ ..] = rest {
+        rest = past_digits(fraction)?;
+    }
+    if let [b'e' | b'E', b'+' | b'-', exponent @ ..] | [b'e' | b'E', exponent @ ..] = rest {
+        rest = past_digits(exponent)?;
+    }
+    Some(bytes.len() - rest.len())
 }
 
 #[cfg(test)]

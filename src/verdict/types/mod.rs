@@ -67,10 +67,17 @@ pub(crate) enum Form {
 #[derive(Debug, Default)]
 pub(crate) struct Table {
     structs: Vec<Struct>,
-    /// By kind, with the group and version of each.
-    kinds: HashMap<Box<str>, Vec<(Box<str>, Box<str>, Type)>>,
+    kinds: HashMap<Box<str>, Vec<Served>>,
     groups: HashSet<Box<str>>,
     object_meta: Option<Type>,
+}
+
+/// A kind in one group and version.
+#[derive(Debug)]
+struct Served {
+    group: Box<str>,
+    version: Box<str>,
+    ty: Type,
 }
 
 impl Table {
@@ -95,11 +102,11 @@ impl Table {
         for (gvk, name) in lines("kind ") {
             if let [group, version, kind] = gvk.split('/').collect::<Vec<_>>()[..] {
                 table.groups.insert(group.into());
-                table.kinds.entry(kind.into()).or_default().push((
-                    group.into(),
-                    version.into(),
-                    parse_type(name, &ids),
-                ));
+                table.kinds.entry(kind.into()).or_default().push(Served {
+                    group: group.into(),
+                    version: version.into(),
+                    ty: parse_type(name, &ids),
+                });
             }
         }
         table
@@ -107,7 +114,7 @@ impl Table {
 
     pub fn kind(&self, gvk: &Gvk<'_>) -> Option<&Type> {
         let mut versions = self.kinds.get(&*gvk.kind)?.iter();
-        versions.find(|(group, version, _)| **group == *gvk.group && **version == *gvk.version).map(|(.., ty)| ty)
+        versions.find(|served| *served.group == *gvk.group && *served.version == *gvk.version).map(|served| &served.ty)
     }
 
     pub fn has_group(&self, group: &str) -> bool {

@@ -63,7 +63,7 @@ pub(super) fn compares_with_old(after: Json<'_>, before: Json<'_>) -> bool {
 fn strings<'a>(check: &Check<'a>, metadata: Json<'a>, field: &str) -> Json<'a> {
     let all = metadata.get(field);
     let mut values = all.items().chain(all.members().map(|(_, value)| value));
-    if check.case.is_built_in() || values.all(|value| value.kind() == Kind::String) { all } else { Json::ABSENT }
+    if check.case.is_built_in || values.all(|value| value.kind() == Kind::String) { all } else { Json::ABSENT }
 }
 
 fn label_key<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
@@ -100,7 +100,7 @@ fn name<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
         ("", "Pod" | "ConfigMap" | "Secret" | "ServiceAccount" | "PersistentVolumeClaim" | "Node")
         | ("", "ReplicationController" | "PodTemplate")
         | ("apps" | "batch", _) => is_dns_subdomain,
-        _ if !check.case.is_built_in() => is_dns_subdomain,
+        _ if !check.case.is_built_in => is_dns_subdomain,
         _ => is_path_segment,
     };
     let prefix = metadata.get("generateName").text();
@@ -184,7 +184,7 @@ fn resource_version<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
     let holds = match (version(metadata), check.old.get("metadata")) {
         (None, old) => {
             let is_unset = matches!(metadata.get("resourceVersion").text().trim_start_matches('0'), "");
-            version(old).is_none() || (is_unset && check.case.is_built_in())
+            version(old).is_none() || (is_unset && check.case.is_built_in)
         }
         (new, old) if old.exists() => new == version(old),
         _ => check.is_update() || check.case.review.field("dryRun").is_true(),
@@ -204,7 +204,7 @@ fn identity_immutable<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
 /// Once a deletion has begun, the apiserver overrides its timestamp, and puts back a grace period that is missing.
 fn deletion_immutable<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
     let old = check.old.get("metadata");
-    if old.exists() && check.case.is_built_in() {
+    if old.exists() && check.case.is_built_in {
         check.require(
             old.has("deletionTimestamp") || !metadata.has("deletionTimestamp"),
             metadata,

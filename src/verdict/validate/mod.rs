@@ -70,7 +70,7 @@ pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Lo
         let start = after.0.iter().position(|token| std::ptr::eq(token, finding.value.0.as_ptr())).unwrap_or(0);
         let value = Json(after.0.get(start..start + finding.value.0.len()).unwrap_or_default());
         let fault = Fault::new(Reason::PatchInvalid, finding.rule.name, finding.rule.problem).hint(finding.rule.hint);
-        Located { fault, value, field: finding.field }
+        Located { fault: fault.into(), value, field: finding.field }
     }))
 }
 
@@ -93,7 +93,7 @@ fn findings<'a>(case: &'a Case<'a>, object: Json<'a>, old: Json<'a>, everything:
                 ("", "Pod") => pod::check_pod(&mut check, object),
                 ("", "ConfigMap" | "Secret") => check.run(config::RULES, object),
                 ("", "Service") => check.run(service::RULES, object.get("spec")),
-                _ if case.is_built_in() => workload::check(&mut check, object),
+                _ if case.is_built_in => workload::check(&mut check, object),
                 _ => custom::check(&mut check, object, false),
             }
         }
@@ -125,13 +125,16 @@ mod tests {
             container::RULES,
             container::EPHEMERAL,
             container::INIT,
-            env::RULES,
+            env::FROM,
+            env::SOURCED,
+            env::VARIABLE,
             metadata::IDENTITY,
             metadata::LABELS,
             metadata::RULES,
             pod::POD,
             pod::SPEC,
-            probe::RULES,
+            probe::LIVENESS_OR_STARTUP,
+            probe::PROBE,
             resources::RULES,
             scheduling::RULES,
             security::CONTAINER,

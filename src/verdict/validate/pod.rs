@@ -115,9 +115,10 @@ pub(super) fn check_resize<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 }
 
 fn check_container<'a>(check: &mut Check<'a>, container: Json<'a>, extra: &'static [Rule]) {
-    for table in [container::RULES, extra, env::RULES, probe::RULES] {
-        check.run(table, container);
-    }
+    check.run(container::RULES, container);
+    check.run(extra, container);
+    env::check(check, container);
+    probe::check(check, container);
     check.run(resources::RULES, container.get("resources"));
     check.run(security::CONTAINER, container.get("securityContext"));
 }

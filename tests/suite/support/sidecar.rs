@@ -172,7 +172,7 @@ impl Sidecar {
         let series = text.lines().filter_map(|line| line.strip_prefix(&format!("failopen_{name}"))?.rsplit_once(' '));
         let matching =
             series.filter(|(found, _)| (found.is_empty() || found.starts_with('{')) && found.contains(labels));
-        matching.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
+        matching.map(|(_, value)| value.parse::<f64>().unwrap()).fold(0.0, |sum, value| sum + value)
     }
 
     #[track_caller]
