@@ -20,7 +20,7 @@ use support::webhook::Webhook;
 use support::{count, free_port, pki, repository, wait_until};
 
 /// Each with the requests of one round under load, and on one connection.
-const EXCHANGES: [(&str, usize, usize); 3] = [("allow", 30_000, 3000), ("inject", 30_000, 3000), ("large", 1000, 200)];
+const EXCHANGES: [(&str, usize, usize); 3] = [("allow", 10_000, 1000), ("inject", 10_000, 1000), ("large", 300, 100)];
 const TARGET: &str = "/mutate?timeout=10s";
 const SUITE: &str = "TLS_AES_128_GCM_SHA256";
 
@@ -59,7 +59,7 @@ fn main() {
         webhook.script(move |_| reply.clone());
 
         let mut samples: [Samples; 3] = Default::default();
-        for _ in 0..count("ROUNDS", 7) {
+        for _ in 0..count("ROUNDS", 15) {
             let direct = latency(webhook.port, &request, &answer, single);
             for (proxy, samples) in proxies.iter().zip(&mut samples) {
                 let before = cpu_time(&proxy.process);

@@ -88,7 +88,7 @@ fn all_at_once(sidecar: &Sidecar, webhook: &Webhook, count: usize, bytes: usize)
             });
         }
         sidecar.wait_for_metric("requests_in_flight", "", count as f64);
-        wait_until("the webhook to have its fill", || webhook.calls() >= count.min(800));
+        wait_until("the webhook to have its fill", || webhook.calls() >= count.min(600));
         drop(closed);
     });
     assert_eq!(

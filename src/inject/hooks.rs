@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::object::{at, kind, list, port, text};
 use super::options::ServiceName;
+use super::route::Target;
 use crate::config::values::Origin;
 
 #[derive(Clone)]
@@ -15,6 +16,9 @@ pub(super) struct Hook {
     pub service: Option<ServiceName>,
     /// As the apiserver sends it, with no slash at the end.
     pub path: String,
+    /// The Services and ports that the apiserver dials for it, and what listens behind them before any change.
+    pub entrances: Vec<(usize, u16)>,
+    pub targets: Vec<Target>,
 }
 
 pub(super) fn of(object: &Value) -> Vec<Hook> {
@@ -32,6 +36,8 @@ pub(super) fn of(object: &Value) -> Vec<Hook> {
             ignores: text(webhook, "/failurePolicy") == "Ignore",
             service,
             path: format!("/{}", path.trim_matches('/')),
+            entrances: Vec::new(),
+            targets: Vec::new(),
         }
     };
     list(object, "/webhooks").iter().map(hook).collect()

@@ -62,6 +62,7 @@ pub(crate) fn inject(text: &str, documents: &[Document], request: &Request) -> R
     let hooks = objects.iter().flat_map(|object| hooks::of(&object.value)).collect();
     let mut plan = Plan { request, objects, hooks, has_several: false, report: Vec::new() };
     plan.keep_what_is_out_of_reach(&given);
+    route::resolve_hooks(&mut plan);
 
     let routes = route::find(&mut plan)?;
     let mut workloads = routes.iter().flat_map(|route| &route.targets).map(|target| target.workload);
@@ -101,10 +102,10 @@ pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<Outcome> {
     let mut objects = stream::objects(documents);
     let mut steps: [Vec<String>; 4] = Default::default();
     for object in &mut objects {
-        let (name, kind) = (describe(&object.value), object::kind(&object.value).to_owned());
+        let name = describe(&object.value);
         record::undo(object)?;
         let [services, workloads, policies, generated] = &mut steps;
-        match kind.as_str() {
+        match object.kind.as_str() {
             _ if object.earlier.is_none() => {}
             _ if object.value == Value::Null => generated.push(name),
             "Service" => services.push(name),
@@ -141,10 +142,15 @@ impl Plan<'_> {
 
     /// The objects of these kinds that may be in the same namespace as `near`, with their indices.
     fn beside<'p>(&'p self, near: &'p Value, kinds: &'p [&str]) -> impl Iterator<Item = (usize, &'p Value)> {
-        let values = self.objects.iter().map(|object| &object.value).enumerate();
-        values.filter(move |(_, value)| {
-            kinds.contains(&object::kind(value)) && object::may_share_namespace(value, object::namespace(near))
-        })
+        let namespace = object::namespace(near);
+        let is_it = move |object: &Object| {
+            object.may_be_in(namespace) && kinds.contains(&&*object.kind) && !object.value.is_null()
+        };
+        self.objects
+            .iter()
+            .enumerate()
+            .filter(move |(_, object)| is_it(object))
+            .map(|(index, object)| (index, &object.value))
     }
 
     /// The options for one webhook. Among several, `--tls-secret` is for those that mount no certificate.

@@ -11,12 +11,28 @@ pub(super) const POD: &str = "/spec/template/spec";
 pub(super) struct Object {
     /// Null once it has been removed.
     pub value: Value,
+    /// Read once, since every search goes by them. They stay when it has been removed.
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
     /// Its document and its pointer there; `None` if it is new.
     pub place: Option<(usize, String)>,
     /// What an earlier run did to it.
     pub earlier: Option<Record>,
     /// What this run does to it.
     pub record: Option<Record>,
+}
+
+impl Object {
+    pub fn new(value: Value, place: Option<(usize, String)>) -> Self {
+        let [kind, namespace, name] = [kind, namespace, name].map(|read| read(&value).to_owned());
+        Self { value, kind, namespace, name, place, earlier: None, record: None }
+    }
+
+    /// An object with no namespace lands in whichever one it is applied to.
+    pub fn may_be_in(&self, namespace: &str) -> bool {
+        self.namespace.is_empty() || namespace.is_empty() || self.namespace == namespace
+    }
 }
 
 pub(super) fn at<'v>(value: &'v Value, pointer: &str) -> &'v Value {
@@ -69,11 +85,6 @@ pub(super) fn name(object: &Value) -> &str {
 
 pub(super) fn namespace(object: &Value) -> &str {
     text(object, "/metadata/namespace")
-}
-
-/// An object with no namespace lands in whichever one it is applied to.
-pub(super) fn may_share_namespace(object: &Value, other: &str) -> bool {
-    namespace(object).is_empty() || other.is_empty() || namespace(object) == other
 }
 
 pub(super) fn describe(object: &Value) -> String {

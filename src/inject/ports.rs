@@ -53,9 +53,9 @@ impl Ports {
     /// On the host's network, the pod shares its ports with the kubelet and with every other such pod.
     pub fn of(plan: &Plan<'_>, workload: &Value) -> Self {
         let mut ports = Self::default();
-        let all = plan.objects.iter().map(|object| &object.value);
+        let others = if is_on_host_network(workload) { &plan.objects[..] } else { &[] };
         let neighbours: Vec<_> =
-            all.filter(|other| is_on_host_network(workload) && !at(other, POD).is_null()).collect();
+            others.iter().map(|object| &object.value).filter(|other| !at(other, POD).is_null()).collect();
         for container in neighbours
             .iter()
             .filter(|other| is_on_host_network(other))
@@ -70,17 +70,10 @@ impl Ports {
         ports.bound.extend(declared.filter_map(|port| object::port(port, "/hostPort")));
         ports.bound.extend(is_on_host_network(workload).then_some([10248, 10249, 10250, 10256]).into_iter().flatten());
         // A Service can target a port that no container declares.
-        for (_, service) in plan.beside(workload, &["Service"]) {
-            let selects = super::route::workloads(plan, service)
-                .into_iter()
-                .any(|index| std::ptr::eq(plan.value(index), workload));
-            ports.bound.extend(
-                list(service, "/spec/ports")
-                    .iter()
-                    .filter(|_| selects)
-                    .filter_map(|port| object::port(port, "/targetPort")),
-            );
-        }
+        let services =
+            plan.beside(workload, &["Service"]).filter(|(_, service)| super::route::selects(service, workload));
+        let served = services.flat_map(|(_, service)| list(service, "/spec/ports"));
+        ports.bound.extend(served.filter_map(|port| object::port(port, "/targetPort")));
         ports
     }
 

@@ -17,9 +17,6 @@ pub(super) const PORT_SYSCTL: &str = "net.ipv4.ip_unprivileged_port_start";
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Record {
-    /// Of the object that it was read from.
-    #[serde(skip)]
-    pub kind: String,
     /// The whole object is ours, and stands in front of the Service of this name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub generated_for: Option<String>,
@@ -124,10 +121,12 @@ pub(super) fn write(object: &mut Object) -> Result<()> {
 
 /// Restores the original, and keeps the record as `earlier`.
 pub(super) fn undo(object: &mut Object) -> Result<()> {
-    let (kind, value) = (object::kind(&object.value).to_owned(), &mut object.value);
+    let value = &mut object.value;
     // A Deployment passes its annotations on to its ReplicaSets.
-    let is_ours =
-        object::WORKLOADS.iter().chain(&["Service", "NetworkPolicy", "PodDisruptionBudget"]).any(|ours| *ours == kind);
+    let is_ours = object::WORKLOADS
+        .iter()
+        .chain(&["Service", "NetworkPolicy", "PodDisruptionBudget"])
+        .any(|ours| *ours == object.kind);
     let Some(annotation) = at(value, "/metadata/annotations").get(ANNOTATION).filter(|_| is_ours) else {
         return Ok(());
     };
@@ -167,7 +166,7 @@ pub(super) fn undo(object: &mut Object) -> Result<()> {
     if record.generated_for.is_some() {
         *value = Value::Null;
     }
-    object.earlier = Some(Record { kind, ..record });
+    object.earlier = Some(record);
     Ok(())
 }
 

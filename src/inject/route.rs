@@ -1,9 +1,10 @@
 //! Follows a webhook to its Service, and on to the workloads, container and port behind that.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
-use super::hooks::Hook;
-use super::object::{self, WORKLOADS, at, containers, describe, is_tcp, list, text};
+use super::object::{self, Object, WORKLOADS, at, containers, describe, is_tcp, list, text};
 use super::options::ServiceName;
 use super::{Plan, Result, standalone};
 
@@ -35,9 +36,10 @@ pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
         }
     }
     for hook in plan.hooks.iter().filter(|hook| hook.mutating) {
-        wanted.extend(entrances(plan, hook).into_iter().map(|(service, port)| (service, port, false)));
+        wanted.extend(hook.entrances.iter().map(|&(service, port)| (service, port, false)));
     }
-    for (service, object) in plan.objects.iter().enumerate() {
+    let was_run_before = plan.objects.iter().any(|object| object.earlier.is_some());
+    for (service, object) in plan.objects.iter().enumerate().filter(|_| was_run_before) {
         let switched = object.earlier.iter().flat_map(|record| &record.target_ports).map(|(port, _)| *port);
         let fronted = standalone::earlier(plan, service)
             .into_iter()
@@ -50,12 +52,17 @@ pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
             targets(plan, service, *port).is_ok_and(|targets| targets.iter().any(|target| was_injected(plan, target)))
         };
         let is_only_way = |port: &u16| {
-            !wanted.iter().any(|&(other, number, _)| targets(plan, other, number) == targets(plan, service, *port))
+            let (ours, namespace) = (targets(plan, service, *port), object::namespace(&object.value));
+            let mut near = wanted
+                .iter()
+                .filter(|(other, ..)| plan.objects.get(*other).is_some_and(|other| other.may_be_in(namespace)));
+            !near.any(|&(other, number, _)| targets(plan, other, number) == ours)
         };
         let unswitched: Vec<_> = numbers.filter(has_sidecar).filter(is_only_way).collect();
         wanted.extend(unswitched.into_iter().map(|port| (service, port, false)));
     }
 
+    wanted.dedup();
     let mut routes: Vec<Route> = Vec::new();
     for (service, port, asked_for) in wanted {
         let targets = targets(plan, service, port)?;
@@ -83,12 +90,11 @@ fn was_injected(plan: &Plan<'_>, target: &Target) -> bool {
 fn report_skipped(plan: &mut Plan<'_>, routes: &[Route]) {
     let served: Vec<_> = routes.iter().map(|route| (route.service, route.port)).collect();
     for hook in plan.hooks.clone() {
-        let entrances = entrances(plan, &hook);
+        let entrances = &hook.entrances;
         let follows_name = |&(service, port): &(usize, u16)| {
-            let reached = targets(plan, service, port).unwrap_or_default();
             target_port(plan.value(service), port).is_some_and(|target| target.is_string())
                 && !plan.request.standalone
-                && routes.iter().any(|route| route.targets.iter().any(|target| reached.contains(target)))
+                && routes.iter().any(|route| route.targets.iter().any(|target| hook.targets.contains(target)))
         };
         let what = match (&hook.service, entrances.first()) {
             (_, Some(&(service, _)))
@@ -122,25 +128,40 @@ fn report_skipped(plan: &mut Plan<'_>, routes: &[Route]) {
 
 /// A Service that names the namespace goes before one that names none.
 fn services(plan: &Plan<'_>, name: &ServiceName) -> Vec<usize> {
-    let is_it = |value: &Value| {
-        object::kind(value) == "Service"
-            && object::name(value) == name.name
-            && object::may_share_namespace(value, &name.namespace)
+    let is_it = |object: &Object| {
+        object.name == name.name
+            && object.kind == "Service"
+            && object.may_be_in(&name.namespace)
+            && !object.value.is_null()
     };
-    let found: Vec<_> = (0..plan.objects.len()).filter(|&index| is_it(plan.value(index))).collect();
+    let found: Vec<_> =
+        plan.objects.iter().enumerate().filter(|(_, object)| is_it(object)).map(|(index, _)| index).collect();
     let exact: Vec<_> =
         found.iter().copied().filter(|&index| object::namespace(plan.value(index)) == name.namespace).collect();
     if exact.is_empty() { found } else { exact }
 }
 
-/// The Services and ports that the apiserver dials for a hook.
-pub(super) fn entrances(plan: &Plan<'_>, hook: &Hook) -> Vec<(usize, u16)> {
-    let Some((name, port)) = hook.service.as_ref().and_then(|name| Some((name, name.port?))) else { return Vec::new() };
-    services(plan, name)
-        .into_iter()
-        .filter(|&service| target_port(plan.value(service), port).is_some())
-        .map(|service| (service, port))
-        .collect()
+/// Follows each hook once. Many share a Service.
+pub(super) fn resolve_hooks(plan: &mut Plan<'_>) {
+    let (mut hooks, mut known) = (std::mem::take(&mut plan.hooks), HashMap::new());
+    for hook in &mut hooks {
+        let Some((name, port)) = hook.service.clone().and_then(|name| name.port.map(|port| (name, port))) else {
+            continue;
+        };
+        let follow = || {
+            let services =
+                services(plan, &name).into_iter().filter(|&service| target_port(plan.value(service), port).is_some());
+            let entrances: Vec<_> = services.map(|service| (service, port)).collect();
+            let targets: Vec<_> = entrances
+                .iter()
+                .flat_map(|&(service, port)| targets(plan, service, port).unwrap_or_default())
+                .collect();
+            (entrances, targets)
+        };
+        (hook.entrances, hook.targets) =
+            known.entry((name.namespace.clone(), name.name.clone(), port)).or_insert_with(follow).clone();
+    }
+    plan.hooks = hooks;
 }
 
 fn ports_to_serve(plan: &Plan<'_>, service: usize, given: Option<u16>) -> Result<Vec<u16>> {
@@ -150,7 +171,7 @@ fn ports_to_serve(plan: &Plan<'_>, service: usize, given: Option<u16>) -> Result
         .filter(|port| is_tcp(port))
         .filter_map(|port| object::port(port, "/port"))
         .collect();
-    let hooked = plan.hooks.iter().flat_map(|hook| entrances(plan, hook)).filter(|(index, _)| *index == service);
+    let hooked = plan.hooks.iter().flat_map(|hook| hook.entrances.clone()).filter(|(index, _)| *index == service);
     let hooked: Vec<_> = hooked.map(|(_, port)| port).collect();
     match given {
         Some(port) if all.contains(&port) => Ok(vec![port]),
@@ -178,14 +199,16 @@ pub(super) fn target_port(service: &Value, number: u16) -> Option<Value> {
     )
 }
 
+pub(super) fn selects(service: &Value, workload: &Value) -> bool {
+    let (selector, labels) =
+        (at(service, "/spec/selector").as_object(), at(workload, "/spec/template/metadata/labels"));
+    selector.is_some_and(|selector| {
+        !selector.is_empty() && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+    })
+}
+
 pub(super) fn workloads(plan: &Plan<'_>, service: &Value) -> Vec<usize> {
-    let Some(selector) = at(service, "/spec/selector").as_object().filter(|selector| !selector.is_empty()) else {
-        return Vec::new();
-    };
-    let selects = |workload: &Value| {
-        selector.iter().all(|(key, value)| at(workload, "/spec/template/metadata/labels").get(key) == Some(value))
-    };
-    plan.beside(service, WORKLOADS).filter(|(_, workload)| selects(workload)).map(|(index, _)| index).collect()
+    plan.beside(service, WORKLOADS).filter(|(_, workload)| selects(service, workload)).map(|(index, _)| index).collect()
 }
 
 pub(super) fn targets(plan: &Plan<'_>, service: usize, port: u16) -> Result<Vec<Target>> {

@@ -46,8 +46,7 @@ pub(super) fn add(plan: &mut Plan<'_>, routes: &[Route]) -> Result<()> {
 }
 
 fn hooks_of(plan: &Plan<'_>, target: &Target) -> Vec<Hook> {
-    let reaches = |(service, port)| route::targets(plan, service, port).is_ok_and(|targets| targets.contains(target));
-    plan.hooks.iter().filter(|hook| route::entrances(plan, hook).into_iter().any(reaches)).cloned().collect()
+    plan.hooks.iter().filter(|hook| hook.targets.contains(target)).cloned().collect()
 }
 
 /// Whether some other Service goes on dialling the webhook's port by number.
@@ -55,7 +54,7 @@ fn has_direct_service(plan: &Plan<'_>, routes: &[Route], target: &Target) -> boo
     let mut services = plan.beside(plan.value(target.workload), &["Service"]);
     services.any(|(index, service)| {
         let mut numbers = list(service, "/spec/ports").iter().filter_map(|port| object::port(port, "/port"));
-        route::workloads(plan, service).contains(&target.workload)
+        route::selects(service, plan.value(target.workload))
             && numbers.any(|port| {
                 route::target_port(service, port) == Some(target.port.into())
                     && !routes.iter().any(|route| (route.service, route.port) == (index, port))

@@ -11,7 +11,7 @@ use super::{Plan, Result, certificate, hooks, network_policy, sidecar};
 
 /// The record of the Deployment that an earlier run put in front of this Service.
 pub(super) fn earlier<'p>(plan: &'p Plan<'_>, service: usize) -> Option<&'p Record> {
-    let service = Some(plan.value(service)).filter(|service| object::kind(service) == "Service")?;
+    let service = &plan.objects.get(service).filter(|service| service.kind == "Service")?.value;
     let mut records = plan.objects.iter().filter_map(|object| object.earlier.as_ref());
     records.find(|record| record.is_deployment() && record.generated_for == Some(identity(service)))
 }
@@ -47,7 +47,7 @@ pub(super) fn add(plan: &mut Plan<'_>, route: &Route) -> Result<()> {
     let mut ports = Ports::default();
     let listen = ports.take(options.port.or(webhook_port), ports::LISTEN)?;
     let admin = ports.take(container::admin_port(&options)?, ports::ADMIN).map_err(context)?;
-    let reaches = |hook: &&hooks::Hook| route::entrances(plan, hook).contains(&(route.service, route.port));
+    let reaches = |hook: &&hooks::Hook| hook.entrances.contains(&(route.service, route.port));
     let hooks: Vec<_> = plan.hooks.iter().filter(reaches).cloned().collect();
     let remembered =
         earlier(plan, route.service).and_then(|record| record.sidecars.first()).filter(|_| hooks.is_empty());
@@ -179,17 +179,16 @@ fn generate<'p>(
     let record = Record { generated_for: Some(identity(service)), ..Record::default() };
     let vacant = |object: &Object| {
         object.value.is_null()
-            && object
-                .earlier
-                .as_ref()
-                .is_some_and(|earlier| earlier.generated_for == record.generated_for && earlier.kind == kind)
+            && object.kind == kind
+            && object.earlier.as_ref().is_some_and(|earlier| earlier.generated_for == record.generated_for)
     };
     let index = plan.objects.iter().position(vacant).unwrap_or(plan.objects.len());
     if index == plan.objects.len() {
-        plan.objects.push(Object { value: Value::Null, place: None, earlier: None, record: None });
+        plan.objects.push(Object::new(Value::Null, None));
     }
     let object = plan.object(index)?;
-    (object.value, object.record) = (value, Some(record));
+    *object =
+        Object { earlier: object.earlier.take(), record: Some(record), ..Object::new(value, object.place.take()) };
     Ok(object)
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::object::{Object, list, text};
+use super::object::{Object, kind, list, text};
 use crate::yaml::{Document, to_yaml};
 
 /// The objects of all documents, with those inside lists.
@@ -20,8 +20,8 @@ fn collect(value: &Value, (document, pointer): (usize, String), objects: &mut Ve
         for (index, item) in list(value, "/items").iter().enumerate() {
             collect(item, (document, format!("{pointer}/items/{index}")), objects);
         }
-    } else if !super::object::kind(value).is_empty() {
-        objects.push(Object { value: value.clone(), place: Some((document, pointer)), earlier: None, record: None });
+    } else if !kind(value).is_empty() {
+        objects.push(Object::new(value.clone(), Some((document, pointer))));
     }
 }
 
@@ -32,7 +32,7 @@ fn is_list(value: &Value) -> bool {
 /// The stream again. A document that means what it meant before comes out byte for byte.
 pub(super) fn write(stream: &str, documents: &[Document], objects: Vec<Object>) -> String {
     let (mut values, mut added): (Vec<Option<Value>>, _) = (vec![None; documents.len()], Vec::new());
-    for Object { value, place, earlier, record } in objects {
+    for Object { value, place, earlier, record, .. } in objects {
         match place {
             None => added.push(value),
             Some(_) if earlier.is_none() && record.is_none() => {}

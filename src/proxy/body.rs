@@ -86,21 +86,23 @@ impl Buffer {
             return Err(Unfinished::Overflow(Reason::TooLarge, chunk));
         }
         let is_first = length == chunk.len();
+        let is_only = is_first && declared == Some(length);
         // The share follows what has arrived, and not what was promised: a promise costs a stalled sender nothing.
         let wanted = match declared {
+            Some(declared) if declared <= 2 * length => declared.max(length),
             _ if is_first => length,
-            Some(declared) if declared / 16 <= length => declared.max(length),
+            Some(declared) if declared / 16 <= length => declared,
             Some(_) => length * 4,
             None => (length * 2).min(self.budget.max_body),
         };
         if length > self.share && !self.grow(wanted) && !(declared.is_none() && self.grow(length)) {
             return Err(Unfinished::Overflow(Reason::BufferFull, chunk));
         }
-        if is_first {
+        if is_only {
             self.only = chunk;
         } else {
             self.joined.reserve_exact(self.share - self.joined.len());
-            self.joined.extend_from_slice(&std::mem::take(&mut self.only));
+
             self.joined.extend_from_slice(&chunk);
         }
         Ok(())

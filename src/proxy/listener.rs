@@ -28,6 +28,11 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// While shedding, a busy connection is closed safely by its next answer. Only one this idle is closed outright.
 const SHED_AFTER: Duration = Duration::from_millis(500);
+/// With more requests in flight than this, memory counts for more than a few copies.
+const BUSY: i64 = 64;
+/// Connections beyond this many keep hyper's first buffer. It holds the apiserver's head many times over.
+const THRONG: i64 = 512;
+const SMALL_BUFFER: usize = 8192;
 
 pub(super) async fn accept(listener: TcpListener, proxy: Arc<Proxy>) {
     loop {
@@ -98,11 +103,9 @@ async fn serve(stream: TcpStream, _open: Counted, proxy: Arc<Proxy>) {
         Box::pin(link.drive(builder.serve_connection(io, service))).await;
     } else {
         let mut builder = http1::Builder::new();
-        builder
-            .timer(TokioTimer::new())
-            .auto_date_header(false)
-            .header_read_timeout(IDLE_TIMEOUT)
-            .max_buf_size(socket::HTTP_BUFFER);
+        builder.timer(TokioTimer::new()).auto_date_header(false).header_read_timeout(IDLE_TIMEOUT).max_buf_size(
+            if link.proxy.metrics.connections.get() > THRONG { SMALL_BUFFER } else { socket::HTTP_BUFFER },
+        );
         link.drive(builder.serve_connection(io, service)).await;
     }
 }
@@ -123,9 +126,12 @@ struct Link {
 }
 
 impl Link {
-    fn receive(&self, request: Request<Incoming>) -> Request<Incoming> {
+    fn receive(&self, mut request: Request<Incoming>) -> Request<Incoming> {
         self.requests.fetch_add(1, Relaxed);
         self.proxy.lifecycle.note_activity();
+        if self.proxy.metrics.in_flight.get() > BUSY {
+            headers::detach(&mut request);
+        }
         headers::for_webhook(request, &self.proxy.settings.upstream)
     }
 

@@ -15,7 +15,7 @@ use crate::config::values::Listen;
 /// For the admin port, the TLS files, DNS and the runtime.
 const RESERVED_DESCRIPTORS: u64 = 24;
 /// What hyper may hold for one connection, each way. It bounds the size of a head too.
-pub(super) const HTTP_BUFFER: usize = 128 * 1024;
+pub(super) const HTTP_BUFFER: usize = 64 * 1024;
 
 pub(super) fn listen(address: Listen) -> io::Result<TcpListener> {
     let limit = getrlimit(Resource::Nofile);

@@ -20,8 +20,8 @@ use crate::verdict::{Fault, Reason, printable};
 /// A Service balances connections and not requests, so new replicas get traffic only as old connections go.
 const MAX_AGE: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 256;
-/// Each call costs a connection's buffers. An apiserver has 200 writes in flight at most, by default.
-const MAX_CALLS: usize = 800;
+/// Each call costs a connection's buffers. Three apiservers have this many writes in flight at most, by default.
+const MAX_CALLS: usize = 600;
 
 pub(super) struct Upstream {
     idle: Arc<Idle>,

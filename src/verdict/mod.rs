@@ -90,14 +90,23 @@ struct Located<'a> {
 
 /// Judges the patch of an answer that allows the request.
 pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdict {
-    let request = json::lossy(request);
-    let Ok(review) = Review::read(&request, Reach::Object) else { return Verdict::Limit };
-    let published = options
-        .schemas
-        .filter(|_| options.checks > Checks::Apply || options.repair)
-        .and_then(|schemas| schemas.lookup(&review.gvk()));
+    // On a create, an outline of the object is enough to pass a patch. It takes the whole to blame one.
+    let start = request.get(..1024).unwrap_or(request);
+    let may_outline = patch.len() < 16 * 1024 && memchr::memmem::find(start, br#""operation":"CREATE""#).is_some();
+    let (request, patch) = (json::lossy(request), json::lossy(patch));
+    let Ok(review) = Review::read(&request, if may_outline { Reach::Outline } else { Reach::Object }) else {
+        return Verdict::Limit;
+    };
+    let schemas = options.schemas.filter(|_| options.checks > Checks::Apply || options.repair);
+    let published = schemas.and_then(|schemas| schemas.lookup(&review.gvk()));
+    let is_create = review.field("operation").is("CREATE");
+    if may_outline && is_create && Case::new(&review, published.as_deref(), options.checks).run(&patch).is_ok() {
+        return Verdict::Good;
+    }
+    let Ok(review) = (if may_outline { Review::read(&request, Reach::Object) } else { Ok(review) }) else {
+        return Verdict::Limit;
+    };
     let case = Case::new(&review, published.as_deref(), options.checks);
-    let patch = json::lossy(patch);
     let fault = match case.run(&patch) {
         Ok(()) => return Verdict::Good,
         Err(Stop::Limit) => return Verdict::Limit,

@@ -47,6 +47,8 @@ impl Head {
 pub(crate) enum Reach {
     /// Neither object.
     Attributes,
+    /// The new object, less the bulk of each container, which no rule for another container looks at.
+    Outline,
     /// The new object, less its `managedFields`.
     Object,
     /// Both objects, less their `managedFields`.
@@ -61,6 +63,20 @@ impl<'a> Review<'a> {
     pub fn read(text: &'a str, reach: Reach) -> Result<Self, ScanError> {
         let unread: &[_] = match reach {
             Reach::Attributes => &[(2, "object"), (2, "oldObject")],
+            Reach::Outline => &[
+                (2, "oldObject"),
+                (2, "requestKind"),
+                (2, "requestResource"),
+                (2, "userInfo"),
+                (2, "options"),
+                (4, "managedFields"),
+                (4, "tolerations"),
+                (6, "env"),
+                (6, "resources"),
+                (6, "livenessProbe"),
+                (6, "readinessProbe"),
+                (8, "env"),
+            ],
             Reach::Object => &[(2, "oldObject"), (4, "managedFields")],
             Reach::BothObjects => &[(4, "managedFields")],
         };

@@ -33,6 +33,14 @@ fn a_fault_is_explained_to_people_and_to_programs() {
 }
 
 #[test]
+fn a_misspelt_kind_does_not_pass_in_silence() {
+    assert_eq!(check(&[], &[("object", POD)], ("patch", b"[]"), &[]).stderr, "");
+    assert!(
+        check(&[], &[("object", &POD.replace("Pod", "POD"))], ("patch", b"[]"), &[]).stderr.contains("not built in")
+    );
+}
+
+#[test]
 fn an_old_object_makes_it_an_update() {
     let patch = br#"[{"op": "add", "path": "/spec/containers/0/args", "value": ["a"]}]"#;
     assert_eq!(check(&[], &[("object", POD)], ("patch", patch), &[]).code, 0);

@@ -48,7 +48,14 @@ impl Scan {
             }
             match cursor.next() {
                 b'"' => tokens.push(cursor.string()?),
-                b'{' | b'[' if self.unread.contains(&(open.len(), key)) => tokens.push(cursor.step_over()?),
+                b'{' | b'['
+                    if self
+                        .unread
+                        .iter()
+                        .any(|&(depth, name)| name.len() == key.len() && depth == open.len() && name == key) =>
+                {
+                    tokens.push(cursor.step_over()?)
+                }
                 b'{' | b'[' if open.len() == MAX_DEPTH => return Err(ScanError::Limit),
                 bracket @ (b'{' | b'[') => {
                     tokens.push(cursor.since(cursor.at - 1, if bracket == b'{' { Kind::Map } else { Kind::List })?);

@@ -45,6 +45,10 @@ pub(super) fn container(bytes: &[u8]) -> Option<usize> {
         // `[` and `{` differ in one bit, and so do their closers.
         let folded = Block(block.0.map(|lane| lane | u8x16::splat(0x20)));
         let (opens, closes) = (folded.mask(b'{') & !quoted, folded.mask(b'}') & !quoted);
+        if depth > u64::from(closes.count_ones()) {
+            depth = depth + u64::from(opens.count_ones()) - u64::from(closes.count_ones());
+            return None;
+        }
         let mut brackets = opens | closes;
         while brackets != 0 {
             let at = brackets.trailing_zeros();

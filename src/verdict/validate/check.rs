@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::ops::RangeBounds;
 
 use crate::verdict::Case;
-use crate::verdict::json::Json;
+use crate::verdict::json::{Json, Kind};
 
 /// Each finding costs a walk to its pointer, and only one is reported.
 pub(super) const MAX_FINDINGS: usize = 128;
@@ -96,7 +96,7 @@ impl<'a> Check<'a> {
     }
 
     pub fn covers(&self, value: Json<'_>) -> bool {
-        value.touched() || (self.everything && value.exists())
+        value.touched() || (self.everything && value.exists() && value.kind() != Kind::Unread)
     }
 
     /// The items of a list that need looking at.

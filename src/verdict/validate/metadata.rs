@@ -57,6 +57,10 @@ pub(super) fn compares_with_old(after: Json<'_>, before: Json<'_>) -> bool {
     ["name", "uid", "resourceVersion", "finalizers", "deletionTimestamp", "deletionGracePeriodSeconds"]
         .into_iter()
         .any(|field| after.get(field).touched() || after.has(field) != before.has(field))
+        || [after, before]
+            .into_iter()
+            .flat_map(|metadata| metadata.get("annotations").members())
+            .any(|(key, _)| key.raw().starts_with("container."))
 }
 
 /// A custom resource's labels, annotations and finalizers are not validated at all unless each value is a string.
@@ -123,9 +127,11 @@ fn namespace<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
 }
 
 fn finalizer_name<'a>(check: &mut Check<'a>, metadata: Json<'a>) {
-    // Only these kinds ask for a domain on every version.
-    let needs_domain =
-        check.case.gvk.group.is_empty() && matches!(check.kind(), "Pod" | "ConfigMap" | "Secret" | "Service");
+    // Custom resources and the newer built-in groups do without a domain.
+    let needs_domain = matches!(
+        (&*check.case.gvk.group, check.kind()),
+        ("", "Pod" | "ConfigMap" | "Secret" | "Service") | ("apps" | "batch", _)
+    );
     for finalizer in check.each(strings(check, metadata, "finalizers")) {
         let name = finalizer.text();
         let standard = name.contains('/') || matches!(&*name, "kubernetes" | "orphan" | "foregroundDeletion");

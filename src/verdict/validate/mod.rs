@@ -137,6 +137,7 @@ mod tests {
             probe::PROBE,
             resources::RULES,
             scheduling::RULES,
+            security::ANNOTATIONS,
             security::CONTAINER,
             security::POD,
             service::RULES,

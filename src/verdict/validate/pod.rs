@@ -65,6 +65,7 @@ pub(super) const NO_CONTAINERS: Rule =
 pub(super) fn check_pod<'a>(check: &mut Check<'a>, pod: Json<'a>) {
     check_spec(check, pod, Json::ABSENT);
     check.run(POD, pod.get("spec"));
+    check.run(security::ANNOTATIONS, pod);
     if check.old.exists() {
         check.run(update::POD, pod.get("spec"));
     }

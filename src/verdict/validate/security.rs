@@ -1,7 +1,9 @@
 //! Security contexts, of the pod and of a container.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use super::check::Seen;
 use super::{Check, Rule, rule};
 use crate::verdict::json::Json;
 use crate::verdict::names::is_descending_path;
@@ -39,6 +41,36 @@ pub(super) const POD: &[Rule] = &[
     rule("windows-field", "a Windows pod may not set Linux security options", windows_field)
         .hint("Skip pods whose spec.os.name is windows."),
 ];
+
+/// These take the Pod.
+pub(super) const ANNOTATIONS: &[Rule] = &[rule(
+    "apparmor-annotation",
+    "an AppArmor annotation must name a container, and an update cannot add, change or remove one",
+    apparmor_annotation,
+)
+.on_update()];
+
+fn apparmor_annotation<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let profiles = |pod: Json<'a>| -> BTreeMap<String, Json<'a>> {
+        let container = |key: Json<'_>| {
+            key.text().strip_prefix("container.apparmor.security.beta.kubernetes.io/").map(str::to_owned)
+        };
+        pod.at(&["metadata", "annotations"])
+            .members()
+            .filter_map(|(key, profile)| Some((container(key)?, profile)))
+            .collect()
+    };
+    let (new, old) = (profiles(pod), profiles(check.old));
+    if check.old.exists() {
+        let same =
+            new.keys().eq(old.keys()) && new.values().zip(old.values()).all(|(new, old)| new.text() == old.text());
+        check.require(same, pod.get("metadata"), "annotations");
+    } else if !new.is_empty() && !check.is_update() {
+        let names: Seen<_> =
+            super::pod::all_containers(pod.get("spec")).map(|container| container.get("name").text()).collect();
+        new.into_iter().for_each(|(name, profile)| check.require(names.contains(&name.into()), profile, ""));
+    }
+}
 
 fn user_id<'a>(check: &mut Check<'a>, context: Json<'a>) {
     check.within(context, "runAsUser", IDS);

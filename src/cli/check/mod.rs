@@ -1,21 +1,21 @@
 //! `failopen check`: the server's verdict, on files.
 
-use std::path::{Path, PathBuf};
+mod subject;
+
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{ArgGroup, Args, ValueEnum};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::input::{Input, is_stdin};
 use super::{Failure, environment, print, runtime, tell, unknown_variables};
 use crate::cluster;
 use crate::config::{Judging, Kubeconfig};
 use crate::policy::{Action, Choice, Finding};
-use crate::verdict::envelope::{self, Answer, Envelope};
-use crate::verdict::json::{Json, Scan, ScanError};
-use crate::verdict::review::{Gvk, Head, Reach, Review};
+use crate::verdict::review::{Gvk, Reach, Review};
 use crate::verdict::schema::Published;
+use crate::verdict::types::Table;
 use crate::verdict::{self, Options, Reason, Schemas};
 
 #[derive(Args)]
@@ -73,10 +73,15 @@ struct Report<'a> {
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     unknown_variables().iter().for_each(|warning| tell(&format!("failopen: warning: {warning}")));
     let judging = Judging::parse(&environment).map_err(Failure::Unusable)?;
-    let (request, envelope) = read(arguments)?;
+    let (request, envelope) = subject::read(arguments)?;
     let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
     let choice = judging.policies.choose(&arguments.path, &review);
+    if judging.kubeconfig.is_none() && Table::embedded().kind(&review.gvk()).is_none() {
+        tell(
+            "failopen: warning: this kind is not built in, so only its metadata is checked; FAILOPEN_KUBECONFIG gives its schema",
+        );
+    }
 
     let finding = match Finding::of_envelope(envelope, judging.policies.error_codes(choice)) {
         Ok(finding) => finding,
@@ -96,106 +101,6 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         Output::Json => print(format!("{:#}\n", json!(report)).as_bytes())?,
     }
     finding.fault().map_or(Ok(()), |_| Err(Failure::Failed(Vec::new())))
-}
-
-/// The review as JSON, and the answer to it.
-fn read(arguments: &Arguments) -> Result<(String, Envelope), Failure> {
-    let Arguments { review, response, object, patch, old_object, .. } = arguments;
-    if [review, response, object, patch, old_object].into_iter().flatten().filter(|path| is_stdin(path)).count() > 1 {
-        return Err(Failure::unusable("only one file can be standard input"));
-    }
-    if let (Some(review), Some(response)) = (review, response) {
-        let (review, response) = (Document::read(review)?, Document::read(response)?);
-        let head = Head::read(review.json.as_bytes());
-        let head = head.ok_or_else(|| review.input.unusable("this is not an AdmissionReview with a request"))?;
-        return Ok((review.json, envelope::read(&head, Answer::ok(response.json.as_bytes()))));
-    }
-    let (Some(object), Some(patch)) = (object, patch) else {
-        return Err(Failure::unusable("give --review and --response, or --object and --patch"));
-    };
-    let old = old_object.as_deref().map(Document::read).transpose()?;
-    let request = review_of(&Document::read(object)?, old.as_ref())?;
-    Ok((request, Envelope::Allowed { patch: Document::read(patch)?.json.into() }))
-}
-
-/// The review that the apiserver would send for these objects.
-fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failure> {
-    let [api_version, kind, name, namespace] = object.identity()?;
-    if let Some(old) = old.filter(|old| old.identity().is_ok_and(|[_, old_kind, ..]| old_kind != kind)) {
-        return Err(old.input.unusable("the old object is of another kind than the new one"));
-    }
-    old.map(Document::identity).transpose()?;
-    let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
-    let attributes = json!({
-        "uid": "check",
-        "kind": {"group": group, "version": version, "kind": kind},
-        "resource": {"group": group, "version": version, "resource": plural(&kind)},
-        "operation": if old.is_some() { "UPDATE" } else { "CREATE" },
-        "name": name,
-        "namespace": namespace,
-    });
-    // The objects go in as text, since a `test` operation sees how they are spelt.
-    let (attributes, old) = (attributes.to_string(), old.map_or("null", |old| &old.json));
-    Ok(format!(
-        r#"{{"request":{},"object":{},"oldObject":{old}}}}}"#,
-        attributes.strip_suffix('}').unwrap_or_default(),
-        object.json
-    ))
-}
-
-/// The resource of a kind, as Kubernetes guesses it when it has no discovery.
-fn plural(kind: &str) -> String {
-    let kind = kind.to_lowercase();
-    match kind.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o'])) {
-        Some(stem) => format!("{stem}ies"),
-        None if kind == "endpoints" => kind,
-        None if kind.ends_with('s') => kind + "es",
-        None => kind + "s",
-    }
-}
-
-/// A file that holds one value.
-struct Document {
-    input: Input,
-    json: String,
-}
-
-impl Document {
-    fn read(path: &Path) -> Result<Self, Failure> {
-        let input = Input::read(path)?;
-        // JSON is kept as written: 80.0 is not 80 to the apiserver, and a repeated key has a meaning.
-        let syntax_error = match Scan::STRICT.read(&input.text) {
-            Ok(_) | Err(ScanError::Limit) => return Ok(Self { json: input.text.clone(), input }),
-            Err(ScanError::Syntax(at)) => at,
-        };
-        let documents = input.documents()?;
-        let mut documents = documents.iter().filter(|document| !document.value.is_null());
-        match (documents.next(), documents.next()) {
-            (None, _) => Err(input.unusable("this is empty")),
-            (_, Some(second)) => Err(input.unusable(format!("line {}: a second document; give only one", second.line))),
-            (Some(only), None) if matches!(only.value, Value::Object(_) | Value::Array(_)) => {
-                Ok(Self { json: only.value.to_string(), input })
-            }
-            _ => {
-                let line = 1 + input.text.bytes().take(syntax_error).filter(|&byte| byte == b'\n').count();
-                Err(input.unusable(format!("line {line}: this is neither a map nor a list, in JSON or YAML")))
-            }
-        }
-    }
-
-    /// `apiVersion`, `kind`, name and namespace.
-    fn identity(&self) -> Result<[String; 4], Failure> {
-        let tokens = Scan::STRICT
-            .read(&self.json)
-            .map_err(|_| self.input.unusable("this is nested too deeply, or too large, to check"))?;
-        let paths: [&[&str]; 4] = [&["apiVersion"], &["kind"], &["metadata", "name"], &["metadata", "namespace"]];
-        match paths.map(|path| Json(&tokens).at(path).text().into_owned()) {
-            [api_version, kind, ..] if api_version.is_empty() || kind.is_empty() => {
-                Err(self.input.unusable("an object needs an apiVersion and a kind"))
-            }
-            identity => Ok(identity),
-        }
-    }
 }
 
 /// The one schema that a check needs.
