@@ -104,9 +104,7 @@ fn reuse(plan: &Plan<'_>, workload: &Value, container: &Value, options: &Options
             Some(_) => return only_root(),
             None if holder.volume.get("hostPath").is_some() || user == Some(0) => return only_root(),
             None if user.is_none() => {
-                caveat = Some(
-                    "the key is written at run time; if failopen cannot read it, it only splices: set runAsUser on the webhook",
-                )
+                caveat = Some("failopen may be unable to read a key written at run time: set runAsUser on the webhook")
             }
             None => {}
         }

@@ -63,7 +63,8 @@ pub(super) fn build(plan: &mut Plan<'_>, blueprint: Blueprint<'_>) -> Result<(Va
 
     let mut env = Vec::new();
     if base.iter().any(|(_, value)| value.contains("$(POD_NAMESPACE)")) {
-        env.push(json!({"name": "POD_NAMESPACE", "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}}}));
+        let field = json!({"apiVersion": "v1", "fieldPath": "metadata.namespace"});
+        env.push(json!({"name": "POD_NAMESPACE", "valueFrom": {"fieldRef": field}}));
     }
     // The kubelet expands $(NAME) in a value, and takes $$ for $.
     let given = policy(plan, &blueprint, &settings).into_iter().map(|(name, value)| (name, value.replace('$', "$$")));
@@ -84,7 +85,10 @@ pub(super) fn build(plan: &mut Plan<'_>, blueprint: Blueprint<'_>) -> Result<(Va
         json!({"memory": format!("{}Mi", settings.max_buffered.saturating_add(HEADROOM).div_ceil(MEBIBYTE))});
     // Throttling would slow every write, but where the webhook has a CPU limit, a quota may well demand one.
     set(&mut limits, "cpu", (!at(webhook, "/resources/limits/cpu").is_null()).then_some("1"));
-    let probe = |path, period, failures| json!({"httpGet": {"path": path, "port": sidecar.admin}, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures});
+    let probe = |path, period, failures| {
+        let get = json!({"path": path, "port": sidecar.admin});
+        json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures})
+    };
     let mut container = json!({
         "name": sidecar.name,
         "image": plan.request.image,

@@ -79,7 +79,7 @@ fn add_one(plan: &mut Plan<'_>, target: Target, hooks: &[Hook], is_dialled_direc
     let name = format!("failopen{suffix}");
     refuse_the_impossible(&workload, webhook, target.port, &name).map_err(context)?;
     if count > 0 && (options.port.is_some() || options.settings.contains_key("ADMIN_ADDR")) {
-        return Err(context("it has several webhook ports, and each needs a sidecar with ports of its own: leave out --port and ADMIN_ADDR".to_owned()));
+        return Err(context("each of its webhook ports needs a sidecar: leave out --port and ADMIN_ADDR".to_owned()));
     }
 
     let mut ports = Ports::of(plan, plan.value(target.workload));

@@ -152,8 +152,17 @@ fn labels(service: &Value, name: &str) -> Value {
 }
 
 fn pod_spec(webhook_pod: &Value, labels: &Value) -> Value {
-    let spread = json!({"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {"matchLabels": labels}});
-    let mut pod = json!({"automountServiceAccountToken": false, "enableServiceLinks": false, "topologySpreadConstraints": [spread]});
+    let spread = json!([{
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": labels},
+    }]);
+    let mut pod = json!({
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "topologySpreadConstraints": spread,
+    });
     for field in ["imagePullSecrets", "priorityClassName", "tolerations", "nodeSelector"] {
         set(&mut pod, field, webhook_pod.get(field).cloned());
     }
@@ -221,7 +230,8 @@ fn open_network(
     let types: Vec<_> =
         [(!ingress.is_empty()).then_some("Ingress"), limits_egress.then_some("Egress")].into_iter().flatten().collect();
     let mut spec = json!({"podSelector": selector, "policyTypes": types, "ingress": ingress});
-    let to_webhook = json!({"to": [{"podSelector": {"matchLabels": at(service, "/spec/selector")}}], "ports": [{"port": port, "protocol": "TCP"}]});
+    let webhook = json!({"podSelector": {"matchLabels": at(service, "/spec/selector")}});
+    let to_webhook = json!({"to": [webhook], "ports": [{"port": port, "protocol": "TCP"}]});
     let to_dns = json!({"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]});
     set(&mut spec, "egress", limits_egress.then(|| json!([to_webhook, to_dns])));
     generate(plan, service, ("networking.k8s.io/v1", "NetworkPolicy", object::name(deployment)), spec).map(drop)

@@ -36,7 +36,7 @@ impl Certificates {
             }
             Err(error) => tracing::warn!(
                 error,
-                "no certificate yet: closing connections, since FAILOPEN_CLIENT_CA or an http upstream rules out a splice"
+                "no certificate yet: closing connections, since FAILOPEN_CLIENT_CA or plain http rules out a splice"
             ),
         }
         Ok(this)

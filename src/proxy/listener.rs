@@ -66,8 +66,9 @@ async fn serve(stream: TcpStream, _open: Counted, proxy: Arc<Proxy>) {
             false => tracing::debug!("closed a connection: there is no certificate yet"),
         };
     };
+    let accepting = Box::pin(TlsAcceptor::from(config).accept(ReadAhead::new(stream)));
     let handshake = tokio::select! {
-        done = timeout(HANDSHAKE_TIMEOUT, Box::pin(TlsAcceptor::from(config).accept(ReadAhead::new(stream)))) => done.ok(),
+        done = timeout(HANDSHAKE_TIMEOUT, accepting) => done.ok(),
         () = give_way(&proxy) => None,
     };
     let stream = match handshake {
@@ -75,10 +76,8 @@ async fn serve(stream: TcpStream, _open: Counted, proxy: Arc<Proxy>) {
         // TCP probes and an apiserver that gave up on a call both end here, all day long.
         failed => {
             proxy.metrics.handshake_failures.inc();
-            return tracing::debug!(
-                error = failed.and_then(Result::err).map(|error| error.to_string()),
-                "a handshake did not finish"
-            );
+            let error = failed.and_then(Result::err).map(|error| error.to_string());
+            return tracing::debug!(error, "a handshake did not finish");
         }
     };
 

@@ -44,7 +44,14 @@ pub(super) fn allow(head: &Head, answer: &[u8], fault: &Fault, mended: Option<&s
 pub(super) fn error(fault: &Fault) -> Response<Body> {
     let about = if is_about_patch(fault.reason) { "the webhook sent a bad patch: " } else { "" };
     let message = format!("failopen: {about}{fault}");
-    let status = json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure", "message": message, "code": 502});
+    let status = json!({
+        "kind": "Status",
+        "apiVersion": "v1",
+        "metadata": {},
+        "status": "Failure",
+        "message": message,
+        "code": 502,
+    });
     reply(StatusCode::BAD_GATEWAY, &status)
 }
 

@@ -16,7 +16,10 @@ fn check(settings: Settings<'_>, files: &[(&str, &str)], (flag, piped): (&str, &
 
 #[test]
 fn a_fault_is_explained_to_people_and_to_programs() {
-    let patch = b"- {op: add, path: /spec/containers/0, value: {name: b, image: b}}\n- {op: add, path: /spec/containers/0, value: {name: c, image: c}}\n- {op: add, path: /spec/containers/1/ports, value: [{containerPort: 0}]}\n- {op: add, path: /spec/containers/0, value: {name: d, image: d}}";
+    let patch = b"- {op: add, path: /spec/containers/0, value: {name: b, image: b}}\n\
+        - {op: add, path: /spec/containers/0, value: {name: c, image: c}}\n\
+        - {op: add, path: /spec/containers/1/ports, value: [{containerPort: 0}]}\n\
+        - {op: add, path: /spec/containers/0, value: {name: d, image: d}}";
     let text = check(&[], &[("object", POD)], ("patch", patch), &[]);
     assert!(
         text.code == 1 && ["validate", "port-number", "hint:"].iter().all(|part| text.stdout.contains(part)),

@@ -78,9 +78,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
     let choice = judging.policies.choose(&arguments.path, &review);
     if judging.kubeconfig.is_none() && Table::embedded().kind(&review.gvk()).is_none() {
-        tell(
-            "failopen: warning: this kind is not built in, so only its metadata is checked; FAILOPEN_KUBECONFIG gives its schema",
-        );
+        tell("failopen: warning: this kind is not built in: without FAILOPEN_KUBECONFIG, only its metadata is checked");
     }
 
     let finding = match Finding::of_envelope(envelope, judging.policies.error_codes(choice)) {

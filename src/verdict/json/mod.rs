@@ -125,8 +125,8 @@ impl<'a> Json<'a> {
         if found.is_null() { Json::ABSENT } else { found }
     }
 
-    /// The first member of that name, null or not. The apiserver never repeats a key, and no fault is reported
-    /// for a value in which a patch does.
+    /// The first member of that name, null or not. The apiserver never repeats a key, and no rule
+    /// is held against a patch that does.
     pub fn member(self, key: &str) -> Json<'a> {
         // This is the hottest loop of the checks.
         let mut rest = self.contents(Kind::Map).0;
@@ -275,7 +275,7 @@ mod tests {
     }
 
     #[test]
-    fn the_last_key_wins_and_null_is_absent() {
+    fn keys_may_be_escaped_or_repeated_and_null_is_absent() {
         let tokens = Scan::STRICT.read(r#"{"a": 1, "\u0061": 2, "b": null}"#).unwrap();
         let json = Json(&tokens);
         assert_eq!(json.last_member("a").int(), Some(2));
