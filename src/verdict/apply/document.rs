@@ -10,8 +10,8 @@ use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, PatchOperation, RemoveOperation, ReplaceOperation};
 use serde_json::Value;
 
-use super::Failure;
 use super::patch::segments;
+use super::{Failure, marshal};
 use crate::verdict::json::{Json, Kind, MAX_DEPTH, Scan, ScanError, Token};
 
 // The apiserver's library has three nulls, and a patch can tell them apart. `Value::Null` is one that the
@@ -108,8 +108,11 @@ impl<'a> Document<'a> {
                 list.iter().try_for_each(|item| self.flatten(item, tokens))?;
             }
             (_, Some(Leaf { json, touched: false })) => tokens.extend_from_slice(json.0),
-            (_, Some(Leaf { json, .. })) if json.kind() == Kind::Unread => {
-                tokens.extend(Scan::TRUSTED.read(json.raw())?.into_iter().map(touched));
+            // What was copied or moved is checked where it lands, so no part of it may stay unread.
+            (_, Some(Leaf { json, .. })) if json.0.iter().any(|token| token.kind == Kind::Unread) => {
+                let mut text = String::new();
+                marshal::write(&self.leaves, value, &mut text);
+                tokens.extend(Scan::TRUSTED.read(self.leaves.arena.alloc_str(&text))?.into_iter().map(touched));
             }
             (_, Some(Leaf { json, .. })) => tokens.extend(json.0.iter().copied().map(touched)),
             (_, None) => tokens.push(touched(Token::new(Kind::Null, "null"))),
