@@ -2,10 +2,23 @@
 
 use serde_json::Value;
 
-use super::object::{Object, kind, list, text};
+use super::object::{Object, WORKLOADS, kind, list, text};
 use crate::yaml::{Document, to_yaml};
 
-/// The objects of all documents, with those inside lists.
+/// What we read or change, beside workloads.
+const OTHER_KINDS: &[&str] = &[
+    "MutatingWebhookConfiguration",
+    "ValidatingWebhookConfiguration",
+    "Service",
+    "NetworkPolicy",
+    "PodDisruptionBudget",
+    "ServiceAccount",
+    "Secret",
+    "Certificate",
+    "Job",
+];
+
+/// The objects that matter in all documents, with those inside lists.
 pub(super) fn objects(documents: &[Document]) -> Vec<Object> {
     let mut objects = Vec::new();
     documents
@@ -20,7 +33,7 @@ fn collect(value: &Value, (document, pointer): (usize, String), objects: &mut Ve
         for (index, item) in list(value, "/items").iter().enumerate() {
             collect(item, (document, format!("{pointer}/items/{index}")), objects);
         }
-    } else if !kind(value).is_empty() {
+    } else if WORKLOADS.contains(&kind(value)) || OTHER_KINDS.contains(&kind(value)) {
         objects.push(Object::new(value.clone(), Some((document, pointer))));
     }
 }

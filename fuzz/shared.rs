@@ -16,7 +16,7 @@ pub static REVIEWS: LazyLock<Vec<String>> = LazyLock::new(|| {
         review["request"]["uid"] = "u".into();
         review.to_string()
     };
-    include_str!("../../tests/cases/reviews.jsonl").lines().map(review).collect()
+    include_str!("../tests/cases/reviews.jsonl").lines().map(review).collect()
 });
 
 pub fn answer(allowed: bool, patch: &[u8]) -> Vec<u8> {
