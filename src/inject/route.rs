@@ -45,7 +45,7 @@ pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
             .into_iter()
             .flat_map(|record| &record.sidecars)
             .map(|sidecar| sidecar.port);
-        wanted.extend(switched.chain(fronted).map(|port| (service, port, true)));
+        wanted.extend(switched.map(|port| (service, port, true)).chain(fronted.map(|port| (service, port, false))));
         // In the first of two steps, only the pods have a record.
         let numbers = list(&object.value, "/spec/ports").iter().filter_map(|port| object::port(port, "/port"));
         let has_sidecar = |port: &u16| {
@@ -66,8 +66,10 @@ pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
     let mut routes: Vec<Route> = Vec::new();
     for (service, port, asked_for) in wanted {
         let targets = targets(plan, service, port)?;
-        let has_own_secret = plan.request.options.tls_secret.is_some() && plan.request.standalone;
-        if targets.is_empty() && !has_own_secret && standalone::earlier(plan, service).is_none() {
+        // Only a standalone Deployment with a Secret of its own can do without the webhook's workload.
+        let earlier = standalone::earlier(plan, service).and_then(|record| record.options.as_ref());
+        let is_standalone = plan.request.standalone || earlier.is_some();
+        if targets.is_empty() && !(is_standalone && plan.request.options.over(earlier).tls_secret.is_some()) {
             if asked_for {
                 return Err(format!(
                     "{} selects no Deployment, StatefulSet or DaemonSet of the input",

@@ -212,6 +212,13 @@ fn standalone_takes_over_the_service_only_when_told_to() {
 }
 
 #[test]
+fn a_namesake_service_that_selects_nothing_does_not_stop_a_second_standalone_run() {
+    let namesake = "---\n{apiVersion: v1, kind: Service, metadata: {name: hook, namespace: default}, spec: {ports: [{port: 443}]}}\n";
+    let once = inject(&(manifest("operator") + namesake), &["--standalone"]).stdout;
+    assert_eq!(inject(&once, &["--standalone"]).stdout, once);
+}
+
+#[test]
 fn what_cannot_be_done_writes_nothing_and_says_why() {
     let (operator, chart) = (manifest("operator"), manifest("chart"));
     let table: [(&str, &[&str], i32, &str); 11] = [
