@@ -79,7 +79,7 @@ impl Access {
         }
 
         let server = text(cluster, "server").ok_or("the cluster has no server")?;
-        let (origin, prefix) = server.split_at(server.match_indices('/').nth(2).map_or(server.len(), |(at, _)| at));
+        let (origin, prefix) = Origin::split(&server);
         let origin =
             Some(Origin::parse(origin).map_err(|error| format!("server {error}"))?).filter(|origin| origin.tls);
         let origin = origin.ok_or("server must be https")?;

@@ -19,6 +19,11 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
+    /// A URL as the text of its origin, and its path.
+    pub fn split(url: &str) -> (&str, &str) {
+        url.split_at(url.match_indices('/').nth(2).map_or(url.len(), |(at, _)| at))
+    }
+
     pub fn parse(text: &str) -> Result<Self, String> {
         // The text is not repeated, since a URL can hold a password.
         let expected = || "must be https://host:port or http://host:port, with no path".to_owned();

@@ -55,7 +55,7 @@ fn target(config: &Value) -> (Option<ServiceName>, &str) {
     }
     // A URL can name a Service too, and so share its port.
     let url = text(config, "/url");
-    let (origin, path) = url.split_at(url.match_indices('/').nth(2).map_or(url.len(), |(at, _)| at));
+    let (origin, path) = Origin::split(url);
     let service = Origin::parse(origin).ok().and_then(|origin| match origin.host.split('.').collect::<Vec<_>>()[..] {
         [name, namespace, "svc", ..] => Some(named(namespace, name, origin.port)),
         _ => None,

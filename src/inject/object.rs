@@ -6,6 +6,9 @@ use super::record::Record;
 
 pub(super) const WORKLOADS: &[&str] = &["Deployment", "StatefulSet", "DaemonSet"];
 pub(super) const POD: &str = "/spec/template/spec";
+/// Where a container can refer to one of its ports.
+pub(super) const HANDLERS: [&str; 5] =
+    ["livenessProbe", "readinessProbe", "startupProbe", "lifecycle/preStop", "lifecycle/postStart"];
 
 #[derive(Clone)]
 pub(super) struct Object {

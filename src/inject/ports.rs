@@ -21,8 +21,7 @@ pub(super) fn mentioned(container: &Value) -> BTreeSet<u16> {
 }
 
 fn declared(container: &Value) -> impl Iterator<Item = u16> {
-    let handlers = ["livenessProbe", "readinessProbe", "startupProbe", "lifecycle/preStop", "lifecycle/postStart"];
-    let probed = handlers
+    let probed = object::HANDLERS
         .into_iter()
         .flat_map(|handler| ["httpGet", "tcpSocket", "grpc"].map(|action| format!("/{handler}/{action}/port")));
     let ports = list(container, "/ports").iter().filter_map(|port| object::port(port, "/containerPort"));

@@ -190,7 +190,7 @@ fn remove_named(workload: &mut Value, lists: &[&str], name: &str) {
 /// Renames a container's port, in its probes and hooks too.
 pub(super) fn rename_port(container: &mut Value, from: &str, to: &str) {
     list_mut(container, "/ports").filter(|port| text(port, "/name") == from).for_each(|port| set(port, "name", to));
-    for handler in ["livenessProbe", "readinessProbe", "startupProbe", "lifecycle/preStop", "lifecycle/postStart"] {
+    for handler in object::HANDLERS {
         for action in ["httpGet", "tcpSocket"] {
             container
                 .pointer_mut(&format!("/{handler}/{action}/port"))
