@@ -4,12 +4,11 @@
 use std::net::SocketAddr;
 
 use crate::config::{Judging, Settings};
-use crate::policy::Finding;
 use crate::proxy::{Server, StartError};
 use crate::verdict::envelope::{self, Answer};
-use crate::verdict::json::{self, Json, Scan};
+use crate::verdict::json::{self, Json, Scan, Token};
 use crate::verdict::review::{Head, Review};
-use crate::verdict::{self, Options, types};
+use crate::verdict::types;
 use crate::{inject, yaml};
 
 /// Starts the proxy on the current runtime, and returns where it listens.
@@ -44,20 +43,13 @@ impl Judge {
 
     /// `None` if the request is no review.
     pub fn judge(&self, request: &[u8], status: u16, body: &[u8]) -> Option<Judgement> {
-        let Judging { policies, checks, repair, .. } = &self.0;
-        let head = Head::read(request)?;
-        let choice = match policies.rules.is_empty() {
-            true => policies.fallback(),
-            false => policies.choose("/", &Review::read(&json::lossy(request), policies.rules.reach()).ok()?),
+        let (policies, head) = (&self.0.policies, Head::read(request)?);
+        let choice = match policies.choose_by_path("/") {
+            Some(choice) => choice,
+            None => policies.choose("/", &Review::read(&json::lossy(request), policies.rules.reach()).ok()?),
         };
         let envelope = envelope::read(&head, Answer { status, ..Answer::ok(body) });
-        let finding = Finding::of_envelope(envelope, policies.error_codes(choice)).unwrap_or_else(|patch| {
-            Finding::of_verdict(verdict::judge(
-                request,
-                &patch,
-                Options { checks: *checks, repair: *repair, schemas: None },
-            ))
-        });
+        let finding = policies.examine(choice, request, envelope, None);
         let (outcome, fault) = (choice.policy.action(&finding).outcome(), finding.fault().map(ToString::to_string));
         Some(Judgement { outcome, reason: finding.reason().label(), fault })
     }
@@ -65,16 +57,13 @@ impl Judge {
 
 /// The embedded type table, from the OpenAPI v3 documents of the newest and the oldest supported apiserver.
 pub fn type_table(newest: &[String], oldest: &[String]) -> Option<String> {
-    let scan =
-        |documents| <[String]>::iter(documents).map(|text| Scan::STRICT.read(text).ok()).collect::<Option<Vec<_>>>();
-    let (newest, oldest) = (scan(newest)?, scan(oldest)?);
-    let [newest, oldest] =
-        [&newest, &oldest].map(|documents| documents.iter().map(|tokens| Json(tokens)).collect::<Vec<_>>());
-    Some(types::compile(&newest, &oldest))
-}
-
-fn lookup<'a>(settings: &'a [(&str, &str)]) -> impl Fn(&str) -> Option<String> + 'a {
-    |name| settings.iter().rfind(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
+    fn scan(documents: &[String]) -> Option<Vec<Vec<Token<'_>>>> {
+        documents.iter().map(|text| Scan::STRICT.read(text).ok()).collect()
+    }
+    fn roots<'a>(documents: &'a [Vec<Token<'a>>]) -> Vec<Json<'a>> {
+        documents.iter().map(|tokens| Json(tokens)).collect()
+    }
+    Some(types::compile(&roots(&scan(newest)?), &roots(&scan(oldest)?)))
 }
 
 /// The documents of a stream, as `inject` reads them.
@@ -100,4 +89,8 @@ pub fn inject_round_trip(text: &str, standalone: bool) -> Result<bool, String> {
         return Err(format!("uninject did not restore:\n{text}"));
     }
     Ok(once != text)
+}
+
+fn lookup<'a>(settings: &'a [(&str, &str)]) -> impl Fn(&str) -> Option<String> + 'a {
+    |name| settings.iter().rfind(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
 }

@@ -1,5 +1,6 @@
 //! A lookup function in; typed settings, or every mistake, out. No file is read here.
 
+mod reader;
 pub(crate) mod table;
 pub(crate) mod values;
 
@@ -12,6 +13,7 @@ use tracing_subscriber::filter::Targets;
 use crate::policy::deadline::Deadline;
 use crate::policy::{Codes, Policies, Policy, Rules};
 use crate::verdict::Checks;
+use reader::Reader;
 use table::{PREFIX, SETTINGS};
 use values::{Listen, Origin};
 
@@ -41,8 +43,6 @@ pub(crate) struct Settings {
 #[derive(Debug)]
 pub(crate) struct Judging {
     pub policies: Policies,
-    pub checks: Checks,
-    pub repair: bool,
     pub kubeconfig: Option<Kubeconfig>,
 }
 
@@ -147,8 +147,8 @@ impl Judging {
             true => Kubeconfig::InCluster,
             false => Kubeconfig::File(text.into()),
         });
-        let policies = Policies { default: default?, error_codes, rules: rules? };
-        Some(Self { policies, checks: checks?, repair: repair?, kubeconfig })
+        let policies = Policies { default: default?, error_codes, rules: rules?, checks: checks?, repair: repair? };
+        Some(Self { policies, kubeconfig })
     }
 }
 
@@ -184,50 +184,5 @@ impl TlsFiles {
         let upstream_name = upstream_name.map_err(|error| reader.error("UPSTREAM", &error)).ok()?;
         let upstream_pair = upstream_cert.zip(upstream_key).map(|(cert, key)| Pair { cert, key });
         Some(Self { serving: Pair { cert: cert?, key: key? }, client_ca, upstream_ca, upstream_name, upstream_pair })
-    }
-}
-
-/// Reads variables by their short names, and collects the mistakes.
-struct Reader<'a> {
-    lookup: Lookup<'a>,
-    errors: Vec<String>,
-}
-
-impl<'a> Reader<'a> {
-    fn run<T>(lookup: Lookup<'a>, read: impl FnOnce(&mut Self) -> Option<T>) -> Result<T, Vec<String>> {
-        let mut reader = Self { lookup, errors: Vec::new() };
-        read(&mut reader).filter(|_| reader.errors.is_empty()).ok_or(reader.errors)
-    }
-
-    fn given(&self, name: &str) -> Option<String> {
-        (self.lookup)(&format!("{PREFIX}{name}")).filter(|text| !text.trim().is_empty())
-    }
-
-    fn text(&self, name: &str) -> Option<String> {
-        let default = SETTINGS.iter().find(|setting| setting.name == name).map(|setting| setting.default);
-        self.given(name).as_deref().map(str::trim).or(default).filter(|text| !text.is_empty()).map(str::to_owned)
-    }
-
-    fn get<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
-        parse(&self.text(name)?).map_err(|error| self.error(name, &error)).ok()
-    }
-
-    fn required<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
-        if self.text(name).is_none() {
-            self.error(name, "is required");
-        }
-        self.get(name, parse)
-    }
-
-    fn choice<T: Copy>(&mut self, name: &str, choices: &[(&str, T)]) -> Option<T> {
-        self.get(name, |text| {
-            let chosen = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|(_, value)| *value);
-            let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
-            chosen.ok_or_else(|| format!("{text:?} is not one of {}", words.join(", ")))
-        })
-    }
-
-    fn error(&mut self, name: &str, problem: &str) {
-        self.errors.push(format!("{PREFIX}{name}: {problem}"));
     }
 }

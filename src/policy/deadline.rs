@@ -7,7 +7,7 @@ use super::Policy;
 /// The apiserver rounds the time left up to a second, so this leaves at least a quarter of one to answer in.
 const IGNORE_MARGIN: Duration = Duration::from_millis(1250);
 /// A client chooses its own timeout. It must not be able to cut a webhook short, and so buy an allow.
-const FLOOR: Duration = Duration::from_millis(1500);
+pub(crate) const FLOOR: Duration = Duration::from_millis(1500);
 /// The longest `timeoutSeconds` that a webhook can have.
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
 

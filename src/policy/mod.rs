@@ -2,13 +2,15 @@
 
 mod codes;
 pub(crate) mod deadline;
+mod finding;
 mod rules;
 mod selector;
 
 use crate::verdict::envelope::Envelope;
 use crate::verdict::review::Review;
-use crate::verdict::{Fault, Reason, Verdict};
+use crate::verdict::{self, Checks, Options, Schemas};
 pub(crate) use codes::Codes;
+pub(crate) use finding::Finding;
 pub(crate) use rules::Rules;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,68 +48,6 @@ impl Policy {
     }
 }
 
-/// What the webhook did: a row of the policy table.
-#[derive(Debug)]
-pub(crate) enum Finding {
-    /// A good answer, a denial, or something that is not ours to judge.
-    Sound(Reason),
-    /// We could not judge the answer.
-    Unjudged(Fault),
-    /// A bad patch or a listed error code, which would block the request whatever its `failurePolicy`.
-    BadAnswer {
-        fault: Fault,
-        mended: Option<String>,
-    },
-    FailedCall(Fault),
-    NoAnswer(Fault),
-    /// No answer, and an allow is out of the question: a denial had begun, or the request was not ours to judge.
-    Unanswerable(Fault),
-}
-
-impl Finding {
-    /// What an envelope comes to, or the patch that is still to be judged.
-    pub fn of_envelope(envelope: Envelope, error_codes: &Codes) -> Result<Self, Vec<u8>> {
-        Ok(match envelope {
-            Envelope::Allowed { patch } if patch.is_empty() => Self::Sound(Reason::Ok),
-            Envelope::Allowed { patch } => return Err(patch),
-            Envelope::Denied { code: Some(code) } if error_codes.contains(code) => {
-                let fault = Fault::plain(Reason::ErrorCode, format!("the webhook reported an error, with code {code}"));
-                Self::BadAnswer { fault: fault.hint("Look for the error in the webhook's log."), mended: None }
-            }
-            Envelope::Denied { .. } => Self::Sound(Reason::Denied),
-            Envelope::Opaque => Self::Sound(Reason::Opaque),
-            Envelope::Failed(fault) => Self::FailedCall(fault),
-            Envelope::Limit => Self::of_verdict(Verdict::Limit),
-        })
-    }
-
-    pub fn of_verdict(verdict: Verdict) -> Self {
-        match verdict {
-            Verdict::Good => Self::Sound(Reason::Ok),
-            Verdict::Bad { fault, mended } => Self::BadAnswer { fault: *fault, mended },
-            Verdict::Limit => Self::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")),
-        }
-    }
-
-    pub fn fault(&self) -> Option<&Fault> {
-        match self {
-            Self::Sound(_) => None,
-            Self::Unjudged(fault)
-            | Self::BadAnswer { fault, .. }
-            | Self::FailedCall(fault)
-            | Self::NoAnswer(fault)
-            | Self::Unanswerable(fault) => Some(fault),
-        }
-    }
-
-    pub fn reason(&self) -> Reason {
-        match self {
-            Self::Sound(reason) => *reason,
-            other => other.fault().map_or(Reason::Internal, |fault| fault.reason),
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     Forward,
@@ -134,6 +74,8 @@ pub(crate) struct Policies {
     pub default: Policy,
     pub error_codes: Codes,
     pub rules: Rules,
+    pub checks: Checks,
+    pub repair: bool,
 }
 
 /// How to treat one request.
@@ -149,14 +91,45 @@ impl Policies {
         Choice { policy: self.default, rule: None }
     }
 
-    /// `review` must have been read as far as [`Rules::reach`].
-    pub fn choose(&self, path: &str, review: &Review<'_>) -> Choice {
-        self.rules
-            .first_match(path, review)
-            .map_or(self.fallback(), |(index, policy)| Choice { policy, rule: Some(index) })
+    /// The choice, if the path alone settles it, as it does when there are no rules.
+    pub fn choose_by_path(&self, path: &str) -> Option<Choice> {
+        match self.rules.for_path(path).next() {
+            None => Some(self.fallback()),
+            Some((index, rule)) => rule.names_only_paths().then_some(Choice { policy: rule.policy, rule: Some(index) }),
+        }
     }
 
-    pub fn error_codes(&self, choice: Choice) -> &Codes {
-        choice.rule.and_then(|index| self.rules.error_codes(index)).unwrap_or(&self.error_codes)
+    /// `review` must have been read as far as [`Rules::reach`].
+    pub fn choose(&self, path: &str, review: &Review<'_>) -> Choice {
+        let found = self.rules.first_match(path, review);
+        found.map_or(self.fallback(), |(index, policy)| Choice { policy, rule: Some(index) })
+    }
+
+    /// Judges the answer to `request`.
+    pub fn examine(&self, choice: Choice, request: &[u8], answer: Envelope, schemas: Option<&dyn Schemas>) -> Finding {
+        let error_codes = choice.rule.and_then(|index| self.rules.error_codes(index)).unwrap_or(&self.error_codes);
+        let options = Options { checks: self.checks, repair: self.repair && choice.policy != Policy::Fail, schemas };
+        Finding::of(answer, error_codes, |patch| verdict::judge(request, patch, options))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_settles_the_choice_unless_an_earlier_rule_looks_further() {
+        let rules = "[{paths: [/a], operations: [CREATE], policy: Fail}, {paths: [/a, /b/*], policy: Ignore}]";
+        let policies = Policies {
+            default: Policy::Inherit,
+            error_codes: Codes::default(),
+            rules: Rules::parse(rules).unwrap(),
+            checks: Checks::Validate,
+            repair: false,
+        };
+        let chosen = |path| policies.choose_by_path(path).map(|choice| (choice.policy, choice.rule));
+        assert_eq!(chosen("/a"), None);
+        assert_eq!(chosen("/b/pods"), Some((Policy::Ignore, Some(1))));
+        assert_eq!(chosen("/c"), Some((Policy::Inherit, None)));
     }
 }

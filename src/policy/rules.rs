@@ -23,8 +23,8 @@ pub(crate) struct Rules {
 }
 
 #[derive(Debug)]
-struct Rule {
-    policy: Policy,
+pub(super) struct Rule {
+    pub policy: Policy,
     error_codes: Option<Codes>,
     conditions: Vec<Condition>,
 }
@@ -62,24 +62,24 @@ impl Rules {
         if errors.is_empty() { Ok(Self { rules, written }) } else { Err(errors) }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.rules.is_empty()
-    }
-
     /// How much of a review these rules look at.
     pub fn reach(&self) -> Reach {
+        let reads_objects =
+            |condition| matches!(condition, &Condition::ObjectSelector(_) | &Condition::FinalizerRemoval(_));
         let mut conditions = self.rules.iter().flat_map(|rule| &rule.conditions);
-        match conditions
-            .any(|condition| matches!(condition, Condition::ObjectSelector(_) | Condition::FinalizerRemoval(_)))
-        {
-            true => Reach::BothObjects,
-            false => Reach::Attributes,
-        }
+        if conditions.any(reads_objects) { Reach::BothObjects } else { Reach::Attributes }
     }
 
     pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, Policy)> {
         let matches = |rule: &Rule| rule.conditions.iter().all(|condition| condition.holds(path, review, rule.policy));
         self.rules.iter().enumerate().find(|(_, rule)| matches(rule)).map(|(index, rule)| (index, rule.policy))
+    }
+
+    /// The rules that a request on this path could match, with their indices.
+    pub(super) fn for_path(&self, path: &str) -> impl Iterator<Item = (usize, &Rule)> {
+        let rules_out =
+            move |condition: &Condition| matches!(condition, Condition::Paths(paths) if !has_path(paths, path));
+        self.rules.iter().enumerate().filter(move |(_, rule)| !rule.conditions.iter().any(rules_out))
     }
 
     pub(super) fn error_codes(&self, index: usize) -> Option<&Codes> {
@@ -88,19 +88,16 @@ impl Rules {
 
     /// The first rule that can give a request on this path the policy Ignore.
     pub fn may_ignore(&self, path: &str) -> Option<usize> {
-        let on_path = |rule: &&Rule| {
-            rule.conditions
-                .iter()
-                .all(|condition| !matches!(condition, Condition::Paths(paths) if !has_path(paths, path)))
-        };
-        let takes_all = |rule: &Rule| rule.conditions.iter().all(|condition| matches!(condition, Condition::Paths(_)));
-        let mut candidates = self.rules.iter().enumerate().filter(|(_, rule)| on_path(rule));
-        let decisive = candidates.find(|(_, rule)| rule.policy == Policy::Ignore || takes_all(rule));
+        let decisive = self.for_path(path).find(|(_, rule)| rule.policy == Policy::Ignore || rule.names_only_paths());
         decisive.filter(|(_, rule)| rule.policy == Policy::Ignore).map(|(index, _)| index)
     }
 }
 
 impl Rule {
+    pub fn names_only_paths(&self) -> bool {
+        self.conditions.iter().all(|condition| matches!(condition, Condition::Paths(_)))
+    }
+
     fn parse(rule: &Value, report: &mut dyn FnMut(&str, &str)) -> Option<Self> {
         let (mut policy, mut error_codes, mut conditions) = (None, None, Vec::new());
         if rule.get("policy").is_none() {

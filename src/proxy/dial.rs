@@ -55,7 +55,9 @@ pub(super) async fn tcp(origin: &Origin) -> io::Result<TcpStream> {
     };
     let (mut addresses, mut attempts, mut first_error) = (addresses.into_iter(), JoinSet::new(), None);
     loop {
-        addresses.next().map(|address| attempts.spawn(TcpStream::connect(address)));
+        if let Some(address) = addresses.next() {
+            attempts.spawn(TcpStream::connect(address));
+        }
         match tokio::time::timeout(HEAD_START, attempts.join_next()).await {
             Ok(Some(Ok(Ok(stream)))) => {
                 socket::tune(&stream);

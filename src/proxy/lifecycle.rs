@@ -7,6 +7,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+/// While shedding, a busy connection is closed safely by its next answer. Only one this idle is closed outright.
+pub(super) const SHED_AFTER: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -1,179 +1,36 @@
-//! Accepts connections, and sees each through from its handshake to its close.
+//! Accepts connections, as many as there are descriptors for.
 
-use std::convert::Infallible;
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use hyper::body::Incoming;
-use hyper::header::{CONNECTION, HeaderValue};
-use hyper::server::conn::{http1, http2};
-use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulConnection;
-use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
-use tower::ServiceBuilder;
 
-use super::body::Body;
-use super::lifecycle::{Counted, State};
-use super::read_ahead::ReadAhead;
-use super::{Proxy, exchange, headers, socket, splice};
+use super::lifecycle::{Counted, SHED_AFTER};
+use super::{Proxy, connection, socket};
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The apiserver does not retry a POST, so it must be the one to close an idle connection, which it does at 90 s.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// While shedding, a busy connection is closed safely by its next answer. Only one this idle is closed outright.
-const SHED_AFTER: Duration = Duration::from_millis(500);
-/// With more requests in flight than this, memory counts for more than a few copies.
-const BUSY: i64 = 64;
-/// Connections beyond this many keep hyper's first buffer. It holds the apiserver's head many times over.
-const THRONG: i64 = 512;
-const SMALL_BUFFER: usize = 8192;
+const RETRY: Duration = Duration::from_millis(2);
 
 pub(super) async fn accept(listener: TcpListener, proxy: Arc<Proxy>) {
     loop {
         // Callers beyond the limit wait in the kernel's queue, while idle connections make room.
         let is_full = proxy.metrics.connections.get() >= socket::connection_limit() as i64;
-        let accepted = match is_full {
-            true => None,
-            false if proxy.lifecycle.state().crowded => timeout(SHED_AFTER, listener.accept()).await.ok(),
-            false => Some(listener.accept().await),
+        let accepted = if is_full {
+            None
+        } else if proxy.lifecycle.state().crowded {
+            // The crowd is over once the queue has been empty for a while.
+            timeout(SHED_AFTER, listener.accept()).await.ok()
+        } else {
+            Some(listener.accept().await)
         };
-        match accepted {
-            Some(Ok((stream, _))) => {
-                drop(tokio::spawn(serve(stream, Counted::new(&proxy.metrics.connections), proxy.clone())))
-            }
-            other => {
-                let crowded = is_full || matches!(other, Some(Err(error)) if socket::is_exhaustion(&error));
-                if proxy.lifecycle.update(|state| state.crowded = crowded) && crowded {
-                    tracing::warn!("out of file descriptors: closing idle connections, and queueing new ones");
-                }
-                sleep(Duration::from_millis(2)).await;
-            }
+        if let Some(Ok((stream, _))) = accepted {
+            tokio::spawn(connection::serve(stream, Counted::new(&proxy.metrics.connections), proxy.clone()));
+            continue;
         }
-    }
-}
-
-async fn serve(stream: TcpStream, _open: Counted, proxy: Arc<Proxy>) {
-    socket::tune(&stream);
-    let Some(config) = proxy.certificates.current() else {
-        return match proxy.certificates.may_splice {
-            true => Box::pin(splice::splice(stream, &proxy)).await,
-            false => tracing::debug!("closed a connection: there is no certificate yet"),
-        };
-    };
-    let accepting = Box::pin(TlsAcceptor::from(config).accept(ReadAhead::new(stream)));
-    let handshake = tokio::select! {
-        done = timeout(HANDSHAKE_TIMEOUT, accepting) => done.ok(),
-        () = give_way(&proxy) => None,
-    };
-    let stream = match handshake {
-        Some(Ok(stream)) => Box::new(stream),
-        // TCP probes and an apiserver that gave up on a call both end here, all day long.
-        failed => {
-            proxy.metrics.handshake_failures.inc();
-            let error = failed.and_then(Result::err).map(|error| error.to_string());
-            return tracing::debug!(error, "a handshake did not finish");
+        let crowded = is_full || matches!(accepted, Some(Err(error)) if socket::is_exhaustion(&error));
+        if proxy.lifecycle.update(|state| state.crowded = crowded) && crowded {
+            tracing::warn!("out of file descriptors: closing idle connections, and queueing new ones");
         }
-    };
-
-    let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    let link = Arc::new(Link { proxy, is_h2, requests: AtomicU64::new(0) });
-    let (inbound, outbound, inner) = (link.clone(), link.clone(), link.proxy.clone());
-    let service = ServiceBuilder::new()
-        .map_request(move |request| inbound.receive(request))
-        .map_response(move |response| outbound.send(response))
-        .service_fn(move |request| {
-            let proxy = inner.clone();
-            async move { Ok::<_, Infallible>(exchange::handle(&proxy, request).await) }
-        });
-    let (io, service) = (TokioIo::new(stream), TowerToHyperService::new(service));
-    if is_h2 {
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            .auto_date_header(false)
-            .keep_alive_interval(IDLE_TIMEOUT)
-            .max_header_list_size(socket::HTTP_BUFFER as u32);
-        Box::pin(link.drive(builder.serve_connection(io, service))).await;
-    } else {
-        let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).auto_date_header(false).header_read_timeout(IDLE_TIMEOUT).max_buf_size(
-            if link.proxy.metrics.connections.get() > THRONG { SMALL_BUFFER } else { socket::HTTP_BUFFER },
-        );
-        link.drive(builder.serve_connection(io, service)).await;
-    }
-}
-
-/// Returns when a handshake that has not finished should make room.
-async fn give_way(proxy: &Proxy) {
-    tokio::select! {
-        () = proxy.lifecycle.until(|state| state.closing) => {}
-        () = async { sleep(2 * SHED_AFTER).await; proxy.lifecycle.until(|state| state.crowded).await } => {}
-    }
-}
-
-/// One inbound connection.
-struct Link {
-    proxy: Arc<Proxy>,
-    is_h2: bool,
-    requests: AtomicU64,
-}
-
-impl Link {
-    fn receive(&self, mut request: Request<Incoming>) -> Request<Incoming> {
-        self.requests.fetch_add(1, Relaxed);
-        self.proxy.lifecycle.note_activity();
-        if self.proxy.metrics.in_flight.get() > BUSY {
-            headers::detach(&mut request);
-        }
-        headers::for_webhook(request, &self.proxy.settings.upstream)
-    }
-
-    fn send(&self, mut response: Response<Body>) -> Response<Body> {
-        if !self.is_h2 && self.proxy.lifecycle.state().sheds() {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        }
-        response
-    }
-
-    async fn drive(&self, connection: impl GracefulConnection) {
-        let mut connection = pin!(connection);
-        tokio::select! {
-            biased;
-            _ = connection.as_mut() => return,
-            () = self.should_close() => connection.as_mut().graceful_shutdown(),
-        }
-        // hyper waits for the rest of a head that has begun, and for an h2 peer to acknowledge.
-        let stalled = async {
-            loop {
-                give_way(&self.proxy).await;
-                sleep(SHED_AFTER).await;
-                if self.requests.load(Relaxed) == 0 {
-                    return;
-                }
-            }
-        };
-        tokio::select! {
-            _ = connection => {}
-            () = stalled => {}
-        }
-    }
-
-    async fn should_close(&self) {
-        loop {
-            self.proxy.lifecycle.until(State::sheds).await;
-            let seen = self.requests.load(Relaxed);
-            let closing = timeout(SHED_AFTER, self.proxy.lifecycle.until(|state| state.closing)).await.is_ok();
-            // A GOAWAY is safe at any time.
-            let is_safe = self.is_h2 || self.requests.load(Relaxed) == seen;
-            if closing || (is_safe && self.proxy.lifecycle.state().sheds()) {
-                return;
-            }
-        }
+        sleep(RETRY).await;
     }
 }

@@ -1,8 +1,12 @@
-//! The server. A request travels one way: accept ([`listener`]); buffer ([`body`]); call ([`upstream`]); judge,
-//! decide ([`exchange`]); reply ([`reply`]); record ([`record`]).
+//! The server. [`exchange`] is the path of a request: accept ([`listener`], [`connection`]), [`buffer`], [`call`],
+//! judge ([`checks`]), decide, [`reply`], [`record`].
 
 mod body;
+mod buffer;
+mod call;
 mod certificates;
+mod checks;
+mod connection;
 mod dial;
 mod exchange;
 mod headers;
@@ -27,7 +31,7 @@ use crate::config::Settings;
 use crate::telemetry::admin::{self, Observed, Status};
 use crate::telemetry::{Faults, Metrics};
 use crate::verdict::types::Table;
-use body::Budget;
+use buffer::Budget;
 use certificates::Certificates;
 use lane::Lane;
 use lifecycle::Lifecycle;

@@ -7,7 +7,6 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::config::values::Listen;
@@ -74,7 +73,11 @@ macro_rules! forward_writes {
                 context: &mut Context<'_>,
                 slices: &[io::IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+                match slices {
+                    // On a socket this is `send`, which takes a shorter way through the kernel than `writev`.
+                    [only] => Pin::new(&mut self.stream).poll_write(context, only),
+                    _ => Pin::new(&mut self.stream).poll_write_vectored(context, slices),
+                }
             }
 
             fn is_write_vectored(&self) -> bool {

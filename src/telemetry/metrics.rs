@@ -1,6 +1,6 @@
 //! Every metric. Their names are a promise: see `docs/metrics.md`.
 
-use std::sync::{PoisonError, RwLock};
+use std::sync::{OnceLock, PoisonError, RwLock};
 
 use prometheus_client::encoding::{EncodeLabelSet, prometheus_text};
 use prometheus_client::metrics::counter::Counter;
@@ -21,9 +21,16 @@ struct RequestLabels {
     reason: &'static str,
 }
 
+/// A path that has a label of its own.
+struct Path {
+    label: &'static str,
+    /// The series that nearly all requests go to. A good answer has only one outcome.
+    ok: OnceLock<Counter>,
+}
+
 pub(crate) struct Metrics {
     registry: Registry,
-    paths: RwLock<Vec<&'static str>>,
+    paths: RwLock<Vec<Path>>,
     requests: Family<RequestLabels, Counter>,
     pub webhook_seconds: Histogram,
     pub own_seconds: Histogram,
@@ -42,82 +49,52 @@ pub(crate) struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        let mut registry = Registry::with_prefix("failopen");
-        let r = &mut registry;
-        let build: Family<[(&str, &str); 1], Gauge> = add(r, "build_info", "The running version", Family::default());
+        let mut all = Registrar(Registry::with_prefix("failopen"));
+        let build: Family<[(&str, &str); 1], Gauge> = all.add("build_info", "The running version");
         build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
         let webhook = Histogram::new([0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 1.5, 2.5, 5.0, 10.0, 30.0]);
         let own = Histogram::new([0.00001, 0.000025, 0.00005, 0.0001, 0.00025, 0.001, 0.005, 0.025, 0.1, 1.0]);
         Self {
             paths: RwLock::default(),
-            requests: add(r, "requests", "Requests, by what we did and why", Family::default()),
-            webhook_seconds: add(r, "upstream_duration_seconds", "Time spent waiting for the webhook", webhook),
-            own_seconds: add(r, "overhead_duration_seconds", "Time spent on rules, checks and the reply", own),
-            in_flight: add(r, "requests_in_flight", "Requests not yet answered", Gauge::default()),
-            connections: add(r, "connections", "Open inbound connections", Gauge::default()),
-            buffered_bytes: add(r, "buffered_bytes", "Body bytes held", Gauge::default()),
-            stale_retries: add(
-                r,
-                "upstream_retries",
-                "Requests sent again after a pooled connection closed",
-                Counter::default(),
-            ),
-            certificate_expiry: add(
-                r,
-                "certificate_expiry_timestamp_seconds",
-                "When the served certificate expires; 0 if there is none",
-                Gauge::default(),
-            ),
-            reload_failures: add(
-                r,
-                "certificate_reload_failures",
-                "Changes to the TLS files that were unusable",
-                Counter::default(),
-            ),
-            splicing: add(
-                r,
-                "splicing",
-                "1 while there is no certificate, and connections pass as plain TCP",
-                Gauge::default(),
-            ),
-            handshake_failures: add(
-                r,
-                "tls_handshake_failures",
-                "Inbound TLS handshakes that did not finish",
-                Counter::default(),
-            ),
-            schema_fallbacks: add(
-                r,
-                "schema_fallbacks",
-                "Patches checked without the cluster's schema",
-                Counter::default(),
-            ),
-            schema_fetch_failures: add(
-                r,
-                "schema_fetch_failures",
-                "Failed reads of the cluster's schemas",
-                Counter::default(),
-            ),
-            schemas_loaded: add(r, "schemas_loaded", "Group versions whose schema we hold", Gauge::default()),
-            registry,
+            requests: all.add("requests", "Requests, by what we did and why"),
+            webhook_seconds: all.keep("upstream_duration_seconds", "Time spent waiting for the webhook", webhook),
+            own_seconds: all.keep("overhead_duration_seconds", "Time spent on rules, checks and the reply", own),
+            in_flight: all.add("requests_in_flight", "Requests not yet answered"),
+            connections: all.add("connections", "Open inbound connections"),
+            buffered_bytes: all.add("buffered_bytes", "Body bytes held"),
+            stale_retries: all.add("upstream_retries", "Requests sent again after a pooled connection closed"),
+            certificate_expiry: all
+                .add("certificate_expiry_timestamp_seconds", "When the served certificate expires; 0 if there is none"),
+            reload_failures: all.add("certificate_reload_failures", "Changes to the TLS files that were unusable"),
+            splicing: all.add("splicing", "1 while there is no certificate, and connections pass as plain TCP"),
+            handshake_failures: all.add("tls_handshake_failures", "Inbound TLS handshakes that did not finish"),
+            schema_fallbacks: all.add("schema_fallbacks", "Patches checked without the cluster's schema"),
+            schema_fetch_failures: all.add("schema_fetch_failures", "Failed reads of the cluster's schemas"),
+            schemas_loaded: all.add("schemas_loaded", "Group versions whose schema we hold"),
+            registry: all.0,
         }
     }
 
     /// A path gets a label of its own only if it `is_hook`, so that a scanner cannot use them up.
     pub fn count(&self, path: &str, is_hook: bool, outcome: &'static str, reason: Reason) {
-        let labels = RequestLabels { path: self.path_label(path, is_hook), outcome, reason: reason.label() };
-        self.requests.get_or_create(&labels).inc();
+        let series = |path| self.requests.get_or_create_owned(&RequestLabels { path, outcome, reason: reason.label() });
+        let paths = self.paths.read().unwrap_or_else(PoisonError::into_inner);
+        match paths.iter().find(|known| known.label == path) {
+            Some(known) if reason == Reason::Ok => known.ok.get_or_init(|| series(known.label)).inc(),
+            Some(known) => series(known.label).inc(),
+            None => {
+                drop(paths);
+                series(if is_hook { self.add_path(path) } else { OTHER_PATH }).inc()
+            }
+        };
     }
 
-    fn path_label(&self, path: &str, is_hook: bool) -> &'static str {
-        let find = |paths: &[&'static str]| paths.iter().copied().find(|known| *known == path);
-        let known = find(&self.paths.read().unwrap_or_else(PoisonError::into_inner));
-        if known.is_some() || !is_hook || printable(path, 200) != path {
-            return known.unwrap_or(OTHER_PATH);
-        }
+    /// Returns the path's label.
+    fn add_path(&self, path: &str) -> &'static str {
         let mut paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
-        if find(&paths).is_none() && paths.len() < MAX_PATHS {
-            paths.push(path.to_owned().leak());
+        let find = |paths: &[Path]| paths.iter().map(|known| known.label).find(|label| *label == path);
+        if find(&paths).is_none() && paths.len() < MAX_PATHS && printable(path, 200) == path {
+            paths.push(Path { label: path.to_owned().leak(), ok: OnceLock::new() });
         }
         find(&paths).unwrap_or(OTHER_PATH)
     }
@@ -130,7 +107,15 @@ impl Metrics {
     }
 }
 
-fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
-    metric
+struct Registrar(Registry);
+
+impl Registrar {
+    fn add<M: Metric + Clone + Default>(&mut self, name: &str, help: &str) -> M {
+        self.keep(name, help, M::default())
+    }
+
+    fn keep<M: Metric + Clone>(&mut self, name: &str, help: &str, metric: M) -> M {
+        self.0.register(name, help, metric.clone());
+        metric
+    }
 }

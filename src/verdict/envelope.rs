@@ -46,6 +46,13 @@ pub(crate) enum Envelope {
     Limit,
 }
 
+impl Envelope {
+    /// Empty unless the answer allows, with a patch.
+    pub fn patch(&self) -> &[u8] {
+        if let Self::Allowed { patch } = self { patch } else { &[] }
+    }
+}
+
 pub(crate) fn read(head: &Head, answer: Answer<'_>) -> Envelope {
     let text = json::lossy(answer.body);
     let is_json = text.trim_start().starts_with('{');

@@ -1,22 +1,23 @@
 //! `failopen check`: the server's verdict, on files.
 
+mod report;
 mod subject;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{ArgGroup, Args, ValueEnum};
-use serde::Serialize;
 use serde_json::json;
 
 use super::{Failure, environment, print, runtime, tell, unknown_variables};
 use crate::cluster;
 use crate::config::{Judging, Kubeconfig};
-use crate::policy::{Action, Choice, Finding};
+use crate::policy::Finding;
+use crate::verdict::Schemas;
 use crate::verdict::review::{Gvk, Reach, Review};
 use crate::verdict::schema::Published;
 use crate::verdict::types::Table;
-use crate::verdict::{self, Options, Reason, Schemas};
+use report::Report;
 
 #[derive(Args)]
 #[command(
@@ -53,23 +54,6 @@ enum Output {
     Json,
 }
 
-/// The fields of `--output json`.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Report<'a> {
-    verdict: &'static str,
-    reason: &'static str,
-    stage: Option<&'static str>,
-    operation: Option<usize>,
-    pointer: Option<&'a str>,
-    rule: Option<&'static str>,
-    message: Option<&'a str>,
-    hint: Option<&'static str>,
-    policy: &'static str,
-    policy_rule: Option<usize>,
-    outcome: &'static str,
-}
-
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     unknown_variables().iter().for_each(|warning| tell(&format!("failopen: warning: {warning}")));
     let judging = Judging::parse(&environment).map_err(Failure::Unusable)?;
@@ -81,15 +65,10 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         tell("failopen: warning: this kind is not built in: without FAILOPEN_KUBECONFIG, only its metadata is checked");
     }
 
-    let finding = match Finding::of_envelope(envelope, judging.policies.error_codes(choice)) {
-        Ok(finding) => finding,
-        Err(patch) => {
-            let schemas = judging.kubeconfig.as_ref().map(|source| Fetched::now(source, &review.gvk())).transpose()?;
-            let schemas = schemas.as_ref().map(|schemas| schemas as &dyn Schemas);
-            let options = Options { checks: judging.checks, repair: judging.repair, schemas };
-            Finding::of_verdict(verdict::judge(request.as_bytes(), &patch, options))
-        }
-    };
+    let source = judging.kubeconfig.as_ref().filter(|_| !envelope.patch().is_empty());
+    let schemas = source.map(|source| Fetched::now(source, &review.gvk())).transpose()?;
+    let schemas = schemas.as_ref().map(|schemas| schemas as &dyn Schemas);
+    let finding = judging.policies.examine(choice, request.as_bytes(), envelope, schemas);
     if matches!(finding, Finding::Unjudged(_)) {
         return Err(too_large());
     }
@@ -124,54 +103,4 @@ impl Schemas for Fetched {
     }
 
     fn doubt(&self, _: &Gvk<'_>) {}
-}
-
-impl<'a> Report<'a> {
-    fn new(finding: &'a Finding, choice: Choice) -> Self {
-        let fault = finding.fault();
-        Self {
-            verdict: match finding.reason() {
-                _ if fault.is_some() => "fault",
-                Reason::Denied => "denied",
-                _ => "good",
-            },
-            reason: finding.reason().label(),
-            stage: fault.map(|fault| fault.reason.stage()),
-            operation: fault.and_then(|fault| fault.operation),
-            pointer: fault.and_then(|fault| fault.pointer.as_deref()),
-            rule: fault.map(|fault| fault.rule),
-            message: fault.map(|fault| &*fault.problem),
-            hint: fault.map(|fault| fault.hint),
-            policy: choice.policy.name(),
-            policy_rule: choice.rule,
-            outcome: choice.policy.action(finding).outcome(),
-        }
-    }
-
-    fn text(&self, action: Action) -> String {
-        let does = match action {
-            Action::Forward => "forwarded unchanged",
-            Action::Allow => "allowed, without the webhook's answer",
-            Action::Error => "errored, so that the webhook's failurePolicy decides",
-            Action::Repair => "repaired",
-        };
-        let by = self
-            .policy_rule
-            .map_or_else(|| "FAILOPEN_POLICY".to_owned(), |index| format!("rule {index} of FAILOPEN_RULES"));
-        let (operation, policy) = (self.operation.map(|index| index.to_string()), format!("{}, by {by}", self.policy));
-        let rows = [
-            ("stage", self.stage),
-            ("operation", operation.as_deref()),
-            ("pointer", self.pointer),
-            ("rule", self.rule),
-            ("hint", self.hint),
-            ("policy", Some(&policy)),
-            ("outcome", Some(does)),
-        ];
-        let rows =
-            rows.into_iter().filter_map(|(name, value)| Some(format!("  {:11}{}\n", format!("{name}:"), value?)));
-        let heading =
-            self.message.map_or_else(|| format!("{}\n", self.verdict), |message| format!("fault: {message}\n"));
-        heading + &rows.collect::<String>()
-    }
 }

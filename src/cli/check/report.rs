@@ -1,0 +1,73 @@
+//! What `failopen check` prints.
+
+use serde::Serialize;
+
+use crate::policy::{Action, Choice, Finding};
+use crate::verdict::Reason;
+
+/// The fields of `--output json`.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Report<'a> {
+    verdict: &'static str,
+    reason: &'static str,
+    stage: Option<&'static str>,
+    operation: Option<usize>,
+    pointer: Option<&'a str>,
+    rule: Option<&'static str>,
+    message: Option<&'a str>,
+    hint: Option<&'static str>,
+    policy: &'static str,
+    policy_rule: Option<usize>,
+    outcome: &'static str,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(finding: &'a Finding, choice: Choice) -> Self {
+        let fault = finding.fault();
+        Self {
+            verdict: match finding.reason() {
+                _ if fault.is_some() => "fault",
+                Reason::Denied => "denied",
+                _ => "good",
+            },
+            reason: finding.reason().label(),
+            stage: fault.map(|fault| fault.reason.stage()),
+            operation: fault.and_then(|fault| fault.operation),
+            pointer: fault.and_then(|fault| fault.pointer.as_deref()),
+            rule: fault.map(|fault| fault.rule),
+            message: fault.map(|fault| &*fault.problem),
+            hint: fault.map(|fault| fault.hint),
+            policy: choice.policy.name(),
+            policy_rule: choice.rule,
+            outcome: choice.policy.action(finding).outcome(),
+        }
+    }
+
+    pub fn text(&self, action: Action) -> String {
+        let does = match action {
+            Action::Forward => "forwarded unchanged",
+            Action::Allow => "allowed, without the webhook's answer",
+            Action::Error => "errored, so that the webhook's failurePolicy decides",
+            Action::Repair => "repaired",
+        };
+        let by = self
+            .policy_rule
+            .map_or_else(|| "FAILOPEN_POLICY".to_owned(), |index| format!("rule {index} of FAILOPEN_RULES"));
+        let (operation, policy) = (self.operation.map(|index| index.to_string()), format!("{}, by {by}", self.policy));
+        let rows = [
+            ("stage", self.stage),
+            ("operation", operation.as_deref()),
+            ("pointer", self.pointer),
+            ("rule", self.rule),
+            ("hint", self.hint),
+            ("policy", Some(&policy)),
+            ("outcome", Some(does)),
+        ];
+        let rows =
+            rows.into_iter().filter_map(|(name, value)| Some(format!("  {:11}{}\n", format!("{name}:"), value?)));
+        let heading =
+            self.message.map_or_else(|| format!("{}\n", self.verdict), |message| format!("fault: {message}\n"));
+        heading + &rows.collect::<String>()
+    }
+}

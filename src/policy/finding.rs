@@ -1,0 +1,66 @@
+//! What the webhook did: a row of the policy table.
+
+use super::Codes;
+use crate::verdict::envelope::Envelope;
+use crate::verdict::{Fault, Reason, Verdict};
+
+#[derive(Debug)]
+pub(crate) enum Finding {
+    /// A good answer, a denial, or something that is not ours to judge.
+    Sound(Reason),
+    /// We could not judge the answer.
+    Unjudged(Fault),
+    /// A bad patch or a listed error code, which would block the request whatever its `failurePolicy`.
+    BadAnswer {
+        fault: Fault,
+        mended: Option<String>,
+    },
+    FailedCall(Fault),
+    NoAnswer(Fault),
+    /// No answer, and an allow is out of the question: a denial had begun, or the request was not ours to judge.
+    Unanswerable(Fault),
+}
+
+impl Finding {
+    /// What an answer comes to. `judge` is asked only if there is a patch.
+    pub(super) fn of(envelope: Envelope, error_codes: &Codes, judge: impl FnOnce(&[u8]) -> Verdict) -> Self {
+        match envelope {
+            Envelope::Allowed { patch } if patch.is_empty() => Self::Sound(Reason::Ok),
+            Envelope::Allowed { patch } => Self::of_verdict(judge(&patch)),
+            Envelope::Denied { code: Some(code) } if error_codes.contains(code) => {
+                let fault = Fault::plain(Reason::ErrorCode, format!("the webhook reported an error, with code {code}"));
+                Self::BadAnswer { fault: fault.hint("Look for the error in the webhook's log."), mended: None }
+            }
+            Envelope::Denied { .. } => Self::Sound(Reason::Denied),
+            Envelope::Opaque => Self::Sound(Reason::Opaque),
+            Envelope::Failed(fault) => Self::FailedCall(fault),
+            Envelope::Limit => Self::of_verdict(Verdict::Limit),
+        }
+    }
+
+    fn of_verdict(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Good => Self::Sound(Reason::Ok),
+            Verdict::Bad { fault, mended } => Self::BadAnswer { fault: *fault, mended },
+            Verdict::Limit => Self::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")),
+        }
+    }
+
+    pub fn fault(&self) -> Option<&Fault> {
+        match self {
+            Self::Sound(_) => None,
+            Self::Unjudged(fault)
+            | Self::BadAnswer { fault, .. }
+            | Self::FailedCall(fault)
+            | Self::NoAnswer(fault)
+            | Self::Unanswerable(fault) => Some(fault),
+        }
+    }
+
+    pub fn reason(&self) -> Reason {
+        match self {
+            Self::Sound(reason) => *reason,
+            other => other.fault().map_or(Reason::Internal, |fault| fault.reason),
+        }
+    }
+}
