@@ -6,6 +6,9 @@ use super::review::Gvk;
 use super::types::{Table, Type};
 use super::{Fault, Located, Reason, envelope};
 
+/// The rule of a value that Go cannot decode.
+pub(super) const FIELD_TYPE: &str = "field-type";
+
 /// What the patched object says that it is.
 #[derive(PartialEq, Eq)]
 pub(super) enum Identity {
@@ -84,7 +87,7 @@ pub(super) fn check_untyped(object: Json<'_>) -> Result<(), Located<'_>> {
 }
 
 fn mismatch<'a>(value: Json<'a>, expected: &'static str) -> Located<'a> {
-    let fault = Fault::new(Reason::PatchDecode, "field-type", expected)
+    let fault = Fault::new(Reason::PatchDecode, FIELD_TYPE, expected)
         .hint("See the field's type with kubectl explain. Labels, annotations and env values are always strings.");
     Located { fault: fault.into(), value, field: "" }
 }

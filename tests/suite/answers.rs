@@ -85,3 +85,24 @@ fn each_rule_holds_on_both_sides_of_its_edge() {
         cases::read().iter().filter(|case| !case.rule.starts_with("schema-")).filter_map(disagreement).collect();
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
+
+#[test]
+fn a_create_gets_the_same_verdict_in_outline_as_in_whole() {
+    let (judge, mut compared) = (Judge::new(&[]).unwrap(), 0);
+    let patches: Vec<_> = cases::read().into_iter().map(|case| case.patch).filter(|patch| patch.len() < 2000).collect();
+    let workload = std::fs::read_to_string(repository("benches/workloads/inject.request.json")).unwrap();
+    let reviews = lines("tests/cases/reviews.jsonl").into_iter().map(|mut line| line["review"].take());
+    for review in reviews.chain([serde_json::from_str(&workload).unwrap()]) {
+        let request = review::post(&review);
+        // Only the apiserver's own spelling is read in outline.
+        let respelt = request.text().replacen(r#""operation":"CREATE""#, r#""operation": "CREATE""#, 1);
+        for patch in patches.iter().filter(|_| respelt != request.text()) {
+            let answer = review::patch(&request, patch).body;
+            let [outline, whole] =
+                [&request.body, respelt.as_bytes()].map(|body| judge.judge(body, 200, &answer).unwrap().fault);
+            assert_eq!(outline, whole, "{patch}");
+            compared += 1;
+        }
+    }
+    assert!(compared > 5000, "only {compared}");
+}

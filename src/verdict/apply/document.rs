@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::patch::segments;
 use super::{Failure, marshal};
-use crate::verdict::json::{Json, Kind, MAX_DEPTH, Scan, ScanError, Token};
+use crate::verdict::json::{Json, Keys, Kind, MAX_DEPTH, Scan, ScanError, Token};
 
 // The apiserver's library has three nulls, and a patch can tell them apart. `Value::Null` is one that the
 // object held, or the result of an `add` without a value.
@@ -97,7 +97,8 @@ impl<'a> Document<'a> {
         let start = tokens.len();
         match (value, self.leaves.get(value)) {
             (Value::Object(map), _) => {
-                tokens.push(touched(Token::new(Kind::Map, "{")));
+                let keys = map.keys().fold(Keys::NONE, |keys, key| keys.with(Keys::of(key)));
+                tokens.push(touched(Token { keys, ..Token::new(Kind::Map, "{") }));
                 for (key, member) in map {
                     tokens.push(Token::new(Kind::String, key));
                     self.flatten(member, tokens)?;
@@ -205,7 +206,9 @@ impl<'a> Leaves<'a> {
             Value::Object(map) => map.values().try_for_each(|member| self.visit(member, depth + 1, each)),
             Value::Array(list) => list.iter().try_for_each(|item| self.visit(item, depth + 1, each)),
             leaf => {
-                leaf.as_u64().and_then(|at| self.held.get_mut(at as usize)).into_iter().for_each(each);
+                if let Some(leaf) = leaf.as_u64().and_then(|at| self.held.get_mut(at as usize)) {
+                    each(leaf);
+                }
                 Ok(())
             }
         }

@@ -15,8 +15,8 @@ use super::json::{Json, Kind, MAX_DEPTH};
 use super::{Fault, Reason, Stop};
 pub(super) use document::Document;
 use document::{ADDED_NULL, COPIED_NULL};
-pub(super) use patch::blame;
 use patch::{Operation, Verb, operations};
+pub(super) use patch::{blame, read};
 pub(super) use repair::mend;
 
 /// How many bytes the `copy` operations of one patch may add.

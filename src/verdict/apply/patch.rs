@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use crate::verdict::json::{Json, Kind};
+use crate::verdict::json::{Json, Kind, Scan, ScanError, Token};
+use crate::verdict::{Fault, Reason, Stop};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verb {
@@ -21,6 +22,24 @@ pub(super) struct Operation<'a> {
     pub path: Option<Cow<'a, str>>,
     pub from: Option<Cow<'a, str>>,
     pub value: Json<'a>,
+}
+
+/// A patch decodes as a list of maps, in which null counts as either.
+pub(in crate::verdict) fn read(text: &str) -> Result<Vec<Token<'_>>, Stop> {
+    let undecodable = |problem| {
+        Fault::new(Reason::PatchUndecodable, "not-a-patch", problem).hint("A patch is a JSON list of operations.")
+    };
+    let tokens = match Scan::STRICT.read(text) {
+        Err(ScanError::Syntax(_)) => return Err(undecodable("the patch is not JSON").into()),
+        tokens => tokens?,
+    };
+    if !matches!(Json(&tokens).kind(), Kind::List | Kind::Null) {
+        return Err(undecodable("the patch is not a list").into());
+    }
+    match Json(&tokens).items().position(|item| !matches!(item.kind(), Kind::Map | Kind::Null)) {
+        Some(index) => Err(undecodable("an operation must be a map").by(Some(index)).into()),
+        None => Ok(tokens),
+    }
 }
 
 pub(super) fn operations(patch: Json<'_>) -> impl Iterator<Item = Operation<'_>> {

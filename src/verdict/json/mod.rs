@@ -5,53 +5,14 @@
 
 mod scan;
 mod skip;
+mod token;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 
 pub(crate) use scan::{MAX_DEPTH, Scan, ScanError};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Null,
-    True,
-    False,
-    Number,
-    String,
-    List,
-    Map,
-    /// A list or map that was stepped over. Its text can be scanned when someone needs it.
-    Unread,
-}
-
-/// One value, or one key. A container's token is followed by those of its contents.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Token<'a> {
-    /// As written, less a string's quotes. Of a list or map that was read, just the opening bracket.
-    pub text: &'a str,
-    /// How many tokens this value takes, itself included.
-    pub span: u32,
-    pub kind: Kind,
-    /// `text` holds escapes.
-    pub escaped: bool,
-    /// The patch wrote this value, or went into it.
-    pub touched: bool,
-}
-
-impl<'a> Token<'a> {
-    pub fn new(kind: Kind, text: &'a str) -> Self {
-        Self { text, span: 1, kind, escaped: false, touched: false }
-    }
-
-    #[inline]
-    fn is(&self, text: &str) -> bool {
-        if self.escaped {
-            return unescape(self.text) == text;
-        }
-        // The first byte nearly always settles it, with no call to compare the rest.
-        self.text.as_bytes().first() == text.as_bytes().first() && self.text == text
-    }
-}
+use token::unescape;
+pub(crate) use token::{Keys, Kind, Token};
 
 /// A value, or the absence of one. Reading what is not there gives Go's zero value, as decoding does.
 #[derive(Clone, Copy, Debug, Default)]
@@ -128,8 +89,15 @@ impl<'a> Json<'a> {
     /// The first member of that name, null or not. The apiserver never repeats a key, and no rule
     /// is held against a patch that does.
     pub fn member(self, key: &str) -> Json<'a> {
-        // This is the hottest loop of the checks.
-        let mut rest = self.contents(Kind::Map).0;
+        match self.0.split_first() {
+            Some((map, contents)) if map.keys.may_have(key) => Self::search(contents, key),
+            _ => Json::ABSENT,
+        }
+    }
+
+    /// This is the hottest loop of the checks.
+    #[inline(never)]
+    fn search(mut rest: &'a [Token<'a>], key: &str) -> Json<'a> {
         while let [name, after @ ..] = rest
             && let Some((value, after)) = after.first().and_then(|value| after.split_at_checked(value.span as usize))
         {
@@ -195,6 +163,12 @@ impl<'a> Json<'a> {
         }
     }
 
+    /// A value inside this one, with this one's lifetime; or this one, if it lies elsewhere.
+    pub fn own(self, inner: Json<'_>) -> Json<'a> {
+        let start = inner.0.first().and_then(|token| self.0.element_offset(token));
+        start.and_then(|start| Values(self.0.get(start..)?).next()).unwrap_or(self)
+    }
+
     pub fn repeats_a_key(self) -> bool {
         (0..self.0.len()).filter_map(|start| Values(self.0.get(start..)?).next()).any(|value| {
             let mut seen = HashSet::new();
@@ -230,37 +204,6 @@ pub(crate) fn pointer<'a>(steps: impl IntoIterator<Item = Step<'a>>) -> String {
 /// Bytes as text, with U+FFFD for broken UTF-8, which Go tolerates.
 pub(crate) fn lossy(bytes: &[u8]) -> Cow<'_, str> {
     simdutf8::basic::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
-}
-
-fn unescape(text: &str) -> Cow<'_, str> {
-    if !text.contains('\\') {
-        return Cow::Borrowed(text);
-    }
-    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
-    let mut out = String::with_capacity(text.len());
-    let mut rest = text;
-    while let Some((plain, escape)) = rest.find('\\').and_then(|at| rest.split_at_checked(at)) {
-        out.push_str(plain);
-        let (decoded, length) = match (unit(escape), escape.as_bytes().get(1)) {
-            (Some(first), _) => {
-                match char::decode_utf16([first].into_iter().chain(escape.get(6..).and_then(unit))).next() {
-                    Some(Ok(decoded)) => (decoded, 6 * decoded.len_utf16()),
-                    _ => (char::REPLACEMENT_CHARACTER, 6),
-                }
-            }
-            (_, Some(b'n')) => ('\n', 2),
-            (_, Some(b'r')) => ('\r', 2),
-            (_, Some(b't')) => ('\t', 2),
-            (_, Some(b'b')) => ('\u{8}', 2),
-            (_, Some(b'f')) => ('\u{c}', 2),
-            (_, Some(&other @ (b'"' | b'\\' | b'/'))) => (char::from(other), 2),
-            _ => ('\\', 1),
-        };
-        out.push(decoded);
-        rest = escape.get(length..).unwrap_or_default();
-    }
-    out.push_str(rest);
-    Cow::Owned(out)
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Text in, tokens out: one pass, no recursion.
 
-use super::{Kind, Token, skip};
+use super::{Keys, Kind, Token, skip};
 
 pub(crate) const MAX_DEPTH: usize = 1000;
 
@@ -29,139 +29,171 @@ impl Scan {
     pub const TRUSTED: Scan = Scan { strict: false, unread: &[], max_tokens: 400_000 };
 
     pub fn read<'a>(self, text: &'a str) -> Result<Vec<Token<'a>>, ScanError> {
-        let mut cursor = Cursor { text, at: 0, strict: self.strict };
+        let mut cursor = Cursor { rest: text, length: text.len(), strict: self.strict };
         let mut tokens = Vec::with_capacity((text.len() / 8 + 4).min(2048));
-        // Where each open container's token is, and the closer of the one around it.
-        let mut open: Vec<(usize, u8)> = Vec::with_capacity(16);
-        let mut closer = 0;
+        let unread = self.unread.iter().fold(Keys::NONE, |keys, (_, name)| keys.with(Keys::of(name)));
+        let (mut inner, mut outer) = (Open::TOP, Vec::with_capacity(16));
         loop {
             let mut key = "";
-            if closer == b'}' {
+            if inner.closer == b'}' {
                 cursor.expect(b'"')?;
                 let token = cursor.string()?;
                 key = token.text;
+                inner.keys = inner.keys.with(token.as_key());
                 tokens.push(token);
                 cursor.expect(b':')?;
             }
             if tokens.len() > self.max_tokens {
                 return Err(ScanError::Limit);
             }
-            match cursor.next() {
-                b'"' => tokens.push(cursor.string()?),
-                b'{' | b'['
-                    if self
-                        .unread
-                        .iter()
-                        .any(|&(depth, name)| name.len() == key.len() && depth == open.len() && name == key) =>
-                {
-                    tokens.push(cursor.step_over()?)
+            match cursor.peek() {
+                b'"' => {
+                    cursor.expect(b'"')?;
+                    tokens.push(cursor.string()?);
                 }
-                b'{' | b'[' if open.len() == MAX_DEPTH => return Err(ScanError::Limit),
+                b'{' | b'[' if unread.may_have(key) && self.unread.contains(&(outer.len(), key)) => {
+                    tokens.push(cursor.step_over()?);
+                }
+                b'{' | b'[' if outer.len() == MAX_DEPTH => return Err(ScanError::Limit),
                 bracket @ (b'{' | b'[') => {
-                    tokens.push(cursor.since(cursor.at - 1, if bracket == b'{' { Kind::Map } else { Kind::List })?);
-                    // In ASCII, each closer comes two after its opener.
-                    if cursor.next() != bracket + 2 {
-                        cursor.at -= 1;
-                        open.push((tokens.len() - 1, std::mem::replace(&mut closer, bracket + 2)));
+                    let (kind, closer) = if bracket == b'{' { (Kind::Map, b'}') } else { (Kind::List, b']') };
+                    tokens.push(cursor.take(1, kind)?);
+                    if !cursor.eat(closer) {
+                        let opened = Open { start: tokens.len() - 1, closer, keys: Keys::NONE };
+                        outer.push(std::mem::replace(&mut inner, opened));
                         continue;
                     }
                 }
                 _ => tokens.push(cursor.literal()?),
             }
-            loop {
-                let next = cursor.next();
-                if next == b',' && closer != 0 {
-                    break;
+            while inner.closer == 0 || !cursor.eat(b',') {
+                let Some(around) = outer.pop() else { return cursor.end().map(|()| tokens) };
+                cursor.expect(inner.closer)?;
+                let span = (tokens.len() - inner.start) as u32;
+                if let Some(container) = tokens.get_mut(inner.start) {
+                    (container.span, container.keys) = (span, inner.keys);
                 }
-                let Some((start, outer)) = open.pop().filter(|_| next == closer) else {
-                    return if closer == 0 && cursor.at > text.len() {
-                        Ok(tokens)
-                    } else {
-                        Err(ScanError::Syntax(cursor.at - 1))
-                    };
-                };
-                let span = (tokens.len() - start) as u32;
-                if let Some(container) = tokens.get_mut(start) {
-                    container.span = span;
-                }
-                closer = outer;
+                inner = around;
             }
         }
     }
 }
 
-/// Its methods are all inlined, and the slow paths take it by value, so that it can stay in registers.
+/// A container whose end is still to come.
+#[derive(Clone, Copy)]
+struct Open {
+    /// Where its token is.
+    start: usize,
+    closer: u8,
+    keys: Keys,
+}
+
+impl Open {
+    /// Outside all containers.
+    const TOP: Open = Open { start: 0, closer: 0, keys: Keys::NONE };
+}
+
+/// Its methods are all inlined, so that it can stay in registers.
 struct Cursor<'a> {
-    text: &'a str,
-    at: usize,
+    rest: &'a str,
+    /// Of the whole text.
+    length: usize,
     strict: bool,
 }
 
 impl<'a> Cursor<'a> {
-    /// The next byte that is not white space, or 0 past the end.
+    /// Moves past white space, and returns the byte there, or 0 at the end.
     #[inline(always)]
-    fn next(&mut self) -> u8 {
-        loop {
-            let byte = self.text.as_bytes().get(self.at).copied().unwrap_or(0);
-            self.at += 1;
-            if byte > b' ' || !matches!(byte, b' ' | b'\t' | b'\n' | b'\r') {
-                return byte;
-            }
+    fn peek(&mut self) -> u8 {
+        if self.rest.as_bytes().first().is_some_and(|&byte| byte <= b' ') {
+            self.rest = past_space(self.rest);
         }
+        self.rest.as_bytes().first().copied().unwrap_or(0)
+    }
+
+    /// Moves past an ASCII character, if that comes next.
+    #[inline(always)]
+    fn eat(&mut self, byte: u8) -> bool {
+        let mark = char::from(byte & 0x7f);
+        let rest = self.rest.strip_prefix(mark).or_else(|| (self.peek() == byte).then(|| self.rest.get(1..)).flatten());
+        self.rest = rest.unwrap_or(self.rest);
+        rest.is_some()
     }
 
     #[inline(always)]
     fn expect(&mut self, byte: u8) -> Result<(), ScanError> {
-        if self.next() == byte { Ok(()) } else { Err(ScanError::Syntax(self.at - 1)) }
+        if self.eat(byte) { Ok(()) } else { Err(self.error(0)) }
+    }
+
+    #[inline(always)]
+    fn end(&mut self) -> Result<(), ScanError> {
+        self.peek();
+        if self.rest.is_empty() { Ok(()) } else { Err(self.error(0)) }
     }
 
     /// After the opening quote.
     #[inline(always)]
     fn string(&mut self) -> Result<Token<'a>, ScanError> {
-        let (start, rest) = (self.at, self.from(self.at));
-        let plain = skip::plain(rest);
-        let escaped = rest.get(plain) != Some(&b'"');
-        self.at += match escaped {
-            false => plain,
-            true if self.strict => checked_string(rest, plain).map_err(|at| ScanError::Syntax(start + at))?,
-            true => skip::string(rest).ok_or(ScanError::Syntax(self.text.len()))?,
+        let plain = skip::plain(self.rest.as_bytes());
+        if let Some((text, after)) = self.rest.split_at_checked(plain)
+            && let Some(rest) = after.strip_prefix('"')
+        {
+            self.rest = rest;
+            return Ok(Token::new(Kind::String, text));
+        }
+        let length = if self.strict {
+            checked_string(self.rest.as_bytes(), plain).map_err(|at| self.error(at))?
+        } else {
+            skip::string(self.rest.as_bytes()).ok_or(self.error(self.rest.len()))?
         };
-        let token = Token { escaped, ..self.since(start, Kind::String)? };
-        self.at += 1;
-        Ok(token)
+        let token = Token { escaped: true, ..self.take(length, Kind::String)? };
+        self.expect(b'"').map(|()| token)
     }
 
-    /// After the opening bracket.
+    /// At an opening bracket.
     #[inline(always)]
     fn step_over(&mut self) -> Result<Token<'a>, ScanError> {
-        let start = self.at - 1;
-        self.at += 1 + skip::container(self.from(self.at)).ok_or(ScanError::Syntax(self.text.len()))?;
-        self.since(start, Kind::Unread)
+        let inside = skip::container(self.rest.as_bytes().get(1..).unwrap_or_default());
+        self.take(inside.ok_or(self.error(self.rest.len()))? + 2, Kind::Unread)
     }
 
-    /// After its first byte.
     #[inline(always)]
     fn literal(&mut self) -> Result<Token<'a>, ScanError> {
-        let start = self.at - 1;
-        let (kind, length) = match self.from(start) {
+        let (kind, length) = match self.rest.as_bytes() {
             [b't', b'r', b'u', b'e', ..] => (Kind::True, 4),
             [b'f', b'a', b'l', b's', b'e', ..] => (Kind::False, 5),
             [b'n', b'u', b'l', b'l', ..] => (Kind::Null, 4),
-            other => (Kind::Number, number(other).ok_or(ScanError::Syntax(start))?),
+            other => (Kind::Number, number(other).ok_or(self.error(0))?),
         };
-        self.at = start + length;
-        self.since(start, kind)
+        self.take(length, kind)
     }
 
     #[inline(always)]
-    fn since(&self, start: usize, kind: Kind) -> Result<Token<'a>, ScanError> {
-        self.text.get(start..self.at).map(|text| Token::new(kind, text)).ok_or(ScanError::Syntax(start))
+    fn take(&mut self, length: usize, kind: Kind) -> Result<Token<'a>, ScanError> {
+        let (text, rest) = self.rest.split_at_checked(length).ok_or(self.error(0))?;
+        self.rest = rest;
+        Ok(Token::new(kind, text))
     }
 
     #[inline(always)]
-    fn from(&self, start: usize) -> &'a [u8] {
-        self.text.as_bytes().get(start..).unwrap_or_default()
+    fn error(&self, ahead: usize) -> ScanError {
+        ScanError::Syntax(self.length - self.rest.len() + ahead)
     }
+}
+
+#[inline(always)]
+fn past_space(text: &str) -> &str {
+    // Python's encoder writes one space, and Go's writes none.
+    match text.strip_prefix(' ') {
+        Some(rest) if rest.as_bytes().first().is_some_and(|&byte| byte > b' ') => rest,
+        _ => past_indentation(text),
+    }
+}
+
+#[cold]
+fn past_indentation(text: &str) -> &str {
+    let spaces = text.bytes().take_while(|byte| matches!(byte, b' ' | b'\t' | b'\n' | b'\r')).count();
+    text.get(spaces..).unwrap_or_default()
 }
 
 /// The index of a string's closing quote, or else of what may not be in a string, going on from `at`.

@@ -10,15 +10,28 @@ const EVEN: u64 = 0x5555_5555_5555_5555;
 /// How many bytes come before the first quote, backslash or control character.
 #[inline(always)]
 pub(super) fn plain(bytes: &[u8]) -> usize {
-    let mut at = 0;
-    while let Some(lane) = bytes.get(at..).and_then(<[u8]>::first_chunk).copied().map(u8x16::from_array) {
-        let control = (lane & u8x16::splat(0xe0)).simd_eq(u8x16::splat(0));
-        match (lane.simd_eq(u8x16::splat(b'"')) | lane.simd_eq(u8x16::splat(b'\\')) | control).to_bitmask() {
-            0 => at += 16,
-            marks => return at + marks.trailing_zeros() as usize,
-        }
+    // Most strings end within one lane.
+    match bytes.first_chunk().map_or(0, marks) {
+        0 => long_plain(bytes),
+        marks => marks.trailing_zeros() as usize,
     }
-    at + bytes.iter().skip(at).take_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20)).count()
+}
+
+#[inline(never)]
+fn long_plain(bytes: &[u8]) -> usize {
+    let (lanes, tail) = bytes.as_chunks();
+    match lanes.iter().map(marks).enumerate().find(|(_, marks)| *marks != 0) {
+        Some((index, marks)) => index * 16 + marks.trailing_zeros() as usize,
+        None => lanes.len() * 16 + tail.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20)).count(),
+    }
+}
+
+/// The quotes, backslashes and control characters.
+#[inline(always)]
+fn marks(lane: &[u8; 16]) -> u32 {
+    let lane = u8x16::from_array(*lane);
+    let control = (lane & u8x16::splat(0xe0)).simd_eq(u8x16::splat(0));
+    (lane.simd_eq(u8x16::splat(b'"')) | lane.simd_eq(u8x16::splat(b'\\')) | control).to_bitmask()
 }
 
 /// The index of the closing quote, in what follows an opening one.

@@ -51,6 +51,13 @@ pub(super) struct Finding<'a> {
     pub field: &'static str,
 }
 
+/// What the rules are run on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extent {
+    Touched,
+    Everything,
+}
+
 /// The pod spec that container rules run within.
 #[derive(Default)]
 pub(super) struct PodScope<'a> {
@@ -72,7 +79,8 @@ pub(super) struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
-    pub fn new(case: &'a Case<'a>, old: Json<'a>, everything: bool) -> Self {
+    pub fn new(case: &'a Case<'a>, old: Json<'a>, extent: Extent) -> Self {
+        let everything = extent == Extent::Everything;
         Self { case, old, pod: PodScope::default(), everything, rule: None, found: Vec::new() }
     }
 

@@ -40,7 +40,9 @@ fn members<'a>(check: &mut Check<'a>, shape: &Shape, map: Json<'a>, kept: &dyn F
     }
     // A member with no shape is pruned, or kept as it is.
     for (key, member) in check.each_member(map).filter(|(key, _)| kept(&key.text())) {
-        shape.child(&key.text()).into_iter().for_each(|shape| value(check, shape, member));
+        if let Some(shape) = shape.child(&key.text()) {
+            value(check, shape, member);
+        }
     }
 }
 
