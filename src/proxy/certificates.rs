@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use tokio_rustls::rustls::{ClientConfig, ServerConfig};
+use tokio_rustls::rustls::ClientConfig;
 
 use crate::config::{Pair, Settings, TlsFiles};
 use crate::telemetry::Metrics;
-use crate::tls::{self, Authority, Identity};
+use crate::tls::{self, Authority, Identity, Serving};
 
 pub(super) struct Certificates {
     /// With no certificate, the caller can still talk TLS to the webhook itself, unless that would skip a check.
@@ -16,7 +16,7 @@ pub(super) struct Certificates {
     metrics: Arc<Metrics>,
     /// What the files held when they were last read. The kubelet swaps a symlink, so times and inodes mislead.
     seen: Mutex<Vec<Option<Vec<u8>>>>,
-    server: RwLock<Option<Arc<ServerConfig>>>,
+    server: RwLock<Option<Arc<Serving>>>,
     client: RwLock<Option<Arc<ClientConfig>>>,
 }
 
@@ -43,7 +43,7 @@ impl Certificates {
     }
 
     /// The configuration to accept with, once both sides have one.
-    pub fn current(&self) -> Option<Arc<ServerConfig>> {
+    pub fn current(&self) -> Option<Arc<Serving>> {
         self.client().and(self.server.read().unwrap_or_else(PoisonError::into_inner).clone())
     }
 
@@ -73,8 +73,8 @@ impl Certificates {
     fn rebuild(&self) -> Vec<String> {
         let server = self.serving_pair().and_then(|identity| {
             let expires = identity.expires;
-            let config = tls::server_config(identity, authority("CLIENT_CA", self.files.client_ca.as_deref())?)?;
-            *self.server.write().unwrap_or_else(PoisonError::into_inner) = Some(config);
+            let config = Serving::new(identity, authority("CLIENT_CA", self.files.client_ca.as_deref())?)?;
+            *self.server.write().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(config));
             self.metrics.certificate_expiry.set(expires);
             Ok(())
         });

@@ -51,23 +51,26 @@ pub(super) async fn judge(
     let compressed = parts.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
     let (head, body, deadline) = (head.clone(), answer.clone(), Some(deadline + GRACE));
     let read = move || envelope::read(&head, Answer { status, retry_after, compressed, body: &body });
-    let envelope = match proxy.lane.run(lane::is_heavy_text(answer), deadline, read).await {
-        Ok(envelope) => envelope,
-        Err(fault) => return Finding::Unjudged(fault),
-    };
-
-    let heavy = lane::is_heavy_patch(envelope.patch(), &record.request);
-    let has_patch = !envelope.patch().is_empty();
     let (shared, request, choice) = (proxy.clone(), record.request.clone(), record.choice);
-    let examine = move || {
+    let examine = move |envelope| {
         let schemas = shared.cluster.as_ref().map(|cluster| cluster as &dyn Schemas);
         shared.settings.judging.policies.examine(choice, &request, envelope, schemas)
     };
-    let finding = proxy.lane.run(heavy, deadline, examine).await.unwrap_or_else(Finding::Unjudged);
-    if has_patch {
-        let_others_run().await;
-    }
-    match finding {
+    let examined = async {
+        // In one turn, so that no large patch waits in the lane outside the budget.
+        if lane::is_heavy_text(answer) {
+            return proxy.lane.run(true, deadline, move || examine(read())).await;
+        }
+        let envelope = proxy.lane.run(false, deadline, read).await?;
+        let (has_patch, heavy) =
+            (!envelope.patch().is_empty(), lane::is_heavy_patch(envelope.patch(), &record.request));
+        let finding = proxy.lane.run(heavy, deadline, move || examine(envelope)).await;
+        if has_patch {
+            let_others_run().await;
+        }
+        finding
+    };
+    match examined.await.unwrap_or_else(Finding::Unjudged) {
         Finding::FailedCall(_) if !is_review(&record.request) => Finding::Sound(Reason::NotReview),
         finding => finding,
     }

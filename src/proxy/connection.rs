@@ -14,32 +14,31 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulConnection;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::rustls::server::Acceptor;
 use tokio_rustls::server::TlsStream;
 use tower::ServiceBuilder;
 
 use super::body::Body;
+use super::gate::{Arrival, Gate};
 use super::lifecycle::{Counted, SHED_AFTER, State};
 use super::read_ahead::ReadAhead;
 use super::{Proxy, exchange, headers, socket, splice};
+use crate::tls::Serving;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The apiserver does not retry a POST, so it must be the one to close an idle connection, which it does at 90 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// With more requests in flight than this, memory counts for more than a few copies.
-const BUSY: i64 = 64;
-/// Connections beyond this many keep hyper's first buffer. It holds the apiserver's head many times over.
-const THRONG: i64 = 512;
+/// A connection in a throng keeps hyper's first buffer. It holds the apiserver's head many times over.
 const SMALL_BUFFER: usize = 8192;
 
 pub(super) async fn serve(stream: TcpStream, _open: Counted, proxy: Arc<Proxy>) {
     socket::tune(&stream);
     // The stages are boxed, so that an open connection holds no room for those that it is past.
     match proxy.certificates.current() {
-        Some(config) => {
-            if let Some(stream) = Box::pin(handshake(stream, config, &proxy)).await {
+        Some(serving) => {
+            if let Some(stream) = Box::pin(handshake(stream, serving, &proxy)).await {
                 speak_http(stream, proxy).await;
             }
         }
@@ -48,9 +47,14 @@ pub(super) async fn serve(stream: TcpStream, _open: Counted, proxy: Arc<Proxy>) 
     }
 }
 
-async fn handshake(stream: TcpStream, config: Arc<ServerConfig>, proxy: &Proxy) -> Option<Box<TlsStream<ReadAhead>>> {
+async fn handshake(stream: TcpStream, serving: Arc<Serving>, proxy: &Proxy) -> Option<Box<TlsStream<ReadAhead>>> {
+    let accept = async {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), ReadAhead::new(stream)).await?;
+        let config = serving.config(&start.client_hello(), proxy.is_thronged());
+        start.into_stream(config).await
+    };
     let finished = tokio::select! {
-        done = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(ReadAhead::new(stream))) => done.ok(),
+        done = timeout(HANDSHAKE_TIMEOUT, accept) => done.ok(),
         () = give_way(proxy) => None,
     };
     if let Some(Ok(stream)) = finished {
@@ -65,29 +69,32 @@ async fn handshake(stream: TcpStream, config: Arc<ServerConfig>, proxy: &Proxy) 
 
 async fn speak_http(stream: Box<TlsStream<ReadAhead>>, proxy: Arc<Proxy>) {
     let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    let link = Arc::new(Link { proxy, is_h2, requests: AtomicU64::new(0) });
-    let (inbound, outbound, inner) = (link.clone(), link.clone(), link.proxy.clone());
+    let link = Arc::new(Link { proxy, is_h2, requests: AtomicU64::new(0), arrival: Arrival::default() });
+    let (inbound, outbound, inner) = (link.clone(), link.clone(), link.clone());
     let service = ServiceBuilder::new()
         .map_request(move |request| inbound.receive(request))
         .map_response(move |response| outbound.send(response))
         .service_fn(move |request| {
-            let proxy = inner.clone();
-            async move { Ok::<_, Infallible>(exchange::handle(&proxy, request).await) }
+            let (proxy, arrived) = (inner.proxy.clone(), inner.arrival.take().unwrap_or_else(Instant::now));
+            // Boxed, or hyper would keep room for it on every idle connection.
+            Box::pin(async move { Ok::<_, Infallible>(exchange::handle(&proxy, request, arrived).await) })
         });
-    let (io, service) = (TokioIo::new(stream), TowerToHyperService::new(service));
+    let service = TowerToHyperService::new(service);
     if is_h2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .timer(TokioTimer::new())
             .auto_date_header(false)
             .keep_alive_interval(IDLE_TIMEOUT)
+            .initial_stream_window_size(socket::HTTP_BUFFER as u32)
             .max_header_list_size(socket::HTTP_BUFFER as u32);
-        Box::pin(link.drive(builder.serve_connection(io, service))).await;
+        Box::pin(link.drive(builder.serve_connection(TokioIo::new(stream), service))).await;
     } else {
         let mut builder = http1::Builder::new();
-        let buffer = if link.proxy.metrics.connections.get() > THRONG { SMALL_BUFFER } else { socket::HTTP_BUFFER };
+        let buffer = if link.proxy.is_thronged() { SMALL_BUFFER } else { socket::HTTP_BUFFER };
         builder.timer(TokioTimer::new()).auto_date_header(false).header_read_timeout(IDLE_TIMEOUT).max_buf_size(buffer);
-        link.drive(builder.serve_connection(io, service)).await;
+        let gate = Gate::new(stream, link.proxy.clone(), link.arrival.clone());
+        link.drive(builder.serve_connection(TokioIo::new(gate), service)).await;
     }
 }
 
@@ -104,13 +111,14 @@ struct Link {
     proxy: Arc<Proxy>,
     is_h2: bool,
     requests: AtomicU64,
+    arrival: Arrival,
 }
 
 impl Link {
     fn receive(&self, mut request: Request<Incoming>) -> Request<Incoming> {
         self.requests.fetch_add(1, Relaxed);
         self.proxy.lifecycle.note_activity();
-        if self.proxy.metrics.in_flight.get() > BUSY {
+        if self.proxy.is_busy() {
             headers::detach(&mut request);
         }
         headers::for_webhook(request, &self.proxy.settings.upstream)

@@ -24,6 +24,8 @@ use crate::config::values::Origin;
 
 /// How long one address has to answer before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// What rustls may hold for a webhook that is slow to read: two records.
+const SEND_BUFFER: usize = 32 * 1024;
 
 pub(super) struct Connection {
     pub sender: SendRequest<Body>,
@@ -39,7 +41,9 @@ pub(super) async fn connect(proxy: &Proxy, open: Counted) -> io::Result<Connecti
     }
     let config = proxy.certificates.client().ok_or(io::ErrorKind::NotFound)?;
     let name = proxy.settings.tls.upstream_name.clone();
-    speak_http(TlsConnector::from(config).connect(name, ReadAhead::new(stream)).await?, open).await
+    let mut stream = TlsConnector::from(config).connect(name, ReadAhead::new(stream)).await?;
+    stream.get_mut().1.set_buffer_limit(Some(SEND_BUFFER));
+    speak_http(stream, open).await
 }
 
 /// Resolves the name afresh, and starts at another address each time, so that every replica gets connections.

@@ -23,8 +23,8 @@ const SLOW: Duration = Duration::from_secs(2);
 /// How much of a streamed request is kept, to name it in the log.
 const KEPT_START: usize = 4096;
 
-pub(super) async fn handle(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Response<Body> {
-    let mut record = Record::start(proxy, request.uri());
+pub(super) async fn handle(proxy: &Arc<Proxy>, request: Request<Incoming>, arrived: Instant) -> Response<Body> {
+    let mut record = Record::start(proxy, request.uri(), arrived);
     let (parts, mut incoming) = request.into_parts();
     let mut buffer = Buffer::new(&proxy.budget);
     let filled = tokio::select! {

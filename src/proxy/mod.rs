@@ -2,6 +2,7 @@
 //! judge ([`checks`]), decide, [`reply`], [`record`].
 
 mod body;
+mod budget;
 mod buffer;
 mod call;
 mod certificates;
@@ -9,10 +10,12 @@ mod checks;
 mod connection;
 mod dial;
 mod exchange;
+mod gate;
 mod headers;
 mod lane;
 mod lifecycle;
 mod listener;
+mod pages;
 mod read_ahead;
 mod record;
 mod reply;
@@ -25,20 +28,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 
 use crate::cluster::Cluster;
 use crate::config::Settings;
 use crate::telemetry::admin::{self, Observed, Status};
 use crate::telemetry::{Faults, Metrics};
 use crate::verdict::types::Table;
-use buffer::Budget;
+use budget::Budget;
 use certificates::Certificates;
 use lane::Lane;
 use lifecycle::Lifecycle;
 use upstream::Upstream;
 
-/// How often the TLS files are read, and the pool is swept.
+/// How often the TLS files are read, and spare connections and pages are swept.
 const TICK: Duration = Duration::from_secs(1);
+/// With more requests in flight than this, memory counts for more than speed.
+const BUSY: usize = 64;
+/// With more connections than this, each is kept small, and their requests are paced.
+const THRONG: usize = 512;
 
 /// What all connections share.
 struct Proxy {
@@ -48,9 +56,20 @@ struct Proxy {
     certificates: Certificates,
     lifecycle: Lifecycle,
     budget: Arc<Budget>,
+    seats: Arc<Semaphore>,
     upstream: Upstream,
     lane: Lane,
     cluster: Option<Cluster>,
+}
+
+impl Proxy {
+    fn is_busy(&self) -> bool {
+        self.metrics.in_flight.get() as usize > BUSY
+    }
+
+    fn is_thronged(&self) -> bool {
+        self.metrics.connections.get() as usize > THRONG
+    }
 }
 
 /// Why the server did not start.
@@ -88,10 +107,12 @@ impl Server {
         let admin = listen("FAILOPEN_ADMIN_ADDR", settings.admin)?;
         // Parse the table now, and not under the first patch.
         Table::embedded();
+
         let proxy = Proxy {
-            budget: Arc::new(Budget::new(settings.max_body, settings.max_buffered, metrics.buffered_bytes.clone())),
+            budget: Arc::new(Budget::new(settings.max_body, settings.max_buffered, metrics.clone())),
             faults: Faults::default(),
             lifecycle: Lifecycle::new(),
+            seats: Arc::new(Semaphore::new(gate::SEATS)),
             upstream: Upstream::new(),
             lane: Lane::new(),
             settings,
@@ -140,6 +161,7 @@ async fn keep_house(proxy: Arc<Proxy>) {
     loop {
         tokio::time::sleep(TICK).await;
         proxy.upstream.sweep();
+        proxy.budget.spares.clear();
         // A volume can be slow to read, and a key slow to check.
         let proxy = proxy.clone();
         let _ = tokio::task::spawn_blocking(move || proxy.certificates.reload()).await;

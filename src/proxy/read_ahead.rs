@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-const SIZE: usize = 64 * 1024;
+const SIZE: usize = 32 * 1024;
 
 thread_local! {
     static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
@@ -27,6 +27,10 @@ pub(super) struct ReadAhead {
 impl ReadAhead {
     pub fn new(stream: TcpStream) -> Self {
         Self { stream, buffer: Vec::new(), unread: 0..0 }
+    }
+
+    pub fn poll_readable(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() { self.stream.poll_read_ready(context) } else { Poll::Ready(Ok(())) }
     }
 
     fn poll_fill(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -35,14 +35,14 @@ pub(super) struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
-    pub fn start(proxy: &'a Proxy, uri: &Uri) -> Self {
+    pub fn start(proxy: &'a Proxy, uri: &Uri, started: Instant) -> Self {
         let timeout = uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("timeout=")));
         let timeout = timeout.and_then(|text| values::duration(text).ok()).filter(|timeout| !timeout.is_zero());
         Self {
             proxy,
             uri: uri.clone(),
             timeout: timeout.unwrap_or(LONGEST_TIMEOUT),
-            started: Instant::now(),
+            started,
             request: Bytes::new(),
             is_hook: false,
             choice: proxy.settings.judging.policies.fallback(),

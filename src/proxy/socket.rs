@@ -60,11 +60,13 @@ pub(super) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
 }
 
-/// Implements `AsyncWrite` for a wrapper that changes only how its `stream` is read.
+/// Implements `AsyncWrite` for a wrapper that changes only how its `stream` is read. `notice` is a method of the
+/// wrapper to call at each write.
 macro_rules! forward_writes {
-    ($wrapper:ident $(<$inner:ident>)?) => {
+    ($wrapper:ident $(<$inner:ident>)? $(, $notice:ident)?) => {
         impl$(<$inner: AsyncWrite + Unpin>)? AsyncWrite for $wrapper$(<$inner>)? {
             fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+                $(self.$notice();)?
                 Pin::new(&mut self.stream).poll_write(context, bytes)
             }
 
@@ -73,6 +75,7 @@ macro_rules! forward_writes {
                 context: &mut Context<'_>,
                 slices: &[io::IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
+                $(self.$notice();)?
                 match slices {
                     // On a socket this is `send`, which takes a shorter way through the kernel than `writev`.
                     [only] => Pin::new(&mut self.stream).poll_write(context, only),

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use tokio_rustls::rustls::crypto::{CryptoProvider, aws_lc_rs};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::{ClientHello, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
-use tokio_rustls::rustls::{CipherSuite, ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{CipherSuite, ClientConfig, NamedGroup, RootCertStore, ServerConfig};
 use x509_parser::parse_x509_certificate;
 
 use verify::Verifier;
@@ -56,18 +56,47 @@ impl Authority {
     }
 }
 
-pub(crate) fn server_config(identity: Identity, clients: Option<Authority>) -> Result<Arc<ServerConfig>, String> {
-    let verifier = match clients {
-        Some(clients) => WebPkiClientVerifier::builder_with_provider(clients.roots, provider()).build(),
-        None => Ok(WebPkiClientVerifier::no_client_auth()),
-    };
-    let mut config = ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())?
-        .with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity.key)));
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Arc::new(config))
+/// How to accept a connection.
+///
+/// rustls picks P-384 whenever a caller offers it, which costs Go before 1.24 and OpenSSL a second round trip, and
+/// both sides much time. So that group is kept for a caller that has no other.
+pub(crate) struct Serving {
+    without_p384: Arc<ServerConfig>,
+    with_p384: Arc<ServerConfig>,
+}
+
+impl Serving {
+    pub fn new(identity: Identity, clients: Option<Authority>) -> Result<Self, String> {
+        let verifier = match clients {
+            Some(clients) => WebPkiClientVerifier::builder_with_provider(clients.roots, provider()).build(),
+            None => Ok(WebPkiClientVerifier::no_client_auth()),
+        };
+        let verifier = verifier.map_err(|error| error.to_string())?;
+        let key = Arc::new(SingleCertAndKey::from(identity.key));
+        let config = |provider| {
+            let mut config = ServerConfig::builder_with_provider(provider)
+                .with_safe_default_protocol_versions()
+                .map_err(|error| error.to_string())?
+                .with_client_cert_verifier(verifier.clone())
+                .with_cert_resolver(key.clone());
+            config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            Ok::<_, String>(Arc::new(config))
+        };
+        let mut narrow = Arc::unwrap_or_clone(provider());
+        narrow.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+        Ok(Self { without_p384: config(narrow.into())?, with_p384: config(provider())? })
+    }
+
+    /// An h2 connection holds three times the memory, so where that is short, HTTP/1.1 goes first.
+    pub fn config(&self, hello: &ClientHello<'_>, prefer_http1: bool) -> Arc<ServerConfig> {
+        let is_quick = |group: &NamedGroup| matches!(group, NamedGroup::X25519 | NamedGroup::secp256r1);
+        let has_quick_group = hello.named_groups().unwrap_or_default().iter().any(is_quick);
+        let mut config = if has_quick_group { self.without_p384.clone() } else { self.with_p384.clone() };
+        if prefer_http1 {
+            Arc::make_mut(&mut config).alpn_protocols.reverse();
+        }
+        config
+    }
 }
 
 /// With no `authority`, the server is not verified.
@@ -95,10 +124,11 @@ fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
     if found.is_empty() { Err("the file holds no PEM certificate".to_owned()) } else { Ok(found) }
 }
 
-/// Prefers AES-128, as Go does.
+/// Prefers AES-128 and X25519, as Go does.
 fn provider() -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider.kx_groups.sort_by_key(|group| group.name() == NamedGroup::secp384r1);
     Arc::new(provider)
 }
 

@@ -69,3 +69,21 @@ fn an_answer_that_never_ends_is_streamed_until_the_caller_leaves() {
     wait_until("the call to be cancelled", || webhook.connections_open() == 0);
     sidecar.wait_for_metric("buffered_bytes", "", 0.0);
 }
+
+#[test]
+fn large_bodies_of_any_length_arrive_whole_and_are_judged() {
+    let webhook = Webhook::start();
+    webhook.script(|request| review::patch(request, &bad_patch()));
+    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
+    let mut connection = sidecar.connect();
+    // A body is held in what a longer one has left behind.
+    for (bytes, chunked) in
+        [1_000_000, 600_000, 65_000, 66_000, 131_000].into_iter().flat_map(|n| [(n, false), (n, true)])
+    {
+        let request = post(&padded("u", bytes));
+        let request = if chunked { request.with("transfer-encoding", "chunked") } else { request };
+        assert_eq!(outcome(&connection.call(&request).unwrap()), "allowed", "{bytes}");
+        assert!(webhook.take_last().unwrap().body == request.body, "{bytes}");
+    }
+    sidecar.wait_for_metric("buffered_bytes", "", 0.0);
+}

@@ -2,6 +2,7 @@
 
 use rcgen::{BasicConstraints, IsCa, KeyPair};
 use tokio_rustls::rustls::ALL_VERSIONS;
+use tokio_rustls::rustls::crypto::aws_lc_rs::kx_group;
 use tokio_rustls::rustls::version::{TLS12, TLS13};
 
 use crate::support::http::{self, Connection};
@@ -138,4 +139,15 @@ fn a_handshake_that_ends_early_is_counted_and_not_logged() {
     drop(http::tcp(sidecar.port).unwrap());
     sidecar.wait_for_metric("tls_handshake_failures_total", "", 1.0);
     assert_eq!(sidecar.log().len(), 1);
+}
+
+#[test]
+fn the_key_exchange_is_p384_only_for_a_caller_that_has_no_other() {
+    let (webhook, p384) = (Webhook::start(), kx_group::SECP384R1);
+    let sidecar = Sidecar::start(&webhook, &[]);
+    for offered in [vec![kx_group::X25519, p384], vec![kx_group::SECP256R1, p384], vec![p384]] {
+        let first = offered[0].name();
+        let stream = http::handshake(sidecar.port, CA.client_offering(offered)).unwrap();
+        assert_eq!(stream.conn.negotiated_key_exchange_group().unwrap().name(), first);
+    }
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
+use tokio_rustls::rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
@@ -48,6 +49,16 @@ impl Authority {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
         roots
+    }
+
+    pub fn client_offering(&self, kx_groups: Vec<&'static dyn SupportedKxGroup>) -> Arc<ClientConfig> {
+        let builder = ClientConfig::builder_with_provider(CryptoProvider { kx_groups, ..default_provider() }.into());
+        builder
+            .with_protocol_versions(ALL_VERSIONS)
+            .unwrap()
+            .with_root_certificates(self.roots())
+            .with_no_client_auth()
+            .into()
     }
 
     pub fn client(&self, identity: Option<&Pair>) -> Arc<ClientConfig> {
