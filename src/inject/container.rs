@@ -6,15 +6,17 @@ use serde_json::{Value, json};
 
 use super::certificate::Certificate;
 use super::hooks::Hook;
-use super::object::{at, list, set, text};
+use super::object::{Object, POD, at, list, set, text};
 use super::options::Options;
-use super::record::Sidecar;
-use super::{Plan, Result};
+use super::record::{PORT_SYSCTL, Sidecar};
+use super::{Plan, Result, ports};
 use crate::config::table::PREFIX;
 use crate::config::values::Listen;
 use crate::config::{Kubeconfig, Settings};
 use crate::policy::Policy;
 
+/// In a setting, the namespace that the pod turns out to be in.
+pub(super) const OWN_NAMESPACE: &str = "$(POD_NAMESPACE)";
 const TOKEN_DIRECTORY: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const NON_ROOT: u64 = 65532;
 const MEBIBYTE: usize = 1 << 20;
@@ -46,38 +48,12 @@ pub(super) fn admin_port(options: &Options) -> Result<Option<u16>> {
 }
 
 /// The container, and the volumes that it mounts.
-pub(super) fn build(plan: &mut Plan<'_>, blueprint: Blueprint<'_>) -> Result<(Value, Vec<Value>)> {
-    let Blueprint { sidecar, options, certificate, pod, webhook, .. } = blueprint;
-    let (delay, timeout) = shutdown(pod, webhook, options.native);
-    let mut base = blueprint.upstream.clone();
-    base.extend([
-        ("TLS_CERT", certificate.cert.clone()),
-        ("TLS_KEY", certificate.key.clone()),
-        ("LISTEN_ADDR", format!(":{}", sidecar.listen)),
-        ("ADMIN_ADDR", format!(":{}", sidecar.admin)),
-        ("SHUTDOWN_DELAY", format!("{delay}s")),
-        ("SHUTDOWN_TIMEOUT", format!("{timeout}s")),
-    ]);
-    let known = base.iter().map(|(name, value)| (*name, value.replace("$(POD_NAMESPACE)", "default")));
-    let settings = options.parse(&known.collect::<Vec<_>>()).map_err(|errors| errors.join("; "))?;
-
-    let mut env = Vec::new();
-    if base.iter().any(|(_, value)| value.contains("$(POD_NAMESPACE)")) {
-        let field = json!({"apiVersion": "v1", "fieldPath": "metadata.namespace"});
-        env.push(json!({"name": "POD_NAMESPACE", "valueFrom": {"fieldRef": field}}));
-    }
-    // The kubelet expands $(NAME) in a value, and takes $$ for $.
-    let given = policy(plan, &blueprint, &settings).into_iter().map(|(name, value)| (name, value.replace('$', "$$")));
-    let ours = base
-        .into_iter()
-        .filter(|(name, _)| !options.settings.contains_key(*name))
-        .map(|(name, value)| (name.to_owned(), value));
-    env.extend(ours.chain(given).map(|(name, value)| json!({"name": format!("{PREFIX}{name}"), "value": value})));
-
+pub(super) fn build(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>) -> Result<(Value, Vec<Value>)> {
+    let Blueprint { sidecar, options, certificate, pod, webhook, .. } = *blueprint;
+    let (env, settings) = environment(plan, blueprint)?;
     let (mut mounts, mut volumes) = (certificate.mounts.clone(), certificate.volumes.clone());
-    if let Some(volume) =
-        token_volume(matches!(settings.judging.kubeconfig, Some(Kubeconfig::InCluster)), blueprint.automounts_token)
-    {
+    let needs_token = matches!(settings.judging.kubeconfig, Some(Kubeconfig::InCluster));
+    if let Some(volume) = token_volume(needs_token, blueprint.automounts_token) {
         mounts.push(json!({"name": at(&volume, "/name"), "mountPath": TOKEN_DIRECTORY, "readOnly": true}));
         volumes.push(volume);
     }
@@ -108,6 +84,60 @@ pub(super) fn build(plan: &mut Plan<'_>, blueprint: Blueprint<'_>) -> Result<(Va
         set(&mut container, "startupProbe", probe("/livez", 1, 60));
     }
     Ok((container, volumes))
+}
+
+/// Puts a container and what it needs into a workload.
+pub(super) fn install(object: &mut Object, container: Value, volumes: Vec<Value>, sidecar: &Sidecar) -> Result<()> {
+    let field = if container.get("restartPolicy").is_some() { "initContainers" } else { "containers" };
+    object.push(&format!("{POD}/{field}"), container)?;
+    for volume in volumes {
+        let name = text(&volume, "/name").to_owned();
+        if !list(at(&object.value, POD), "/volumes").iter().any(|other| text(other, "/name") == name) {
+            object.push(&format!("{POD}/volumes"), volume)?;
+            object.record().volumes.push(name);
+        }
+    }
+    // A capability does not reach a process that is not root, but this sysctl is allowed at every security level.
+    let (sysctls, lowest) = (format!("{POD}/securityContext/sysctls"), sidecar.listen.min(sidecar.admin));
+    let existing = list(&object.value, &sysctls).iter().find(|sysctl| text(sysctl, "/name") == PORT_SYSCTL);
+    match existing.map(|sysctl| text(sysctl, "/value").parse().unwrap_or(1024)) {
+        start if lowest >= start.unwrap_or(1024) => Ok(()),
+        None if !ports::is_on_host_network(&object.value) => {
+            object.record().sysctl = true;
+            object.push(&sysctls, json!({"name": PORT_SYSCTL, "value": lowest.to_string()}))
+        }
+        _ => Err(format!("only root could listen on port {lowest} in this pod: choose a higher --port")),
+    }
+}
+
+/// The container's `env`, and what the server will make of it.
+fn environment(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>) -> Result<(Vec<Value>, Settings)> {
+    let Blueprint { sidecar, options, certificate, pod, webhook, .. } = *blueprint;
+    let (delay, timeout) = shutdown(pod, webhook, options.native);
+    let mut ours = blueprint.upstream.clone();
+    ours.extend([
+        ("TLS_CERT", certificate.cert.clone()),
+        ("TLS_KEY", certificate.key.clone()),
+        ("LISTEN_ADDR", format!(":{}", sidecar.listen)),
+        ("ADMIN_ADDR", format!(":{}", sidecar.admin)),
+        ("SHUTDOWN_DELAY", format!("{delay}s")),
+        ("SHUTDOWN_TIMEOUT", format!("{timeout}s")),
+    ]);
+    let expanded: Vec<_> = ours.iter().map(|(name, value)| (*name, value.replace(OWN_NAMESPACE, "default"))).collect();
+    let settings = options.parse(&expanded).map_err(|errors| errors.join("; "))?;
+
+    let mut env = Vec::new();
+    if ours.iter().any(|(_, value)| value.contains(OWN_NAMESPACE)) {
+        let field = json!({"apiVersion": "v1", "fieldPath": "metadata.namespace"});
+        env.push(json!({"name": "POD_NAMESPACE", "valueFrom": {"fieldRef": field}}));
+    }
+    let variable = |name: &str, value: &str| json!({"name": format!("{PREFIX}{name}"), "value": value});
+    ours.retain(|(name, _)| !options.settings.contains_key(*name));
+    env.extend(ours.iter().map(|(name, value)| variable(name, value)));
+    // The kubelet expands $(NAME) in a value, and takes $$ for $.
+    let given = policy(plan, blueprint, &settings);
+    env.extend(given.iter().map(|(name, value)| variable(name, &value.replace('$', "$$"))));
+    Ok((env, settings))
 }
 
 /// The operator's settings, with Ignore narrowed to the paths whose hooks are all Ignore.

@@ -105,6 +105,10 @@ pub(super) fn containers(workload: &Value) -> impl Iterator<Item = &Value> {
         .chain(list(pod, "/initContainers").iter().filter(|container| container.get("restartPolicy").is_some()))
 }
 
+pub(super) fn container<'v>(workload: &'v Value, name: &str) -> Option<&'v Value> {
+    containers(workload).find(|container| text(container, "/name") == name)
+}
+
 pub(super) fn container_mut<'v>(workload: &'v mut Value, name: &str) -> Option<&'v mut Value> {
     let lists = workload
         .pointer_mut(POD)?

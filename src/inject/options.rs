@@ -90,7 +90,7 @@ impl FromStr for TlsSecret {
 }
 
 /// `[NAMESPACE/]NAME[:PORT]`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ServiceName {
     /// Empty for any.
     pub namespace: String,

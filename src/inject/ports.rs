@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::object::{self, POD, at, containers, list};
-use super::{Plan, Result};
+use super::object::{self, Object, POD, at, containers, list};
+use super::{Plan, Result, service};
 
 pub(super) const LISTEN: u16 = 19443;
 pub(super) const ADMIN: u16 = 19090;
+/// The kubelet's and kube-proxy's.
+const NODE_PORTS: [u16; 4] = [10248, 10249, 10250, 10256];
 
 /// Every port that a container declares or probes, and every number in its arguments and variables.
 pub(super) fn mentioned(container: &Value) -> BTreeSet<u16> {
@@ -52,28 +54,33 @@ impl Ports {
     /// On the host's network, the pod shares its ports with the kubelet and with every other such pod.
     pub fn of(plan: &Plan<'_>, workload: &Value) -> Self {
         let mut ports = Self::default();
-        let others = if is_on_host_network(workload) { &plan.objects[..] } else { &[] };
-        let neighbours: Vec<_> =
-            others.iter().map(|object| &object.value).filter(|other| !at(other, POD).is_null()).collect();
-        for container in neighbours
-            .iter()
-            .filter(|other| is_on_host_network(other))
-            .chain([&workload])
-            .flat_map(|pod| containers(pod))
-        {
-            ports.mentioned.extend(mentioned(container));
-            ports.bound.extend(bound(container));
+        ports.add_containers(workload);
+        if is_on_host_network(workload) {
+            ports.bound.extend(NODE_PORTS);
+            for Object { value: other, .. } in &plan.objects {
+                let declared = containers(other).flat_map(|container| list(container, "/ports"));
+                ports.bound.extend(declared.filter_map(|port| object::port(port, "/hostPort")));
+                if is_on_host_network(other) {
+                    ports.add_containers(other);
+                }
+            }
         }
-        let declared =
-            neighbours.iter().flat_map(|other| containers(other)).flat_map(|container| list(container, "/ports"));
-        ports.bound.extend(declared.filter_map(|port| object::port(port, "/hostPort")));
-        ports.bound.extend(is_on_host_network(workload).then_some([10248, 10249, 10250, 10256]).into_iter().flatten());
         // A Service can target a port that no container declares.
-        let services =
-            plan.beside(workload, &["Service"]).filter(|(_, service)| super::route::selects(service, workload));
+        let services = plan.beside(workload, &["Service"]).filter(|(_, service)| service::selects(service, workload));
         let served = services.flat_map(|(_, service)| list(service, "/spec/ports"));
         ports.bound.extend(served.filter_map(|port| object::port(port, "/targetPort")));
         ports
+    }
+
+    fn add_containers(&mut self, workload: &Value) {
+        for container in containers(workload) {
+            self.mentioned.extend(mentioned(container));
+            self.bound.extend(bound(container));
+        }
+    }
+
+    pub fn reserve(&mut self, port: u16) {
+        self.bound.insert(port);
     }
 
     /// Takes `wanted`, or else the first free port from `start` on.

@@ -6,9 +6,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Result;
 use super::object::{self, Object, POD, at, describe, list_mut, set, text};
 use super::options::Options;
+use super::{Result, service};
 
 const ANNOTATION: &str = "failopen/record";
 const VERSION: u64 = 1;
@@ -63,6 +63,13 @@ pub(super) struct Sidecar {
     pub ignore_paths: Vec<String>,
 }
 
+#[derive(Serialize)]
+struct Stored<'r> {
+    version: u64,
+    #[serde(flatten)]
+    record: &'r Record,
+}
+
 impl Record {
     pub fn is_deployment(&self) -> bool {
         self.generated_for.is_some() && self.options.is_some()
@@ -77,15 +84,16 @@ impl Object {
     /// Appends to the list at `pointer`, which need not exist yet.
     pub fn push(&mut self, pointer: &str, item: Value) -> Result<()> {
         let name = describe(&self.value);
-        self.make(pointer, json!([]))?
-            .as_array_mut()
-            .map(|list| list.push(item))
-            .ok_or_else(|| format!("{name}: {pointer} is not a list"))
+        let list = self.make(pointer, json!([]))?.as_array_mut();
+        list.ok_or_else(|| format!("{name}: {pointer} is not a list"))?.push(item);
+        Ok(())
     }
 
     fn make(&mut self, pointer: &str, empty: Value) -> Result<&mut Value> {
         let name = describe(&self.value);
-        if let (true, Some((parent, key))) = (at(&self.value, pointer).is_null(), pointer.rsplit_once('/')) {
+        if at(&self.value, pointer).is_null()
+            && let Some((parent, key)) = pointer.rsplit_once('/')
+        {
             let map = self
                 .make(parent, json!({}))?
                 .as_object_mut()
@@ -103,19 +111,12 @@ pub(super) fn write(object: &mut Object) -> Result<()> {
     if object.record.is_none() {
         return Ok(());
     }
+    // First, since the record must say whether the map was there.
     object.make("/metadata/annotations", json!({}))?;
-    let mut record = json!({"version": VERSION});
-    json!(object.record)
-        .as_object()
-        .into_iter()
-        .flatten()
-        .for_each(|(key, value)| set(&mut record, key, value.clone()));
+    let text = json!(Stored { version: VERSION, record: object.record() }).to_string();
     let name = describe(&object.value);
-    let annotations = object
-        .make("/metadata/annotations", json!({}))?
-        .as_object_mut()
-        .ok_or(format!("{name}: annotations is not a map"))?;
-    annotations.insert(ANNOTATION.to_owned(), record.to_string().into());
+    let annotations = object.make("/metadata/annotations", json!({}))?.as_object_mut();
+    annotations.ok_or(format!("{name}: annotations is not a map"))?.insert(ANNOTATION.to_owned(), text.into());
     Ok(())
 }
 
@@ -123,51 +124,62 @@ pub(super) fn write(object: &mut Object) -> Result<()> {
 pub(super) fn undo(object: &mut Object) -> Result<()> {
     let value = &mut object.value;
     // A Deployment passes its annotations on to its ReplicaSets.
-    let is_ours = object::WORKLOADS
-        .iter()
-        .chain(&["Service", "NetworkPolicy", "PodDisruptionBudget"])
-        .any(|ours| *ours == object.kind);
+    let is_ours = object::WORKLOADS.contains(&&*object.kind)
+        || matches!(&*object.kind, "Service" | "NetworkPolicy" | "PodDisruptionBudget");
     let Some(annotation) = at(value, "/metadata/annotations").get(ANNOTATION).filter(|_| is_ours) else {
         return Ok(());
     };
     let record =
         read(annotation).map_err(|problem| format!("{}: the annotation {ANNOTATION} {problem}", describe(value)))?;
-    value
-        .pointer_mut("/metadata/annotations")
-        .into_iter()
-        .for_each(|annotations| set(annotations, ANNOTATION, Value::Null));
-
-    for sidecar in &record.sidecars {
-        remove_named(value, &["containers", "initContainers"], &sidecar.name);
-        if let (Some((original, given)), Some(webhook)) =
-            (&sidecar.renamed, object::container_mut(value, &sidecar.container))
-        {
-            rename_port(webhook, given, original);
-        }
+    if let Some(annotations) = value.pointer_mut("/metadata/annotations") {
+        set(annotations, ANNOTATION, Value::Null);
     }
-    record.volumes.iter().for_each(|volume| remove_named(value, &["volumes"], volume));
-    if record.sysctl {
-        remove_named(value, &["securityContext/sysctls"], PORT_SYSCTL);
-    }
-    for (number, target) in &record.target_ports {
-        let ports = list_mut(value, "/spec/ports")
-            .filter(|port| object::port(port, "/port") == Some(*number) && object::is_tcp(port));
-        ports.for_each(|port| set(port, "targetPort", target.clone()));
-    }
-    if let (Some(selector), Some(spec)) = (&record.selector, value.get_mut("spec")) {
-        set(spec, "selector", selector.clone());
-    }
-    if let Some(Value::Array(rules)) = value.pointer_mut("/spec/ingress") {
-        for added in &record.ingress {
-            rules.iter().rposition(|rule| rule == added).map(|index| rules.remove(index));
-        }
-    }
+    undo_workload(value, &record);
+    undo_service(value, &record);
+    undo_network_policy(value, &record);
     prune(value, &record);
     if record.generated_for.is_some() {
         *value = Value::Null;
     }
     object.earlier = Some(record);
     Ok(())
+}
+
+fn undo_workload(workload: &mut Value, record: &Record) {
+    for sidecar in &record.sidecars {
+        remove_named(workload, &["containers", "initContainers"], &sidecar.name);
+        if let Some((original, given)) = &sidecar.renamed
+            && let Some(webhook) = object::container_mut(workload, &sidecar.container)
+        {
+            rename_port(webhook, given, original);
+        }
+    }
+    for volume in &record.volumes {
+        remove_named(workload, &["volumes"], volume);
+    }
+    if record.sysctl {
+        remove_named(workload, &["securityContext/sysctls"], PORT_SYSCTL);
+    }
+}
+
+fn undo_service(service: &mut Value, record: &Record) {
+    for (number, target) in &record.target_ports {
+        for port in list_mut(service, "/spec/ports").filter(|port| service::is_port(port, *number)) {
+            set(port, "targetPort", target.clone());
+        }
+    }
+    if let (Some(selector), Some(spec)) = (&record.selector, service.get_mut("spec")) {
+        set(spec, "selector", selector.clone());
+    }
+}
+
+fn undo_network_policy(policy: &mut Value, record: &Record) {
+    let Some(Value::Array(rules)) = policy.pointer_mut("/spec/ingress") else { return };
+    for added in &record.ingress {
+        if let Some(index) = rules.iter().rposition(|rule| rule == added) {
+            rules.remove(index);
+        }
+    }
 }
 
 fn read(annotation: &Value) -> Result<Record> {
@@ -192,11 +204,11 @@ pub(super) fn rename_port(container: &mut Value, from: &str, to: &str) {
     list_mut(container, "/ports").filter(|port| text(port, "/name") == from).for_each(|port| set(port, "name", to));
     for handler in object::HANDLERS {
         for action in ["httpGet", "tcpSocket"] {
-            container
-                .pointer_mut(&format!("/{handler}/{action}/port"))
-                .into_iter()
-                .filter(|port| **port == from)
-                .for_each(|port| *port = to.into());
+            if let Some(port) =
+                container.pointer_mut(&format!("/{handler}/{action}/port")).filter(|port| **port == from)
+            {
+                *port = to.into();
+            }
         }
     }
 }

@@ -21,10 +21,9 @@ const OTHER_KINDS: &[&str] = &[
 /// The objects that matter in all documents, with those inside lists.
 pub(super) fn objects(documents: &[Document]) -> Vec<Object> {
     let mut objects = Vec::new();
-    documents
-        .iter()
-        .enumerate()
-        .for_each(|(index, document)| collect(&document.value, (index, String::new()), &mut objects));
+    for (index, document) in documents.iter().enumerate() {
+        collect(&document.value, (index, String::new()), &mut objects);
+    }
     objects
 }
 
@@ -71,13 +70,10 @@ pub(super) fn write(stream: &str, documents: &[Document], objects: Vec<Object>) 
             }
         }
     }
+    let is_json = documents.iter().any(Document::is_json);
     let line_break = if stream.contains("\r\n") { "\r\n" } else { "\n" };
     for value in added {
-        let text = if documents.iter().any(Document::is_json) {
-            format!("{value:#}\n")
-        } else {
-            format!("---\n{}", to_yaml(&value))
-        };
+        let text = if is_json { format!("{value:#}\n") } else { format!("---\n{}", to_yaml(&value)) };
         output += if output.ends_with('\n') { "" } else { line_break };
         output += &text.replace('\n', line_break);
     }
@@ -85,7 +81,9 @@ pub(super) fn write(stream: &str, documents: &[Document], objects: Vec<Object>) 
 }
 
 fn drop_removed(value: &mut Value) {
-    if let (true, Some(Value::Array(items))) = (is_list(value), value.get_mut("items")) {
+    if is_list(value)
+        && let Some(Value::Array(items)) = value.get_mut("items")
+    {
         items.retain(|item| !item.is_null());
         items.iter_mut().for_each(drop_removed);
     }

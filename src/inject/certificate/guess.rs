@@ -1,0 +1,98 @@
+//! Which of a container's files are its certificate and key, going by its arguments and its mounts.
+
+use serde_json::Value;
+
+use super::USE_THE_FLAG;
+use super::mounted::Mounted;
+use super::names::{file_name, is_ca, is_cert, is_for_others, is_key, pair_among, suggests_tls};
+use crate::inject::Result;
+use crate::inject::object::{self, text};
+
+/// Where controller-runtime looks unless it is told otherwise.
+const USUAL_DIRECTORY: &str = "/tmp/k8s-webhook-server/serving-certs";
+
+/// A flag or a variable in lower case, and its value.
+type Setting<'v> = (String, &'v str);
+
+pub(super) fn pair(container: &Value, mounted: &[Mounted<'_>]) -> Result<(String, String)> {
+    let settings: Vec<_> = object::settings(container).into_iter().filter(|(name, _)| !is_for_others(name)).collect();
+    if let Some(pair) = named_in_full(&settings, mounted).or_else(|| mounted_one_by_one(mounted)) {
+        return Ok(pair);
+    }
+    let best = likeliest(&settings, mounted)?;
+    let directory = named_directory(&settings, best).unwrap_or(best.path);
+    let named = |is_it: fn(&str) -> bool| {
+        let (_, file) = settings.iter().find(|setting| is_it(&setting.0) && is_bare_file_name(setting))?;
+        Some(format!("{directory}/{file}"))
+    };
+    let (cert, key) =
+        pair_among(&best.files).unwrap_or_else(|| (format!("{directory}/tls.crt"), format!("{directory}/tls.key")));
+    Ok((named(is_cert).unwrap_or(cert), named(is_key).unwrap_or(key)))
+}
+
+fn named_in_full(settings: &[Setting<'_>], mounted: &[Mounted<'_>]) -> Option<(String, String)> {
+    let is_file = |(name, path): &&Setting<'_>| {
+        path.starts_with('/') && !name.contains("dir") && !mounted.iter().any(|mounted| mounted.is_directory(path))
+    };
+    let mut files: Vec<_> = settings.iter().filter(is_file).filter(|(_, path)| !is_ca(path)).collect();
+    files.sort_by_key(|(name, path)| {
+        (!mounted.iter().any(|mounted| mounted.holds(path)), !name.contains("webhook"), !name.contains("tls"))
+    });
+    let those = |is_it: fn(&str) -> bool| {
+        let files =
+            files.iter().filter(move |(name, path)| is_it(&format!("{name} {}", file_name(path).to_lowercase())));
+        files.map(|(_, path)| *path)
+    };
+    let cert = those(is_cert).next()?;
+    let is_beside_cert = |key: &&str| key.strip_suffix(file_name(key)) == cert.strip_suffix(file_name(cert));
+    let key = those(is_key).find(is_beside_cert).or(those(is_key).next())?;
+    Some((cert.to_owned(), key.to_owned()))
+}
+
+/// Each with a `subPath`.
+fn mounted_one_by_one(mounted: &[Mounted<'_>]) -> Option<(String, String)> {
+    let files = mounted.iter().filter(|mounted| !mounted.is_directory(mounted.path));
+    pair_among(&files.map(|mounted| mounted.path.to_owned()).collect::<Vec<_>>())
+}
+
+fn likeliest<'m, 'v>(settings: &[Setting<'_>], mounted: &'m [Mounted<'v>]) -> Result<&'m Mounted<'v>> {
+    let top = mounted.iter().map(|mounted| score(settings, mounted)).max().filter(|&top| top >= 2);
+    match mounted.iter().filter(|mounted| Some(score(settings, mounted)) == top).collect::<Vec<_>>()[..] {
+        [best] => Ok(best),
+        [] => {
+            Err(format!("no certificate volume found; if the webhook reads its Secret through the API, {USE_THE_FLAG}"))
+        }
+        _ => Err(format!("several volumes could hold the certificate; {USE_THE_FLAG}")),
+    }
+}
+
+/// How much a mount looks like the one with the serving certificate.
+fn score(settings: &[Setting<'_>], mounted: &Mounted<'_>) -> i32 {
+    let names = [text(mounted.mount, "/name"), mounted.path, text(mounted.volume, "/secret/secretName")];
+    let words = names.join(" ").to_lowercase();
+    let has_pair = pair_among(&mounted.files).is_some();
+    let is_wrong = mounted.volume.get("configMap").is_some() || (!has_pair && !mounted.files.is_empty());
+    let signs = [
+        (named_directory(settings, mounted).is_some(), 8),
+        (mounted.path == USUAL_DIRECTORY, 6),
+        (has_pair, 2),
+        (suggests_tls(&words), 2),
+        (words.contains("webhook") || words.contains("serv"), 1),
+        (is_for_others(&words), -4),
+        (is_wrong, -20),
+    ];
+    signs.into_iter().filter(|(seen, _)| *seen).map(|(_, weight)| weight).sum()
+}
+
+/// A directory in this mount that a setting such as `--cert-dir` names.
+fn named_directory<'v>(settings: &[Setting<'v>], mounted: &Mounted<'_>) -> Option<&'v str> {
+    let mut paths = settings.iter().filter(|(name, _)| suggests_tls(name)).map(|(_, path)| path.trim_end_matches('/'));
+    paths.find(|path| mounted.holds(path) && !file_name(path).contains('.'))
+}
+
+/// As in `--cert-name=server.crt`.
+fn is_bare_file_name((name, value): &Setting<'_>) -> bool {
+    let has_suffix = [".crt", ".key", ".pem"].iter().any(|end| value.ends_with(end));
+    let is_bare = !value.is_empty() && !value.contains('/') && !value.starts_with('-');
+    is_bare && (has_suffix || name.contains("name") || name.contains("file")) && !name.contains("secret")
+}
