@@ -46,10 +46,8 @@ fn main() {
     let files = Volume::with(&[("tls.crt", &pki::LEAF.cert), ("tls.crt.key", &pki::LEAF.key)]);
     let proxies = ["nginx", "haproxy", "failopen"].map(|name| start(name, &files, webhook.port));
 
-    println!(
-        "| Exchange | Proxy | CPU per request, µs | Of the better peer | Added p50, µs | Added p99, µs | Peak so far, MiB |\n{}|",
-        "| --- ".repeat(7)
-    );
+    let columns = "CPU per request, µs | Of the better peer | Added p50, µs | Added p99, µs | Peak so far, MiB";
+    println!("| Exchange | Proxy | {columns} |\n{}|", "| --- ".repeat(7));
     for (name, loaded, single) in EXCHANGES {
         let file = |side| repository(&format!("benches/workloads/{name}.{side}.json"));
         let request = Message::request("POST", TARGET, std::fs::read(file("request")).unwrap());

@@ -32,7 +32,8 @@ def main() -> None:
     write("rules", [
         b"- {operations: [CONNECT], resources: [pods/*], apiGroups: [''], namespaces: [a], policy: Ignore}",
         b'[{"finalizerRemoval": true, "errorCodes": "400-599", "paths": ["/*"], "policy": "Fail"}]',
-        b"- objectSelector: {matchLabels: {a: b}, matchExpressions: [{key: k, operator: In, values: [v]}]}\n  policy: Ignore",
+        b"- objectSelector: {matchLabels: {a: b}, matchExpressions: [{key: k, operator: In, values: [v]}]}\n"
+        b"  policy: Ignore",
     ])
     write("inject", [(ROOT / f"tests/manifests/{name}.yaml").read_bytes() for name in ("operator", "chart")])
 

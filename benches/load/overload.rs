@@ -241,6 +241,6 @@ fn beside_large_checks() {
     let [p50, p99] = [50, 99].map(|rank| small_times[small_times.len() * rank / 100]);
     let (large, slowest) = (large_times.iter().sum::<Duration>() / 20, small_times[small_times.len() - 1]);
     println!(
-        "\nbeside checks that take {large:.0?}: small requests take {p50:.0?} at p50, {p99:.0?} at p99 and {slowest:.0?} at most"
+        "\nbeside checks of {large:.0?}, small requests take: p50 {p50:.0?}, p99 {p99:.0?}, at most {slowest:.0?}"
     );
 }

@@ -18,9 +18,10 @@ impl Input {
     pub fn read(path: &Path) -> Result<Self, Failure> {
         let name = if is_stdin(path) { "standard input".to_owned() } else { path.display().to_string() };
         let unusable = |cause: &dyn std::fmt::Display| Failure::unusable(format!("{name}: {cause}"));
-        let source: Box<dyn Read> = match is_stdin(path) {
-            true => Box::new(std::io::stdin()),
-            false => Box::new(std::fs::File::open(path).map_err(|error| unusable(&error))?),
+        let source: Box<dyn Read> = if is_stdin(path) {
+            Box::new(std::io::stdin())
+        } else {
+            Box::new(std::fs::File::open(path).map_err(|error| unusable(&error))?)
         };
         let mut bytes = Vec::new();
         source.take(MAX_INPUT as u64 + 1).read_to_end(&mut bytes).map_err(|error| unusable(&error))?;

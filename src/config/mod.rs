@@ -143,9 +143,8 @@ impl Judging {
         let levels = [("apply", Checks::Apply), ("decode", Checks::Decode), ("validate", Checks::Validate)];
         let checks = reader.choice("CHECKS", &levels);
         let repair = reader.get("REPAIR", values::boolean);
-        let kubeconfig = reader.text("KUBECONFIG").map(|text| match text.eq_ignore_ascii_case("in-cluster") {
-            true => Kubeconfig::InCluster,
-            false => Kubeconfig::File(text.into()),
+        let kubeconfig = reader.text("KUBECONFIG").map(|text| {
+            if text.eq_ignore_ascii_case("in-cluster") { Kubeconfig::InCluster } else { Kubeconfig::File(text.into()) }
         });
         let policies = Policies { default: default?, error_codes, rules: rules?, checks: checks?, repair: repair? };
         Some(Self { policies, kubeconfig })

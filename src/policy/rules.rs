@@ -264,7 +264,10 @@ mod tests {
 
     #[test]
     fn finalizer_removal_changes_nothing_else() {
-        let object = |finalizers: &[&str], size: u8| json!({"metadata": {"deletionTimestamp": "t", "finalizers": finalizers, "managedFields": finalizers}, "spec": {"size": size}});
+        let object = |finalizers: &[&str], size: u8| {
+            let metadata = json!({"deletionTimestamp": "t", "finalizers": finalizers, "managedFields": finalizers});
+            json!({"metadata": metadata, "spec": {"size": size}})
+        };
         let check = |new: Value| {
             let request = json!({"operation": "UPDATE", "object": new, "oldObject": object(&["a", "b"], 1)});
             matches("{finalizerRemoval: true, policy: Ignore}", request)

@@ -21,7 +21,7 @@ use tokio_rustls::server::TlsStream;
 use tower::ServiceBuilder;
 
 use super::body::Body;
-use super::gate::{Arrival, Gate};
+use super::gate::{Gate, Waited};
 use super::lifecycle::{Counted, SHED_AFTER, State};
 use super::read_ahead::ReadAhead;
 use super::{Proxy, exchange, headers, socket, splice};
@@ -69,13 +69,13 @@ async fn handshake(stream: TcpStream, serving: Arc<Serving>, proxy: &Proxy) -> O
 
 async fn speak_http(stream: Box<TlsStream<ReadAhead>>, proxy: Arc<Proxy>) {
     let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    let link = Arc::new(Link { proxy, is_h2, requests: AtomicU64::new(0), arrival: Arrival::default() });
+    let link = Arc::new(Link { proxy, is_h2, requests: AtomicU64::new(0), waited: Waited::default() });
     let (inbound, outbound, inner) = (link.clone(), link.clone(), link.clone());
     let service = ServiceBuilder::new()
         .map_request(move |request| inbound.receive(request))
         .map_response(move |response| outbound.send(response))
         .service_fn(move |request| {
-            let (proxy, arrived) = (inner.proxy.clone(), inner.arrival.take().unwrap_or_else(Instant::now));
+            let (proxy, arrived) = (inner.proxy.clone(), Instant::now() - inner.waited.replace(Duration::ZERO));
             // Boxed, or hyper would keep room for it on every idle connection.
             Box::pin(async move { Ok::<_, Infallible>(exchange::handle(&proxy, request, arrived).await) })
         });
@@ -93,7 +93,7 @@ async fn speak_http(stream: Box<TlsStream<ReadAhead>>, proxy: Arc<Proxy>) {
         let mut builder = http1::Builder::new();
         let buffer = if link.proxy.is_thronged() { SMALL_BUFFER } else { socket::HTTP_BUFFER };
         builder.timer(TokioTimer::new()).auto_date_header(false).header_read_timeout(IDLE_TIMEOUT).max_buf_size(buffer);
-        let gate = Gate::new(stream, link.proxy.clone(), link.arrival.clone());
+        let gate = Gate::new(stream, link.proxy.clone(), link.waited.clone());
         link.drive(builder.serve_connection(TokioIo::new(gate), service)).await;
     }
 }
@@ -111,7 +111,7 @@ struct Link {
     proxy: Arc<Proxy>,
     is_h2: bool,
     requests: AtomicU64,
-    arrival: Arrival,
+    waited: Waited,
 }
 
 impl Link {

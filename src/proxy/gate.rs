@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tokio_rustls::server::TlsStream;
 
@@ -23,43 +24,35 @@ const SEAT_TIME: Duration = Duration::from_millis(250);
 /// The most that is read at once while the proxy is busy: half a TLS record.
 const SIP: usize = 8 * 1024;
 
-type Task<T> = Pin<Box<dyn Future<Output = T> + Send>>;
-
 /// An HTTP/1.1 caller's stream.
 pub(super) struct Gate {
     stream: Box<TlsStream<ReadAhead>>,
     proxy: Arc<Proxy>,
     place: Place,
-    arrival: Arrival,
+    waited: Waited,
 }
 
 enum Place {
     /// Between requests.
     Outside,
-    Queued(Task<Option<OwnedSemaphorePermit>>),
-    /// The task holds the seat until it runs out.
-    Seated(Task<()>),
-    /// In a request, without a seat.
-    Inside,
+    Queued(Instant, Pin<Box<dyn Future<Output = Option<OwnedSemaphorePermit>> + Send>>),
+    /// In a request. Any seat is held by a task, which ends with this, since hyper may stop reading for a long time.
+    Inside(#[expect(dead_code, reason = "held for its drop")] Option<JoinSet<()>>),
 }
 
-/// When the next request arrived, if it had to queue. The apiserver's timeout has been running since then.
+/// How long the next request queued. The apiserver's timeout was running all that time.
 #[derive(Clone, Default)]
-pub(super) struct Arrival(Arc<Mutex<Option<Instant>>>);
+pub(super) struct Waited(Arc<Mutex<Duration>>);
 
-impl Arrival {
-    pub fn take(&self) -> Option<Instant> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
-    }
-
-    fn note(&self) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_with(Instant::now);
+impl Waited {
+    pub fn replace(&self, waited: Duration) -> Duration {
+        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), waited)
     }
 }
 
 impl Gate {
-    pub fn new(stream: Box<TlsStream<ReadAhead>>, proxy: Arc<Proxy>, arrival: Arrival) -> Self {
-        Self { stream, proxy, place: Place::Outside, arrival }
+    pub fn new(stream: Box<TlsStream<ReadAhead>>, proxy: Arc<Proxy>, waited: Waited) -> Self {
+        Self { stream, proxy, place: Place::Outside, waited }
     }
 
     /// Is ready once the connection may be read.
@@ -69,17 +62,12 @@ impl Gate {
             if tls.wants_read() {
                 ready!(socket.poll_readable(context))?;
             }
-            self.arrival.note();
-            self.place = Place::Queued(Box::pin(queue(self.proxy.clone())));
+            self.place = Place::Queued(Instant::now(), Box::pin(queue(self.proxy.clone())));
         }
-        if let Place::Queued(queued) = &mut self.place {
+        if let Place::Queued(since, queued) = &mut self.place {
             let seat = ready!(queued.as_mut().poll(context));
-            self.place = Place::Seated(Box::pin(sit(self.proxy.clone(), seat)));
-        }
-        if let Place::Seated(sitting) = &mut self.place
-            && sitting.as_mut().poll(context).is_ready()
-        {
-            self.place = Place::Inside;
+            self.waited.replace(since.elapsed());
+            self.place = Place::Inside(seat.map(|seat| JoinSet::from_iter([sit(self.proxy.clone(), seat)])));
         }
         Poll::Ready(Ok(()))
     }
@@ -95,9 +83,9 @@ impl Gate {
     }
 
     fn leave(&mut self) {
-        if !matches!(self.place, Place::Queued(_)) {
+        if !matches!(self.place, Place::Queued(..)) {
             self.place = Place::Outside;
-            self.arrival.take();
+            self.waited.replace(Duration::ZERO);
         }
     }
 }
@@ -112,7 +100,7 @@ async fn queue(proxy: Arc<Proxy>) -> Option<OwnedSemaphorePermit> {
 }
 
 /// A seat lasts while the webhook is working through a backlog, which more requests would only join.
-async fn sit(proxy: Arc<Proxy>, _seat: Option<OwnedSemaphorePermit>) {
+async fn sit(proxy: Arc<Proxy>, _seat: OwnedSemaphorePermit) {
     loop {
         let answers = proxy.upstream.answers();
         sleep(SEAT_TIME).await;
@@ -124,7 +112,7 @@ async fn sit(proxy: Arc<Proxy>, _seat: Option<OwnedSemaphorePermit>) {
 
 impl AsyncRead for Gate {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let is_first = matches!(self.place, Place::Outside | Place::Queued(_));
+        let is_first = matches!(self.place, Place::Outside | Place::Queued(..));
         ready!(self.poll_admit(context))?;
         let read = if self.proxy.is_busy() {
             self.poll_sip(context, out)
@@ -132,9 +120,9 @@ impl AsyncRead for Gate {
             Pin::new(&mut self.stream).poll_read(context, out)
         };
         match (&self.place, &read) {
-            (Place::Outside, Poll::Ready(_)) => self.place = Place::Inside,
+            (Place::Outside, Poll::Ready(_)) => self.place = Place::Inside(None),
             // A socket can seem readable and have nothing.
-            (Place::Seated(_), Poll::Pending) if is_first => self.leave(),
+            (Place::Inside(_), Poll::Pending) if is_first => self.leave(),
             _ => {}
         }
         read

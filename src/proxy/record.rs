@@ -15,6 +15,9 @@ use crate::telemetry::Incident;
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::{Fault, Reason, json, printable};
 
+/// How far into a review to look for the end of its attributes.
+const ATTRIBUTES_END: usize = 16 * 1024;
+
 pub(super) struct Record<'a> {
     proxy: &'a Proxy,
     uri: Uri,
@@ -56,9 +59,10 @@ impl<'a> Record<'a> {
 
     /// The apiserver rounds its timeout up, so a hang-up in the last second is that timeout.
     fn abandoned(&self) -> Finding {
-        match self.called.is_some() && self.started.elapsed() + Duration::from_secs(1) >= self.timeout {
-            true => Finding::NoAnswer(Fault::plain(Reason::Timeout, "the caller timed out waiting for the webhook")),
-            false => Finding::Sound(Reason::Cancelled),
+        if self.called.is_some() && self.started.elapsed() + Duration::from_secs(1) >= self.timeout {
+            Finding::NoAnswer(Fault::plain(Reason::Timeout, "the caller timed out waiting for the webhook"))
+        } else {
+            Finding::Sound(Reason::Cancelled)
         }
     }
 
@@ -73,7 +77,7 @@ impl<'a> Record<'a> {
             ..Incident::default()
         };
         // In the apiserver's reviews all of this comes before the object, which may be huge or cut off.
-        let start = self.request.get(..16 * 1024).unwrap_or(&self.request);
+        let start = self.request.get(..ATTRIBUTES_END).unwrap_or(&self.request);
         let attributes = memchr::memmem::find(start, br#","userInfo":"#).and_then(|end| start.get(..end));
         let text = attributes.map_or_else(|| json::lossy(&self.request), |start| json::lossy(start) + "}}");
         if let Ok(review) = Review::read(&text, Reach::Attributes) {

@@ -65,7 +65,11 @@ pub(super) fn is_exhaustion(error: &io::Error) -> bool {
 macro_rules! forward_writes {
     ($wrapper:ident $(<$inner:ident>)? $(, $notice:ident)?) => {
         impl$(<$inner: AsyncWrite + Unpin>)? AsyncWrite for $wrapper$(<$inner>)? {
-            fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+            fn poll_write(
+                mut self: Pin<&mut Self>,
+                context: &mut Context<'_>,
+                bytes: &[u8],
+            ) -> Poll<io::Result<usize>> {
                 $(self.$notice();)?
                 Pin::new(&mut self.stream).poll_write(context, bytes)
             }

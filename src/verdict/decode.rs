@@ -39,9 +39,10 @@ pub(super) fn identity<'a>(gvk: &Gvk<'_>, object: Json<'a>, built_in: bool) -> R
     let other = Gvk { group: group.into(), version: version.into(), kind: gvk.kind.clone() };
     // Versions that are no longer served are missing from the table, yet still convert.
     let retired = !gvk.group.is_empty() && (version.contains("alpha") || version.contains("beta"));
-    let convertible = match built_in {
-        true => Table::embedded().kind(&other).is_some() || retired || (version.is_empty() && !text.is_empty()),
-        false => group == gvk.group && !version.is_empty(),
+    let convertible = if built_in {
+        Table::embedded().kind(&other).is_some() || retired || (version.is_empty() && !text.is_empty())
+    } else {
+        group == gvk.group && !version.is_empty()
     };
     if convertible { Ok(Identity::Unsure) } else { Err(changed("apiVersion")) }
 }

@@ -32,9 +32,12 @@ fn container(stream: &str, range: Range<usize>, node: &Node, value: &Value) -> O
         _ => return None,
     };
     let is_list = value.is_array();
-    let start_of = |entry: &Entry| match is_list {
-        true => stream.get(..entry.start)?.trim_end().strip_suffix('-').map(str::len),
-        false => entry.key.as_ref().map(|_| entry.start),
+    let start_of = |entry: &Entry| {
+        if is_list {
+            stream.get(..entry.start)?.trim_end().strip_suffix('-').map(str::len)
+        } else {
+            entry.key.as_ref().map(|_| entry.start)
+        }
     };
     let starts: Vec<_> = entries.iter().map(start_of).collect::<Option<_>>()?;
     let first = *starts.first().filter(|first| node.block && range.contains(first) && !wanted.is_empty())?;
@@ -45,9 +48,8 @@ fn container(stream: &str, range: Range<usize>, node: &Node, value: &Value) -> O
 
     let mut parts = Vec::new();
     for (key, value) in wanted {
-        let same = |(entry, _): &(&Entry, _)| match is_list {
-            true => entry.node.to_value() == *value,
-            false => entry.key.as_deref() == Some(key),
+        let same = |(entry, _): &(&Entry, _)| {
+            if is_list { entry.node.to_value() == *value } else { entry.key.as_deref() == Some(key) }
         };
         // A list item that changed is most likely the next one that is left.
         let found = old.iter().position(same).or((is_list && !old.is_empty()).then_some(0)).map(|at| old.remove(at));

@@ -159,7 +159,8 @@ mod tests {
         let mut changed = document.value.clone();
         changed["list"][0]["port"] = json!("on");
         changed["list"].as_array_mut().unwrap().push(json!({"name": "new"}));
-        let expected = "# top\na: 0644 # mode\nlist:\n  - name: x # first\n    port: \"on\"\n  # between\n  - name: w\n  - name: new\nz: 'q'\n";
+        let expected = "# top\na: 0644 # mode\nlist:\n  - name: x # first\n    port: \"on\"\n  \
+                        # between\n  - name: w\n  - name: new\nz: 'q'\n";
         assert_eq!(document.rewrite(text, &changed), expected);
     }
 

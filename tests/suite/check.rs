@@ -5,7 +5,16 @@ use serde_json::{Value, json};
 use crate::support::review::{self, bad_patch, pod, post, review};
 use crate::support::sidecar::{Output, Settings, Volume, command, run};
 
-const POD: &str = "# a pod\n---\napiVersion: v1\nkind: Pod\nmetadata: {name: web}\nspec:\n  containers:\n  - {name: app, image: app}\n---\n";
+const POD: &str = "# a pod
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: web}
+spec:
+  containers:
+  - {name: app, image: app}
+---
+";
 
 /// Each flag's file holds the given text, but the last one is piped in.
 fn check(settings: Settings<'_>, files: &[(&str, &str)], (flag, piped): (&str, &[u8]), extra: &[&str]) -> Output {

@@ -71,9 +71,12 @@ fn a_stale_connection_is_retried_once_and_only_if_it_was_silent() {
     let (mut connection, request) = (sidecar.connect(), post(&review("u")));
     let mut play = |first: &'static [u8], later_closes: bool| {
         let (before, is_first) = (webhook.calls(), AtomicBool::new(true));
-        webhook.script(move |request| match is_first.swap(false, SeqCst) || later_closes {
-            true => Act::Close(first.to_vec()),
-            false => review::patch(request, &good_patch()).into(),
+        webhook.script(move |request| {
+            if is_first.swap(false, SeqCst) || later_closes {
+                Act::Close(first.to_vec())
+            } else {
+                review::patch(request, &good_patch()).into()
+            }
         });
         (outcome(&connection.call(&request).unwrap()), webhook.calls() - before)
     };

@@ -165,7 +165,8 @@ fn a_secret_of_our_own_is_optional_and_holds_only_the_leaf_pair() {
 
 #[test]
 fn file_names_come_from_arguments_and_from_the_secret() {
-    let secret = "---\n{apiVersion: v1, kind: Secret, metadata: {name: operator-serving}, stringData: {ca.pem: a, ca-key.pem: b, server.pem: c, server-key.pem: d}}\n";
+    let secret = "---\n{apiVersion: v1, kind: Secret, metadata: {name: operator-serving}, \
+                  stringData: {ca.pem: a, ca-key.pem: b, server.pem: c, server-key.pem: d}}\n";
     let flagged = manifest("operator")
         .replace("--health-probe", "--webhook-cert-name=a.crt, --webhook-cert-key=a.key, --health-probe");
     for (input, expected) in
@@ -213,7 +214,8 @@ fn standalone_takes_over_the_service_only_when_told_to() {
 
 #[test]
 fn a_namesake_service_that_selects_nothing_does_not_stop_a_second_standalone_run() {
-    let namesake = "---\n{apiVersion: v1, kind: Service, metadata: {name: hook, namespace: default}, spec: {ports: [{port: 443}]}}\n";
+    let namesake = "---\n{apiVersion: v1, kind: Service, metadata: {name: hook, namespace: default}, \
+                    spec: {ports: [{port: 443}]}}\n";
     let once = inject(&(manifest("operator") + namesake), &["--standalone"]).stdout;
     assert_eq!(inject(&once, &["--standalone"]).stdout, once);
 }

@@ -71,14 +71,16 @@ fn an_allow_keeps_the_webhooks_remarks_and_adds_one_short_line() {
     let webhook = Webhook::start();
     let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
     let patch = json!([{"op": "add", "path": format!("/a\n\u{1b}{}/b", "é".repeat(400)), "value": 1}]);
-    let extra = json!({"patch": BASE64_STANDARD.encode(patch.to_string()), "warnings": ["theirs"], "auditAnnotations": {"k": "v"}});
+    let encoded = BASE64_STANDARD.encode(patch.to_string());
+    let extra = json!({"patch": encoded, "warnings": ["theirs"], "auditAnnotations": {"k": "v"}});
     webhook.script(move |request| review::answer(request, extra.clone()));
     let mut request = review("u-1");
     request["apiVersion"] = "admission.k8s.io/v1beta1".into();
 
     let mut reply = sidecar.call(&post(&request)).json();
     let ours = reply["response"]["warnings"].as_array_mut().unwrap().pop().unwrap();
-    let response = json!({"uid": "u-1", "allowed": true, "warnings": ["theirs"], "auditAnnotations": {"k": "v", "failopen-reason": "patch_apply"}});
+    let annotations = json!({"k": "v", "failopen-reason": "patch_apply"});
+    let response = json!({"uid": "u-1", "allowed": true, "warnings": ["theirs"], "auditAnnotations": annotations});
     assert_eq!(
         reply,
         json!({"apiVersion": "admission.k8s.io/v1beta1", "kind": "AdmissionReview", "response": response})
@@ -130,7 +132,10 @@ fn a_caller_that_hangs_up_cancels_the_call_and_near_its_timeout_counts_as_one() 
 #[test]
 fn listed_error_codes_are_bad_answers_under_the_rule_that_matches() {
     let webhook = Webhook::start();
-    let rules = "\n  - {paths: [/open], policy: Ignore}\n  - {paths: [/wide/*], policy: Ignore, errorCodes: 400-499}\n  - {paths: [/shut], policy: Fail}";
+    let rules = "
+        - {paths: [/open], policy: Ignore}
+        - {paths: [/wide/*], policy: Ignore, errorCodes: 400-499}
+        - {paths: [/shut], policy: Fail}";
     let sidecar = Sidecar::start(&webhook, &[("ERROR_CODES", "500, 502-504"), ("RULES", rules)]);
     let table = [
         ("/x", 500, "errored"),

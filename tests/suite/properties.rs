@@ -108,9 +108,10 @@ fn a_damaged_patch_or_envelope_gets_a_verdict_that_quotes_no_value() {
     let request = post(&review);
     for _ in 0..30_000 {
         let patch = random.choice(&patches).unwrap();
-        let answer = match random.bool() {
-            true => review::patch(&request, &damaged(&mut random, patch)).text(),
-            false => damaged(&mut random, &review::patch(&request, patch).text()),
+        let answer = if random.bool() {
+            review::patch(&request, &damaged(&mut random, patch)).text()
+        } else {
+            damaged(&mut random, &review::patch(&request, patch).text())
         };
         let fault = judge.judge(&request.body, 200, answer.as_bytes()).unwrap().fault.unwrap_or_default();
         assert!(!fault.contains("hunter2") && !fault.contains(char::is_control), "{fault}");

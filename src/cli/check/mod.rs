@@ -19,11 +19,14 @@ use crate::verdict::schema::Published;
 use crate::verdict::types::Table;
 use report::Report;
 
+const AFTER_HELP: &str = "\
+A FILE is JSON or YAML, or - for standard input. FAILOPEN_POLICY, FAILOPEN_RULES, FAILOPEN_ERROR_CODES,
+FAILOPEN_CHECKS, FAILOPEN_REPAIR and FAILOPEN_KUBECONFIG apply as they do when serving.";
+
 #[derive(Args)]
 #[command(
     group(ArgGroup::new("subject").required(true).args(["review", "object"])),
-    after_help = "A FILE is JSON or YAML, or - for standard input. FAILOPEN_POLICY, FAILOPEN_RULES, FAILOPEN_ERROR_CODES,\n\
-                  FAILOPEN_CHECKS, FAILOPEN_REPAIR and FAILOPEN_KUBECONFIG apply as they do when serving."
+    after_help = AFTER_HELP
 )]
 pub(super) struct Arguments {
     /// The AdmissionReview that the apiserver sent

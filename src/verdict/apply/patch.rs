@@ -71,9 +71,12 @@ pub(super) fn operations(patch: Json<'_>) -> impl Iterator<Item = Operation<'_>>
 
 /// The keys of a pointer. Whatever stands before the first slash is ignored, and so is a stray `~`.
 pub(super) fn segments(pointer: &str) -> impl Iterator<Item = Cow<'_, str>> {
-    pointer.split(['/']).skip(1).map(|segment| match segment.as_bytes().contains(&b'~') {
-        true => Cow::Owned(segment.replace("~1", "/").replace("~0", "~")),
-        false => Cow::Borrowed(segment),
+    pointer.split(['/']).skip(1).map(|segment| {
+        if segment.as_bytes().contains(&b'~') {
+            Cow::Owned(segment.replace("~1", "/").replace("~0", "~"))
+        } else {
+            Cow::Borrowed(segment)
+        }
     })
 }
 

@@ -241,9 +241,10 @@ mod tests {
             let mut bytes = sound.to_vec();
             for _ in 0..random.usize(1..3) {
                 let at = random.usize(..bytes.len());
-                match random.bool() {
-                    true => bytes[at] = *random.choice(b"{}[]\",:\\01e.- \n\x01u").unwrap(),
-                    false => drop(bytes.remove(at)),
+                if random.bool() {
+                    bytes[at] = *random.choice(b"{}[]\",:\\01e.- \n\x01u").unwrap();
+                } else {
+                    bytes.remove(at);
                 }
             }
             let text = String::from_utf8(bytes).unwrap();

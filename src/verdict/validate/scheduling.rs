@@ -58,9 +58,10 @@ fn toleration_value<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 
 fn effect<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for toleration in check.each(spec.get("tolerations")) {
-        match toleration.has("tolerationSeconds") {
-            true => check.one_of(toleration, "effect", &["NoExecute"]),
-            false => check.one_of(toleration, "effect", &["", "NoSchedule", "PreferNoSchedule", "NoExecute"]),
+        if toleration.has("tolerationSeconds") {
+            check.one_of(toleration, "effect", &["NoExecute"])
+        } else {
+            check.one_of(toleration, "effect", &["", "NoSchedule", "PreferNoSchedule", "NoExecute"])
         }
     }
 }

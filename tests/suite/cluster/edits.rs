@@ -163,7 +163,8 @@ fn graft(random: &mut Rng, object: &Value, spec: &str, donor: &Value) -> Value {
         .map_or(&*chosen, |end| &chosen[..end]);
     let (parent, last) = piece.rsplit_once('/').unwrap();
     let last = if last.parse::<u8>().is_ok() { "-" } else { last };
-    json!({"op": "add", "path": format!("{spec}{parent}/{last}"), "value": maybe_altered(random, donor.pointer(piece).unwrap().clone())})
+    let value = maybe_altered(random, donor.pointer(piece).unwrap().clone());
+    json!({"op": "add", "path": format!("{spec}{parent}/{last}"), "value": value})
 }
 
 fn maybe_altered(random: &mut Rng, value: Value) -> Value {

@@ -53,7 +53,10 @@ fn a_volume_injected_again_strands_a_pod_in_terminating() {
     let lanes = [webhook.port, sidecar.port].map(|port| plane.register(Hook::new(port, "Fail")));
     webhook.script(|request| match request.json()["request"]["operation"].as_str() {
         Some("DELETE") => review::allow(request),
-        _ => review::patch(request, &json!([{"op": "add", "path": "/spec/volumes/-", "value": {"name": "device", "hostPath": {"path": "/dev/sgx"}}}])),
+        _ => {
+            let volume = json!({"name": "device", "hostPath": {"path": "/dev/sgx"}});
+            review::patch(request, &json!([{"op": "add", "path": "/spec/volumes/-", "value": volume}]))
+        }
     });
     let mut held = pod();
     held["metadata"]["finalizers"] = json!(["example.test/hold"]);

@@ -115,12 +115,14 @@ fn during_a_rollout_the_service_reaches_the_webhook_in_old_pods_and_failopen_in_
         pod["metadata"]["name"] = address.into();
         pod["spec"]["nodeName"] = "node".into();
         plane.must("POST", "/api/v1/namespaces/default/pods", &pod);
-        let status = json!({"status": {"podIP": address, "podIPs": [{"ip": address}], "conditions": [{"type": "Ready", "status": "True"}]}});
+        let ready = json!({"type": "Ready", "status": "True"});
+        let status = json!({"status": {"podIP": address, "podIPs": [{"ip": address}], "conditions": [ready]}});
         plane.must("PATCH", &format!("/api/v1/namespaces/default/pods/{address}/status"), &status);
     };
     let wait_for_ports = |expected: Value| {
         wait_for(&format!("the endpoints {expected}"), || {
-            let slices = plane.get("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name=hook").json();
+            let all = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+            let slices = plane.get(&format!("{all}?labelSelector=kubernetes.io/service-name=hook")).json();
             let endpoints = slices["items"].as_array()?.iter().flat_map(|slice| {
                 let endpoints = slice["endpoints"].as_array().into_iter().flatten();
                 endpoints.map(|endpoint| {

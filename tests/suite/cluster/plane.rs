@@ -110,7 +110,7 @@ impl Plane {
             serial: AtomicUsize::new(0),
             _processes: [apiserver, etcd],
         };
-        // Through an ExternalName, the apiserver dials loopback with the name and protocol that it uses for any Service.
+        // Through an ExternalName, the apiserver dials loopback with the name and protocol of any Service.
         let service =
             json!({"metadata": {"name": "hook"}, "spec": {"type": "ExternalName", "externalName": "localhost"}});
         plane.must("POST", "/api/v1/namespaces/default/services", &service);
@@ -171,7 +171,13 @@ impl Plane {
             "sideEffects": "None",
             "timeoutSeconds": hook.timeout,
             "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
-            "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*/*"], "scope": "Namespaced"}],
+            "rules": [{
+                "apiGroups": ["*"],
+                "apiVersions": ["*"],
+                "operations": ["*"],
+                "resources": ["*/*"],
+                "scope": "Namespaced",
+            }],
             "clientConfig": {
                 "caBundle": BASE64_STANDARD.encode(pki::CA.pem()),
                 "service": {"namespace": "default", "name": "hook", "port": hook.port, "path": hook.path},
@@ -203,7 +209,8 @@ impl Plane {
     }
 
     fn kubeconfig(&self, token: &str) -> String {
-        let cluster = json!({"server": format!("https://127.0.0.1:{}", self.port), "certificate-authority-data": BASE64_STANDARD.encode(pki::CA.pem())});
+        let (server, ca) = (format!("https://127.0.0.1:{}", self.port), BASE64_STANDARD.encode(pki::CA.pem()));
+        let cluster = json!({"server": server, "certificate-authority-data": ca});
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
