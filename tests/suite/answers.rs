@@ -106,3 +106,14 @@ fn a_create_gets_the_same_verdict_in_outline_as_in_whole() {
     }
     assert!(compared > 5000, "only {compared}");
 }
+
+#[test]
+fn of_several_faults_the_same_one_is_always_named() {
+    let line = lines("tests/cases/reviews.jsonl").into_iter().find(|line| line["subject"] == "pod:finalize").unwrap();
+    let (request, judge) = (review::post(&line["review"]), Judge::new(&[]).unwrap());
+    let patch = r#"[{"op":"add","path":"/spec/containers/0/resources","value":{"limits":{"memory":1,"cpu":9}}}]"#;
+    for _ in 0..30 {
+        let fault = judge.judge(&request.body, 200, &review::patch(&request, &patch).body).unwrap().fault.unwrap();
+        assert!(fault.starts_with("operation 0 at /spec/containers/0/resources/limits/cpu:"), "{fault}");
+    }
+}

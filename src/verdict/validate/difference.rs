@@ -1,7 +1,7 @@
 //! Compares a spec with the stored one as the apiserver does: after decoding and defaulting, and by meaning.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::Check;
 use super::defaults::{self, Meaning, Place};
@@ -102,7 +102,8 @@ impl<'a> Walk<'_, 'a> {
     }
 
     fn entries<I: Iterator<Item = (Json<'a>, Json<'a>)>>(&mut self, ty: &'static Type, new: I, old: I, site: Site<'a>) {
-        let index = |entries: I| entries.map(|(key, value)| (key.text(), value)).collect::<HashMap<Cow<'a, str>, _>>();
+        // Ordered, so that the same patch is always blamed at the same key.
+        let index = |entries: I| entries.map(|(key, value)| (key.text(), value)).collect::<BTreeMap<Cow<'a, str>, _>>();
         let (new, old) = (index(new), index(old));
         if new.len() != old.len() || new.keys().any(|key| !old.contains_key(key)) {
             return self.check.require(false, site.0, site.1);
