@@ -2,6 +2,7 @@
 //!
 //! `SOAK` sets the number of requests in the soak.
 
+mod neighbours;
 mod overload;
 #[allow(dead_code, reason = "shared with the other benchmark")]
 #[path = "../process.rs"]
@@ -18,4 +19,5 @@ fn main() {
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     soak::run(support::count("SOAK", 100_000));
     overload::run();
+    neighbours::run();
 }

@@ -1,6 +1,5 @@
 //! More than the sidecar should ever be asked for, one kind at a time, each against a new process.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,7 +12,7 @@ use crate::support::http::{self, Connection, Message};
 use crate::support::review::{self, bad_patch, outcome, padded, post, review};
 use crate::support::sidecar::Sidecar;
 use crate::support::webhook::{Act, Webhook};
-use crate::support::{hostile, wait_until};
+use crate::support::{hostile, pki, wait_until};
 
 /// `MAX_BUFFERED`, and 64 MiB more.
 const MEMORY_BOUND: f64 = 128.0;
@@ -34,7 +33,7 @@ pub fn run() {
     scenario("20 answers that never end", endless_answers);
     scenario("Descriptors exhausted", few_descriptors);
     scenario("Hostile patches", hostile_patches);
-    beside_large_checks();
+    drain_in_a_throng();
 }
 
 /// `/livez` must answer throughout, and afterwards a bad patch must be caught again.
@@ -122,7 +121,7 @@ fn hung_throng(sidecar: &Sidecar, webhook: &Webhook) {
         let (took, mut slowest) = (sent.elapsed(), slowest.lock().unwrap());
         *slowest = took.max(*slowest);
     });
-    eprintln!("with a timeout of 10s, the last of 2,000 allows came after {:.2?}", slowest.into_inner().unwrap());
+    eprintln!("(with a timeout of 10s, the last of 2,000 allows came after {:.2?})", slowest.into_inner().unwrap());
 }
 
 /// More of them than there are seats to read requests in.
@@ -131,6 +130,12 @@ fn stalled_throng(sidecar: &Sidecar, _: &Webhook) {
     let (start, rest) = request.split_at(4000);
     let senders: Vec<_> = (0..1000).map(|_| begin(sidecar, start)).collect();
     assert_is_judging(sidecar);
+    for (offered, chosen) in [(&["h2", "http/1.1"][..], "http/1.1"), (&["h2"], "h2")] {
+        let mut config = (**pki::CLIENT).clone();
+        config.alpn_protocols = offered.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
+        let stream = http::handshake(sidecar.port, config.into()).unwrap();
+        assert_eq!(stream.conn.alpn_protocol(), Some(chosen.as_bytes()));
+    }
     for mut sender in senders {
         send_for_denial(&mut sender, rest);
     }
@@ -209,38 +214,18 @@ fn hostile_patches(sidecar: &Sidecar, webhook: &Webhook) {
     }
 }
 
-/// One runtime thread, and a patch of 100,000 operations being checked without pause.
-fn beside_large_checks() {
-    let webhook = Webhook::start();
-    let sidecar = Sidecar::start(&webhook, &[("WORKERS", "1")]);
-    let (_, patch, _) = hostile::patches().into_iter().find(|(name, ..)| *name == "100,000 operations").unwrap();
-    let (large, small) = (post(&review("large")), post(&review("small")));
-    let answer = review::patch(&large, &patch);
-    webhook.script(move |request| {
-        if review::uid(request) == "large" { answer.clone() } else { review::patch(request, &review::good_patch()) }
-    });
-    let time = |connection: &mut Connection, request| {
-        let start = Instant::now();
-        assert_eq!(connection.call(request).unwrap().status(), 200);
-        start.elapsed()
-    };
-    let done = AtomicBool::new(false);
-    let (large_times, mut small_times) = thread::scope(|scope| {
-        let large = scope.spawn(|| {
-            let mut connection = sidecar.connect();
-            let times: Vec<_> = (0..20).map(|_| time(&mut connection, &large)).collect();
-            done.store(true, SeqCst);
-            times
-        });
-        let mut connection = sidecar.connect();
-        let small: Vec<_> =
-            (0..1_000_000).take_while(|_| !done.load(SeqCst)).map(|_| time(&mut connection, &small)).collect();
-        (large.join().unwrap(), small)
-    });
-    small_times.sort();
-    let [p50, p99] = [50, 99].map(|rank| small_times[small_times.len() * rank / 100]);
-    let (large, slowest) = (large_times.iter().sum::<Duration>() / 20, small_times[small_times.len() - 1]);
-    println!(
-        "\nbeside checks of {large:.0?}, small requests take: p50 {p50:.0?}, p99 {p99:.0?}, at most {slowest:.0?}"
-    );
+/// A connection whose request is still waiting for a seat looks idle, and must not be closed as such.
+fn drain_in_a_throng() {
+    let (webhook, gate) = (Webhook::start(), Arc::new(RwLock::new(())));
+    let mut sidecar = Sidecar::start(&webhook, &[("SHUTDOWN_DELAY", "100ms")]);
+    let (closed, passage) = (gate.write().unwrap(), gate.clone());
+    webhook.script(move |request| passage.read().map(|_| review::deny(request, 403)).unwrap());
+    let request = post(&review("u")).to_bytes();
+    let mut connections: Vec<_> = (0..2000).map(|_| sidecar.connect()).collect();
+    connections.iter_mut().for_each(|connection| connection.write(&request).unwrap());
+    sidecar.process.terminate();
+    sidecar.wait_for_metric("requests_in_flight", "", 2000.0);
+    drop(closed);
+    connections.iter_mut().for_each(|connection| assert_denied(&connection.read().unwrap()));
+    assert_eq!(sidecar.process.exit_code(), Some(0));
 }

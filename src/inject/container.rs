@@ -20,7 +20,7 @@ pub(super) const OWN_NAMESPACE: &str = "$(POD_NAMESPACE)";
 const TOKEN_DIRECTORY: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const NON_ROOT: u64 = 65532;
 const MEBIBYTE: usize = 1 << 20;
-/// What the process needs beside `MAX_BUFFERED` under overload is 64 MiB at most, and sockets count too.
+/// What the process needs beside `MAX_BUFFERED` under overload, as `docs/reliability.md` measures it.
 const HEADROOM: usize = 96 * MEBIBYTE;
 
 pub(super) struct Blueprint<'b> {
