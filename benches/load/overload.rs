@@ -22,6 +22,7 @@ pub fn run() {
     scenario("2,000 connections at once", |sidecar, webhook| all_at_once(sidecar, webhook, 2000, 9000));
     scenario("2,000 connections, 20 requests each", busy_throng);
     scenario("2,000 connections, and a webhook that hangs", hung_throng);
+    scenario("1,500 connections, and a webhook that is slow to deny", slow_denials);
     scenario("200 requests of 3 MB at once", |sidecar, webhook| all_at_once(sidecar, webhook, 200, 3_000_000));
     scenario("200 connections, 5 requests of 3 MB each", busy_with_large_requests);
     scenario("200 requests of 3 MB, beside 2,000 idle connections", |sidecar, webhook| {
@@ -122,6 +123,18 @@ fn hung_throng(sidecar: &Sidecar, webhook: &Webhook) {
         *slowest = took.max(*slowest);
     });
     eprintln!("(with a timeout of 10s, the last of 2,000 allows came after {:.2?})", slowest.into_inner().unwrap());
+}
+
+/// More than the webhook can answer in time. Our queues may cost a request an error, but never buy it an allow.
+fn slow_denials(sidecar: &Sidecar, webhook: &Webhook) {
+    webhook.script(|request| {
+        thread::sleep(Duration::from_secs(3));
+        review::deny(request, 403)
+    });
+    let request = Message::request("POST", "/mutate?timeout=10s", padded("u", 9000).to_string());
+    together(sidecar, 1500, |connection| {
+        (0..2).for_each(|_| assert_ne!(outcome(&connection.call(&request).unwrap()), "allowed"));
+    });
 }
 
 /// More of them than there are seats to read requests in.

@@ -35,12 +35,12 @@ pub(super) struct Gate {
 enum Place {
     /// Between requests.
     Outside,
-    Queued(Instant, Pin<Box<dyn Future<Output = Option<OwnedSemaphorePermit>> + Send>>),
+    Queued(Pin<Box<dyn Future<Output = Option<OwnedSemaphorePermit>> + Send>>),
     /// In a request. Any seat is held by a task, which ends with this, since hyper may stop reading for a long time.
     Inside(#[expect(dead_code, reason = "held for its drop")] Option<JoinSet<()>>),
 }
 
-/// How long the next request queued. The apiserver's timeout was running all that time.
+/// How much of its deadline the next request has spent in the queue.
 #[derive(Clone, Default)]
 pub(super) struct Waited(Arc<Mutex<Duration>>);
 
@@ -62,11 +62,10 @@ impl Gate {
             if tls.wants_read() {
                 ready!(socket.poll_readable(context))?;
             }
-            self.place = Place::Queued(Instant::now(), Box::pin(queue(self.proxy.clone())));
+            self.place = Place::Queued(Box::pin(queue(self.proxy.clone(), self.waited.clone())));
         }
-        if let Place::Queued(since, queued) = &mut self.place {
+        if let Place::Queued(queued) = &mut self.place {
             let seat = ready!(queued.as_mut().poll(context));
-            self.waited.replace(since.elapsed());
             self.place = Place::Inside(seat.map(|seat| JoinSet::from_iter([sit(self.proxy.clone(), seat)])));
         }
         Poll::Ready(Ok(()))
@@ -83,20 +82,26 @@ impl Gate {
     }
 
     fn leave(&mut self) {
-        if !matches!(self.place, Place::Queued(..)) {
+        if !matches!(self.place, Place::Queued(_)) {
             self.place = Place::Outside;
             self.waited.replace(Duration::ZERO);
         }
     }
 }
 
-/// While connections are being shed there is no queue, since one with an unread request would pass for idle.
-async fn queue(proxy: Arc<Proxy>) -> Option<OwnedSemaphorePermit> {
-    tokio::select! {
+async fn queue(proxy: Arc<Proxy>, waited: Waited) -> Option<OwnedSemaphorePermit> {
+    let (since, answers) = (Instant::now(), proxy.upstream.answers());
+    let seat = tokio::select! {
         biased;
         seat = proxy.seats.clone().acquire_owned() => seat.ok(),
+        // A connection with an unread request would pass for idle, and be closed.
         () = proxy.lifecycle.until(|state| state.sheds()) => None,
+    };
+    // Time lost here while the webhook was answering others must not cut it short, and so buy an allow.
+    if proxy.upstream.answers() == answers {
+        waited.replace(since.elapsed());
     }
+    seat
 }
 
 /// A seat lasts while the webhook is working through a backlog, which more requests would only join.
@@ -112,7 +117,7 @@ async fn sit(proxy: Arc<Proxy>, _seat: OwnedSemaphorePermit) {
 
 impl AsyncRead for Gate {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let is_first = matches!(self.place, Place::Outside | Place::Queued(..));
+        let is_first = matches!(self.place, Place::Outside | Place::Queued(_));
         ready!(self.poll_admit(context))?;
         let read = if self.proxy.is_busy() {
             self.poll_sip(context, out)
