@@ -1,6 +1,6 @@
 //! The Go types of built-in kinds, as far as decoding can tell them apart.
 //!
-//! `table.txt` is compiled from the apiserver's OpenAPI v3 by [`compile`]. It has two sorts of line:
+//! `table.txt` is compiled from the apiserver's OpenAPI v3 by [`compile()`]. It has two sorts of line:
 //!
 //! ```text
 //! kind GROUP/VERSION/KIND STRUCT
