@@ -45,7 +45,7 @@ pub(super) async fn review(proxy: &Arc<Proxy>, request: Request<Body>, head: &He
 
     // These outlive the call, so that what came of an answer is known when the deadline cuts it off.
     let (mut buffer, mut answered) = (Buffer::new(&proxy.budget), None);
-    let queued_at = (proxy.upstream.turns.available_permits() == 0).then(|| proxy.upstream.answers());
+    let queued_at = proxy.upstream.is_backlogged().then(|| proxy.upstream.answers());
     let call = timeout_at(deadline, async {
         let _turn = proxy.upstream.turns.acquire().await;
         let (response, connection) = upstream::call(proxy, request, wait).await?;

@@ -109,7 +109,7 @@ async fn sit(proxy: Arc<Proxy>, _seat: OwnedSemaphorePermit) {
     loop {
         let answers = proxy.upstream.answers();
         sleep(SEAT_TIME).await;
-        if proxy.upstream.turns.available_permits() > 0 || proxy.upstream.answers() == answers {
+        if !proxy.upstream.is_backlogged() || proxy.upstream.answers() == answers {
             return;
         }
     }

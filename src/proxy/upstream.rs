@@ -85,6 +85,11 @@ impl Upstream {
         self.answers.load(Relaxed)
     }
 
+    /// Whether a review would have to wait for its turn.
+    pub fn is_backlogged(&self) -> bool {
+        self.turns.available_permits() == 0
+    }
+
     pub fn sweep(&self) {
         self.idle.lock().retain(is_usable);
     }

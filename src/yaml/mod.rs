@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-pub(crate) use text::{Encoding, decode};
+pub(crate) use text::{Encoding, decode, line_at};
 pub(crate) use write::to_yaml;
 
 /// The most input that we take, as written and with its aliases expanded.

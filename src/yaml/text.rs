@@ -44,6 +44,7 @@ impl Encoding {
     }
 }
 
-fn line_at(bytes: &[u8], offset: usize) -> usize {
+/// Lines count from 1.
+pub(crate) fn line_at(bytes: &[u8], offset: usize) -> usize {
     1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }

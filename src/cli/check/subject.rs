@@ -10,6 +10,7 @@ use crate::cli::input::{Input, is_stdin};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::json::{Json, Scan, ScanError};
 use crate::verdict::review::Head;
+use crate::yaml::line_at;
 
 /// The review as JSON, and the answer to it.
 pub(super) fn read(arguments: &Arguments) -> Result<(String, Envelope), Failure> {
@@ -34,10 +35,12 @@ pub(super) fn read(arguments: &Arguments) -> Result<(String, Envelope), Failure>
 /// The review that the apiserver would send for these objects.
 fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failure> {
     let [api_version, kind, name, namespace] = object.identity()?;
-    if let Some(old) = old.filter(|old| old.identity().is_ok_and(|[_, old_kind, ..]| old_kind != kind)) {
-        return Err(old.input.unusable("the old object is of another kind than the new one"));
+    if let Some(old) = old {
+        let [_, old_kind, ..] = old.identity()?;
+        if old_kind != kind {
+            return Err(old.input.unusable("the old object is of another kind than the new one"));
+        }
     }
-    old.map(Document::identity).transpose()?;
     let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
     let attributes = json!({
         "uid": "check",
@@ -90,7 +93,7 @@ impl Document {
                 Ok(Self { json: only.value.to_string(), input })
             }
             _ => {
-                let line = 1 + input.text.bytes().take(syntax_error).filter(|&byte| byte == b'\n').count();
+                let line = line_at(input.text.as_bytes(), syntax_error);
                 Err(input.unusable(format!("line {line}: this is neither a map nor a list, in JSON or YAML")))
             }
         }
