@@ -2,14 +2,14 @@
 //! variables, as pairs.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use crate::config::{Judging, Settings};
 use crate::proxy::{Server, StartError};
-use crate::verdict::envelope::{self, Answer};
-use crate::verdict::json::{self, Json, Scan, Token};
-use crate::verdict::review::{Head, Review};
+use crate::verdict::envelope::Answer;
+use crate::verdict::json::{Json, Scan, Token};
 use crate::verdict::types;
-use crate::{inject, yaml};
+use crate::{inject, policy, yaml};
 
 /// Starts the proxy on the current runtime, and returns where it listens.
 pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
@@ -24,7 +24,7 @@ pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
 }
 
 /// The rules, the verdict and the policy, without a network.
-pub struct Judge(Judging);
+pub struct Judge(Arc<policy::Judge>);
 
 /// What the proxy would do with an answer, by its metric labels.
 #[derive(Debug)]
@@ -38,18 +38,12 @@ pub struct Judgement {
 
 impl Judge {
     pub fn new(settings: &[(&str, &str)]) -> Result<Self, String> {
-        Judging::parse(&lookup(settings)).map(Self).map_err(|errors| errors.join("\n"))
+        Judging::parse(&lookup(settings)).map(|judging| Self(judging.judge.into())).map_err(|errors| errors.join("\n"))
     }
 
     /// `None` if the request is no review.
     pub fn judge(&self, request: &[u8], status: u16, body: &[u8]) -> Option<Judgement> {
-        let (policies, head) = (&self.0.policies, Head::read(request)?);
-        let choice = match policies.choose_by_path("/") {
-            Some(choice) => choice,
-            None => policies.choose("/", &Review::read(&json::lossy(request), policies.rules.reach()).ok()?),
-        };
-        let envelope = envelope::read(&head, Answer { status, ..Answer::ok(body) });
-        let finding = policies.examine(choice, request, envelope, None);
+        let (choice, finding) = self.0.judge("/", request, Answer { status, ..Answer::ok(body) })?;
         let (outcome, fault) = (choice.policy.action(&finding).outcome(), finding.fault().map(ToString::to_string));
         Some(Judgement { outcome, reason: finding.reason().label(), fault })
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum};
 
 use super::input::{Input, is_stdin};
-use super::{Failure, print, tell};
+use super::process::{Failure, print, tell};
 use crate::inject::{self, Options, Outcome, Request, ServiceName, TlsSecret};
 use crate::yaml::{Document, Encoding};
 

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use super::Failure;
+use super::process::Failure;
 use crate::yaml::{self, Encoding, MAX_INPUT};
 
 pub(super) struct Input {

@@ -2,7 +2,7 @@
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Failure, environment, runtime, tell, unknown_variables};
+use super::process::{Failure, environment, runtime, tell, unknown_variables};
 use crate::config::Settings;
 use crate::proxy::{Server, StartError};
 use crate::telemetry::log;

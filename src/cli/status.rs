@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use http_body_util::{BodyExt, Limited};
 use hyper::Request;
-use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
 
-use super::{Failure, environment, print, runtime};
+use super::process::{Failure, environment, print, runtime};
+use crate::client::Connection;
 use crate::config;
-use crate::telemetry::Incident;
 use crate::telemetry::admin::Status;
+use crate::telemetry::{Incident, Splicing};
 
 pub(super) fn run() -> Result<(), Failure> {
     let admin = config::admin_address(&environment).map_err(Failure::Unusable)?;
@@ -25,11 +26,9 @@ pub(super) fn run() -> Result<(), Failure> {
 }
 
 async fn fetch(address: SocketAddr) -> Result<Status, Box<dyn Error + Send + Sync>> {
-    let stream = tokio::net::TcpStream::connect(address).await?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
+    let mut connection = Connection::over(TcpStream::connect(address).await?).await?;
     let response =
-        sender.send_request(Request::get("/status").header("host", address.to_string()).body(String::new())?).await?;
+        connection.send(Request::get("/status").header("host", address.to_string()).body(String::new())?).await?;
     let body = Limited::new(response.into_body(), 4 << 20).collect().await?.to_bytes();
     let status = serde_json::from_slice::<Status>(&body).ok().filter(|status| !status.state.is_empty());
     status.ok_or_else(|| "what listens there is not failopen".into())
@@ -37,8 +36,15 @@ async fn fetch(address: SocketAddr) -> Result<Status, Box<dyn Error + Send + Syn
 
 fn render(status: &Status) -> String {
     let reach = if status.webhook_unreachable { "; the webhook is unreachable" } else { "" };
-    let mut lines =
-        vec![format!("failopen {}: {}{reach}", status.version, status.state), String::new(), "Settings".to_owned()];
+    let mut lines = vec![format!("failopen {}: {}{reach}", status.version, status.state)];
+    for Splicing { cause, open, total, advice } in &status.splicing {
+        lines.extend([
+            String::new(),
+            format!("Spliced for {cause}: {open} open, {total} in all"),
+            format!("  {advice}"),
+        ]);
+    }
+    lines.extend([String::new(), "Settings".to_owned()]);
     for (name, value) in &status.settings {
         lines.extend(
             value

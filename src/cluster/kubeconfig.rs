@@ -10,7 +10,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::config::Kubeconfig;
 use crate::config::values::Origin;
-use crate::tls::{self, Authority, Identity};
+use crate::tls::{Authority, Calling, Identity};
 use crate::yaml;
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -96,6 +96,12 @@ impl Access {
             .map(|token| String::from_utf8_lossy(&token).trim().to_owned())
             .or(text(user, "token"));
         let prefix = prefix.trim_end_matches('/').to_owned();
-        Ok(Self { origin, prefix, name, tls: tls::client_config(authority, identity)?, token })
+        Ok(Self {
+            origin,
+            prefix,
+            name: name.clone(),
+            tls: Calling::new(authority, name.clone(), identity)?.for_one_connection().0,
+            token,
+        })
     }
 }

@@ -51,13 +51,6 @@ impl Cluster {
         Ok(Self { shared, entries: Mutex::default(), runtime: Handle::current() })
     }
 
-    /// Starts on a custom resource's schema before its first patch. Built-in kinds have the embedded table till then.
-    pub fn notice(&self, gvk: &Gvk<'_>) {
-        if !Table::embedded().has_group(&gvk.group) {
-            self.entry(gvk);
-        }
-    }
-
     fn entry(&self, gvk: &Gvk<'_>) -> Option<Arc<Entry>> {
         let key = (gvk.group.to_string(), gvk.version.to_string());
         let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
@@ -70,6 +63,13 @@ impl Cluster {
 }
 
 impl Schemas for Cluster {
+    /// Starts on a custom resource's schema before its first patch. Built-in kinds have the embedded table till then.
+    fn notice(&self, gvk: &Gvk<'_>) {
+        if !Table::embedded().has_group(&gvk.group) {
+            self.entry(gvk);
+        }
+    }
+
     fn lookup(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
         let published =
             self.entry(gvk).and_then(|entry| entry.published.read().unwrap_or_else(PoisonError::into_inner).clone());

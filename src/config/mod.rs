@@ -11,16 +11,12 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tracing_subscriber::filter::Targets;
 
 use crate::policy::deadline::Deadline;
-use crate::policy::{Codes, Policies, Policy, Rules};
+use crate::policy::{Codes, Judge, Policy, Rules};
 use crate::verdict::Checks;
-use reader::Reader;
+use reader::{Lookup, Reader};
 use table::{PREFIX, SETTINGS};
 use values::{Listen, Origin};
 
-/// Gives the value of a variable, by its full name.
-pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-#[derive(Debug)]
 pub(crate) struct Settings {
     pub judging: Judging,
     pub upstream: Origin,
@@ -32,6 +28,7 @@ pub(crate) struct Settings {
     pub shutdown_timeout: Duration,
     pub max_body: usize,
     pub max_buffered: usize,
+    pub max_connections: usize,
     pub workers: usize,
     pub log: Targets,
     pub log_as_json: bool,
@@ -40,9 +37,8 @@ pub(crate) struct Settings {
 }
 
 /// The settings that `failopen check` shares with the server.
-#[derive(Debug)]
 pub(crate) struct Judging {
-    pub policies: Policies,
+    pub judge: Judge,
     pub kubeconfig: Option<Kubeconfig>,
 }
 
@@ -57,7 +53,10 @@ pub(crate) struct TlsFiles {
     pub serving: Pair,
     pub client_ca: Option<PathBuf>,
     pub upstream_ca: Option<PathBuf>,
+    /// The name to verify the webhook by.
     pub upstream_name: ServerName<'static>,
+    /// That name was set, and so is sent in place of the caller's.
+    pub sends_upstream_name: bool,
     pub upstream_pair: Option<Pair>,
 }
 
@@ -72,6 +71,18 @@ impl Settings {
         Reader::run(lookup, Self::read)
     }
 
+    /// A splice would skip `CLIENT_CA`, and would bring TLS to a webhook that speaks none.
+    pub fn may_splice(&self) -> bool {
+        self.upstream.tls && self.tls.client_ca.is_none()
+    }
+
+    /// The most that the process holds, in bytes, as `docs/reliability.md` derives it.
+    pub fn memory_bound(&self) -> usize {
+        const BASE: usize = 16 << 20;
+        const PER_CONNECTION: usize = 80 << 10;
+        self.max_buffered.saturating_add(BASE + PER_CONNECTION * self.max_connections)
+    }
+
     fn read(reader: &mut Reader<'_>) -> Option<Self> {
         let upstream = reader.required("UPSTREAM", Origin::parse);
         let tls = TlsFiles::read(reader, upstream.as_ref());
@@ -82,12 +93,8 @@ impl Settings {
         let shutdown_delay = reader.get("SHUTDOWN_DELAY", values::duration);
         let shutdown_timeout = reader.get("SHUTDOWN_TIMEOUT", values::duration);
         let (max_body, max_buffered) = (reader.get("MAX_BODY", values::size), reader.get("MAX_BUFFERED", values::size));
-        let workers = reader.get("WORKERS", |text| {
-            text.parse()
-                .ok()
-                .filter(|count| (1..=256).contains(count))
-                .ok_or_else(|| format!("{text:?} is not a number from 1 to 256"))
-        });
+        let max_connections = reader.get("MAX_CONNECTIONS", |text| values::count(text, 1_000_000));
+        let workers = reader.get("WORKERS", |text| values::count(text, 256));
         let workers =
             workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(2)));
         let log = reader.get("LOG", values::log_filter);
@@ -117,6 +124,7 @@ impl Settings {
             shutdown_timeout: shutdown_timeout?,
             max_body: max_body?,
             max_buffered: max_buffered?,
+            max_connections: max_connections?,
             workers,
             log: log?,
             log_as_json: log_as_json?,
@@ -146,8 +154,9 @@ impl Judging {
         let kubeconfig = reader.text("KUBECONFIG").map(|text| {
             if text.eq_ignore_ascii_case("in-cluster") { Kubeconfig::InCluster } else { Kubeconfig::File(text.into()) }
         });
-        let policies = Policies { default: default?, error_codes, rules: rules?, checks: checks?, repair: repair? };
-        Some(Self { policies, kubeconfig })
+        let (rules, cluster) = (rules?.into(), None);
+        let judge = Judge { default: default?, error_codes, rules, checks: checks?, repair: repair?, cluster };
+        Some(Self { judge, kubeconfig })
     }
 }
 
@@ -179,9 +188,17 @@ impl TlsFiles {
                 "must be https for FAILOPEN_UPSTREAM_CA or FAILOPEN_UPSTREAM_CERT to have an effect",
             );
         }
+        let sends_upstream_name = given_name.is_some();
         let upstream_name = given_name.map_or_else(|| server_name(&upstream.host), Ok);
         let upstream_name = upstream_name.map_err(|error| reader.error("UPSTREAM", &error)).ok()?;
         let upstream_pair = upstream_cert.zip(upstream_key).map(|(cert, key)| Pair { cert, key });
-        Some(Self { serving: Pair { cert: cert?, key: key? }, client_ca, upstream_ca, upstream_name, upstream_pair })
+        Some(Self {
+            serving: Pair { cert: cert?, key: key? },
+            client_ca,
+            upstream_ca,
+            upstream_name,
+            sends_upstream_name,
+            upstream_pair,
+        })
     }
 }

@@ -1,7 +1,9 @@
 //! Reads variables by their short names, and collects the mistakes.
 
-use super::Lookup;
 use super::table::{PREFIX, SETTINGS};
+
+/// Gives the value of a variable, by its full name.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 pub(super) struct Reader<'a> {
     lookup: Lookup<'a>,

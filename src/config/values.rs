@@ -122,6 +122,11 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
     bytes.filter(|&bytes| bytes > 0).ok_or_else(|| format!("{text:?} is not a size such as 512Ki or 16Mi"))
 }
 
+pub(crate) fn count(text: &str, most: usize) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| format!("{text:?} is not a number from 1 to {most}"))
+}
+
 pub(crate) fn boolean(text: &str) -> Result<bool, String> {
     match &*text.to_lowercase() {
         "true" | "yes" | "on" | "1" => Ok(true),

@@ -20,8 +20,6 @@ pub(super) const OWN_NAMESPACE: &str = "$(POD_NAMESPACE)";
 const TOKEN_DIRECTORY: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const NON_ROOT: u64 = 65532;
 const MEBIBYTE: usize = 1 << 20;
-/// What the process needs beside `MAX_BUFFERED` under overload, as `docs/reliability.md` measures it.
-const HEADROOM: usize = 96 * MEBIBYTE;
 
 pub(super) struct Blueprint<'b> {
     pub sidecar: &'b Sidecar,
@@ -57,8 +55,7 @@ pub(super) fn build(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>) -> Result<(V
         mounts.push(json!({"name": at(&volume, "/name"), "mountPath": TOKEN_DIRECTORY, "readOnly": true}));
         volumes.push(volume);
     }
-    let mut limits =
-        json!({"memory": format!("{}Mi", settings.max_buffered.saturating_add(HEADROOM).div_ceil(MEBIBYTE))});
+    let mut limits = json!({"memory": format!("{}Mi", settings.memory_bound().div_ceil(MEBIBYTE))});
     // Throttling would slow every write, but where the webhook has a CPU limit, a quota may well demand one.
     set(&mut limits, "cpu", (!at(webhook, "/resources/limits/cpu").is_null()).then_some("1"));
     let probe = |path, period, failures| {
@@ -142,7 +139,7 @@ fn environment(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>) -> Result<(Vec<Va
 
 /// The operator's settings, with Ignore narrowed to the paths whose hooks are all Ignore.
 fn policy(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>, settings: &Settings) -> BTreeMap<String, String> {
-    let (policies, paths) = (&settings.judging.policies, &blueprint.sidecar.ignore_paths);
+    let (policies, paths) = (&settings.judging.judge, &blueprint.sidecar.ignore_paths);
     let mut given = blueprint.options.settings.clone();
     let mut rules = policies.rules.written.clone();
     let default = if policies.default == Policy::Ignore { Policy::Inherit } else { policies.default };

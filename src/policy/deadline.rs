@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Policy;
+use super::table::Policy;
 
 /// The apiserver rounds the time left up to a second, so this leaves at least a quarter of one to answer in.
 const IGNORE_MARGIN: Duration = Duration::from_millis(1250);

@@ -1,6 +1,6 @@
 //! What the webhook did: a row of the policy table.
 
-use super::Codes;
+use super::codes::Codes;
 use crate::verdict::envelope::Envelope;
 use crate::verdict::{Fault, Reason, Verdict};
 
@@ -54,6 +54,13 @@ impl Finding {
             | Self::FailedCall(fault)
             | Self::NoAnswer(fault)
             | Self::Unanswerable(fault) => Some(fault),
+        }
+    }
+
+    pub fn mended(&self) -> Option<&str> {
+        match self {
+            Self::BadAnswer { mended, .. } => mended.as_deref(),
+            _ => None,
         }
     }
 

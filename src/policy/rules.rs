@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value;
 
+use super::codes::Codes;
 use super::selector::Selector;
-use super::{Codes, Policy};
+use super::table::Policy;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 use crate::verdict::review::{Reach, Review};

@@ -1,126 +1,133 @@
-//! The body bytes that may be held at once.
+//! `MAX_BUFFERED`: one semaphore of bytes, which every body that is held whole draws on.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::pages::{Pages, Spares};
-use super::{BUSY, THRONG};
-use crate::telemetry::Metrics;
+use bytes::Bytes;
+use hyper::body::Body as _;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
 
-/// Nearly all reviews are at most this large. Larger ones leave part of the budget to them.
-pub(super) const SMALL: usize = 64 * 1024;
-/// While less than this is held, speed counts for more than memory.
-const ROOMY: usize = 1024 * 1024;
-/// About what an idle connection holds, and what a streamed request adds on both sides.
-const CONNECTION_COST: usize = 32 * 1024;
-const REQUEST_COST: usize = 96 * 1024;
+use super::body::Body;
+use crate::client::CallError;
+use crate::verdict::{Fault, Reason};
+
+/// A sender that takes longer than this may not keep more than half of the budget from the others.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Budget {
-    pub max_body: usize,
-    pub spares: Spares,
+    max_body: usize,
     total: usize,
-    metrics: Arc<Metrics>,
+    free: Semaphore,
+    held: Gauge,
+}
+
+/// A body as it arrives. It keeps its permits until the last copy of its bytes is dropped.
+pub(super) struct Held {
+    budget: Arc<Budget>,
+    permits: usize,
+    bytes: Vec<u8>,
+}
+
+/// Why a body is not held whole.
+pub(super) enum Unfinished {
+    /// What was read is back in the body, which is to be streamed.
+    PastLimit(Limit),
+    Broken(CallError),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Limit {
+    Body,
+    Buffered,
 }
 
 impl Budget {
-    pub fn new(max_body: usize, total: usize, metrics: Arc<Metrics>) -> Self {
-        Self { max_body, spares: Spares::default(), total, metrics }
-    }
-
-    pub fn is_roomy(&self) -> bool {
-        self.held() < ROOMY
-    }
-
-    pub fn is_tight(&self) -> bool {
-        self.slack() == 0
-    }
-
-    /// Spare pages are kept only in room that no body is likely to need.
-    pub fn recycle(&self, pages: Pages) {
-        self.spares.keep(pages, self.slack());
-    }
-
-    /// How much more can be held before the budget is tight.
-    fn slack(&self) -> usize {
-        (self.for_large_bodies() / 2).saturating_sub(self.held())
-    }
-
-    /// Seven eighths, less what many connections and requests take. They cannot take the last quarter.
-    fn for_large_bodies(&self) -> usize {
-        let connections = (self.metrics.connections.get() as usize).saturating_sub(THRONG);
-        let requests = (self.metrics.in_flight.get() as usize).saturating_sub(BUSY);
-        let taken = connections * CONNECTION_COST + requests * REQUEST_COST;
-        (self.total - self.total / 8).saturating_sub(taken).max(self.total / 4)
-    }
-
-    fn held(&self) -> usize {
-        self.metrics.buffered_bytes.get() as usize
+    pub fn new(max_body: usize, total: usize, held: Gauge) -> Arc<Self> {
+        let total = total.min(Semaphore::MAX_PERMITS);
+        Arc::new(Self { max_body, total, free: Semaphore::new(total), held })
     }
 }
 
-/// One body's part of the budget, given back when this is dropped.
-pub(super) struct Share {
-    pub budget: Arc<Budget>,
-    bytes: usize,
-}
-
-impl Share {
-    pub fn new(budget: &Arc<Budget>) -> Self {
-        Self { budget: budget.clone(), bytes: 0 }
+impl Held {
+    pub fn new(budget: Arc<Budget>) -> Self {
+        Self { budget, permits: 0, bytes: Vec::new() }
     }
 
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    /// Reads to the end of a body. If that fails, or the future is dropped, what came so far is still here.
+    pub async fn fill(&mut self, body: &mut Body) -> Result<(), Unfinished> {
+        let declared = body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
+        let mut slow_at = Instant::now() + PATIENCE;
+        let (limit, last) = loop {
+            let chunk = tokio::select! {
+                biased;
+                chunk = body.next_chunk() => chunk.transpose().map_err(Unfinished::Broken)?,
+                () = async { sleep_until(slow_at).await } => {
+                    slow_at += PATIENCE;
+                    if self.permits > 0 && self.budget.free.available_permits() < self.budget.total / 2 {
+                        break (Limit::Buffered, Bytes::new());
+                    }
+                    continue;
+                }
+            };
+            let Some(chunk) = chunk else { return Ok(()) };
+            match self.reserve(declared.unwrap_or(0).max(self.bytes.len() + chunk.len()), declared.is_some()) {
+                Ok(()) => self.bytes.extend_from_slice(&chunk),
+                Err(limit) => break (limit, chunk),
+            }
+        };
+        body.unread([std::mem::replace(self, Self::new(self.budget.clone())).freeze(), last]);
+        Err(Unfinished::PastLimit(limit))
     }
 
-    /// Whether the share is now at least this large.
-    pub fn grow_to(&mut self, bytes: usize) -> bool {
-        let (budget, more) = (&*self.budget, bytes.saturating_sub(self.bytes));
-        if more == 0 {
-            return true;
+    pub fn freeze(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+
+    fn reserve(&mut self, length: usize, is_final: bool) -> Result<(), Limit> {
+        if length > self.budget.max_body {
+            return Err(Limit::Body);
         }
-        let others = budget.metrics.buffered_bytes.inc_by(more as i64) as usize - self.bytes;
-        let limit = if bytes > SMALL && others > 0 { budget.for_large_bodies() } else { budget.total };
-        if others + bytes > limit {
-            budget.metrics.buffered_bytes.dec_by(more as i64);
-            return false;
+        // A body of unknown length doubles, so that it is not copied for each chunk.
+        let roomy = if is_final { length } else { length.max(2 * self.permits).min(self.budget.max_body) };
+        if length > self.permits && !self.grow_to(roomy) && !self.grow_to(length) {
+            return Err(Limit::Buffered);
         }
-        self.bytes = bytes;
-        if budget.is_tight() {
-            budget.spares.clear();
-        }
+        Ok(())
+    }
+
+    fn grow_to(&mut self, permits: usize) -> bool {
+        let more = u32::try_from(permits - self.permits).ok();
+        let Some(taken) = more.and_then(|more| self.budget.free.try_acquire_many(more).ok()) else { return false };
+        self.budget.held.inc_by(taken.num_permits() as i64);
+        taken.forget();
+        self.permits = permits;
+        self.bytes.reserve_exact(permits - self.bytes.len());
         true
     }
+}
 
-    pub fn give_back(&mut self) {
-        self.budget.metrics.buffered_bytes.dec_by(std::mem::take(&mut self.bytes) as i64);
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
-impl Drop for Share {
+impl Drop for Held {
     fn drop(&mut self) {
-        self.give_back();
+        self.budget.free.add_permits(self.permits);
+        self.budget.held.dec_by(self.permits as i64);
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const MIB: usize = 1 << 20;
-
-    #[test]
-    fn a_crowd_leaves_less_for_large_bodies_and_as_much_for_small_ones() {
-        let metrics = Arc::new(Metrics::new());
-        let budget = Arc::new(Budget::new(16 * MIB, 64 * MIB, metrics.clone()));
-        let admitted = |size| {
-            let shares = std::iter::repeat_with(|| Share::new(&budget)).take(2000);
-            let held: Vec<_> = shares.filter_map(|mut share| share.grow_to(size).then_some(share)).collect();
-            held.len() * size / MIB
+impl Limit {
+    /// `what` is the request or the answer.
+    pub fn fault(self, what: &str) -> Fault {
+        let (reason, setting) = match self {
+            Self::Body => (Reason::TooLarge, "FAILOPEN_MAX_BODY"),
+            Self::Buffered => (Reason::BufferFull, "FAILOPEN_MAX_BUFFERED"),
         };
-        for (connections, requests, large) in [(512, 64, 56), (1024, 0, 40), (320, 320, 32), (100_000, 0, 16)] {
-            metrics.connections.set(connections);
-            metrics.in_flight.set(requests);
-            assert_eq!((admitted(MIB), admitted(SMALL)), (large, 64), "{connections}, {requests}");
-        }
+        Fault::plain(reason, format!("the {what} passed {setting}, and was streamed unjudged"))
     }
 }

@@ -1,107 +1,87 @@
-//! One call to the webhook, within its deadline, and what it came to.
+//! What passes down the stack, and what comes back up.
 
-use std::sync::Arc;
+use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::{Request, Response};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::sync::SetOnce;
+use tokio::time::Instant;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tower::Service;
+use tracing::Span;
 
 use super::body::Body;
-use super::buffer::{Buffer, Unfinished};
-use super::record::Record;
-use super::upstream::{self, CallError};
-use super::{Proxy, checks};
-use crate::policy::Finding;
-use crate::policy::deadline::FLOOR;
-use crate::verdict::envelope::{self, Answer};
-use crate::verdict::review::Head;
-use crate::verdict::{Fault, Reason};
+use crate::config::values;
+use crate::policy::deadline::LONGEST_TIMEOUT;
+use crate::policy::{Action, Choice, Finding};
+use crate::verdict::Fault;
 
-pub(super) struct Called {
+pub(super) type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// The rest of the stack, as a layer sees it. No layer holds a call back, so each is always ready.
+pub(super) trait Next<T, E>:
+    Service<Call, Response = T, Error = E, Future: Send> + Clone + Send + 'static
+{
+}
+impl<T, E, S: Service<Call, Response = T, Error = E, Future: Send> + Clone + Send + 'static> Next<T, E> for S {}
+
+/// The name that a caller asked for in its handshake.
+pub(super) type Name = Option<Arc<ServerName<'static>>>;
+
+pub(super) struct Call {
+    pub request: Request<Body>,
+    pub exchange: Arc<Exchange>,
+    /// The limit that the request is past, if it is not held whole.
+    pub streamed: Option<Box<Fault>>,
+    pub needs_new_connection: bool,
+}
+
+/// What is known of one request. It outlives the call, which the caller or the deadline may cut short.
+pub(super) struct Exchange {
+    pub path: String,
+    pub server_name: Name,
+    pub arrived: Instant,
+    /// The apiserver's.
+    pub timeout: Duration,
+    /// The request's body, or its start if it is streamed.
+    pub request: OnceLock<Bytes>,
+    pub span: OnceLock<Span>,
+    /// What the rules say, or `None` if the request is not ours to judge. The call does not wait for it.
+    pub choice: SetOnce<Option<Choice>>,
+    pub called: OnceLock<Instant>,
+    pub answered: OnceLock<Instant>,
+    /// We kept the webhook from having its whole time, so a timeout is not its fault.
+    pub delayed_by_us: AtomicBool,
+}
+
+/// What the caller gets, and why.
+pub(super) struct Reply {
+    pub response: Response<Body>,
+    pub action: Action,
     pub finding: Finding,
-    /// What forwarding would send.
-    pub response: Option<Response<Body>>,
-    /// The answer's body, if it was read.
-    pub answer: Bytes,
+    /// The webhook answered 404.
+    pub has_unknown_path: bool,
 }
 
-impl Called {
-    fn without_answer(finding: Finding) -> Self {
-        Self { finding, response: None, answer: Bytes::new() }
+impl Call {
+    pub fn new(request: Request<Body>, server_name: Name) -> Self {
+        let query = request.uri().query().unwrap_or_default();
+        let timeout = query.split('&').find_map(|pair| values::duration(pair.strip_prefix("timeout=")?).ok());
+        let exchange = Exchange {
+            path: request.uri().path().to_owned(),
+            server_name,
+            arrived: Instant::now(),
+            timeout: timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(LONGEST_TIMEOUT),
+            request: OnceLock::new(),
+            span: OnceLock::new(),
+            choice: SetOnce::new(),
+            called: OnceLock::new(),
+            answered: OnceLock::new(),
+            delayed_by_us: AtomicBool::new(false),
+        };
+        Self { request, exchange: Arc::new(exchange), streamed: None, needs_new_connection: false }
     }
-
-    fn streamed(finding: Finding, response: Response<Body>) -> Self {
-        Self { finding, response: Some(response), answer: Bytes::new() }
-    }
-}
-
-pub(super) async fn review(proxy: &Arc<Proxy>, request: Request<Body>, head: &Head, record: &mut Record<'_>) -> Called {
-    let called = Instant::now();
-    record.called = Some(called);
-    let wait = proxy.settings.deadline.wait(record.timeout, record.choice.policy);
-    // Time spent receiving counts against the apiserver's timeout, but not against the least that the webhook gets.
-    let deadline = (record.started + wait).max(called + wait.min(FLOOR));
-
-    // These outlive the call, so that what came of an answer is known when the deadline cuts it off.
-    let (mut buffer, mut answered) = (Buffer::new(&proxy.budget), None);
-    let queued_at = proxy.upstream.is_backlogged().then(|| proxy.upstream.answers());
-    let call = timeout_at(deadline, async {
-        let _turn = proxy.upstream.turns.acquire().await;
-        let (response, connection) = upstream::call(proxy, request, wait).await?;
-        let (parts, rest) = response.into_parts();
-        let (_, rest, _) = answered.insert((parts, rest, connection));
-        Ok(buffer.fill(rest).await)
-    });
-    let result = call.await.unwrap_or_else(|_| match queued_at {
-        // Time lost in our queue, while the webhook was answering others, must not buy an allow.
-        Some(answers) if answers != proxy.upstream.answers() => Err(CallError::Ours(timed_out(wait))),
-        _ => Err(CallError::Webhook(timed_out(wait))),
-    });
-    record.answered = Some(Instant::now());
-    let answer = buffer.freeze();
-
-    let fault = match (result, answered) {
-        (Ok(Ok(())), Some((parts, _, connection))) => {
-            connection.release();
-            let finding = checks::judge(proxy, head, record, &parts, &answer, deadline).await;
-            return Called {
-                finding,
-                response: Some(Response::from_parts(parts, Body::whole(answer.clone()))),
-                answer,
-            };
-        }
-        (Ok(Err(Unfinished::Overflow(limit, chunk))), Some((parts, rest, connection))) => {
-            let response = Response::from_parts(parts, Body::streamed([answer, chunk], rest, Some(connection)));
-            return Called::streamed(Finding::Unjudged(limit.fault("answer")), response);
-        }
-        (Err(CallError::Ours(fault)), _) => return Called::without_answer(Finding::Unanswerable(fault)),
-        (Err(CallError::Webhook(fault)), _) => fault,
-        (Ok(_), _) => Fault::plain(Reason::Hangup, "the webhook closed the connection in the middle of its answer"),
-    };
-    if envelope::may_be_denial(head, Answer::ok(&answer)) || !checks::is_review(&record.request) {
-        return Called::without_answer(Finding::Unanswerable(fault));
-    }
-    Called::without_answer(Finding::NoAnswer(fault))
-}
-
-/// Proxies what we do not judge. An error from us could count as an allow, so only the operator's cap applies.
-pub(super) async fn pass(proxy: &Proxy, request: Request<Body>, finding: Finding, record: &mut Record<'_>) -> Called {
-    record.called = Some(Instant::now());
-    let call = upstream::call(proxy, request, record.timeout);
-    let result = match proxy.settings.deadline.cap {
-        Some(cap) => timeout(cap, call).await.unwrap_or_else(|_| Err(CallError::Webhook(timed_out(cap)))),
-        None => call.await,
-    };
-    record.answered = Some(Instant::now());
-    match result {
-        Ok((response, connection)) => {
-            Called::streamed(finding, response.map(|rest| Body::streamed(Default::default(), rest, Some(connection))))
-        }
-        Err(CallError::Webhook(fault) | CallError::Ours(fault)) => Called::without_answer(Finding::Unanswerable(fault)),
-    }
-}
-
-fn timed_out(wait: Duration) -> Fault {
-    Fault::plain(Reason::Timeout, format!("the webhook did not answer within {wait:?}"))
 }

@@ -1,96 +1,78 @@
-//! Runs the rules and the verdict for one request, each in the [`lane`] that suits its size.
+//! Where checks run, so that a large one stalls no small request, and a panic in one costs no answer.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Duration;
 
-use bytes::Bytes;
-use hyper::Uri;
-use hyper::header::{CONTENT_ENCODING, RETRY_AFTER};
-use hyper::http::response::Parts;
-use tokio::time::Instant;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+use tracing::Span;
 
-use super::record::Record;
-use super::{Proxy, lane};
-use crate::policy::{Choice, Finding, Policy};
-use crate::verdict::envelope::{self, Answer};
-use crate::verdict::review::{Head, Reach, Review};
-use crate::verdict::{Reason, Schemas, json};
+use crate::policy::Work;
+use crate::verdict::{Fault, Reason};
 
-/// A check that is still queued at the deadline gets this much longer; then its answer is forwarded.
-const GRACE: Duration = Duration::from_millis(200);
+/// Large work runs on another thread, one piece at a time, which bounds its memory too.
+pub(super) struct Checks(Arc<Semaphore>);
 
-pub(super) async fn choose(proxy: &Arc<Proxy>, uri: &Uri, request: &Bytes) -> Choice {
-    let by_path = proxy.settings.judging.policies.choose_by_path(uri.path());
-    if let (Some(choice), None) = (by_path, &proxy.cluster) {
-        return choice;
+impl Checks {
+    pub fn new() -> Self {
+        Self(Arc::new(Semaphore::new(1)))
     }
-    let (shared, uri, text) = (proxy.clone(), uri.clone(), request.clone());
-    let read = move || {
-        let (policies, text) = (&shared.settings.judging.policies, json::lossy(&text));
-        let review = Review::read(&text, policies.rules.reach()).ok()?;
-        if let Some(cluster) = &shared.cluster {
-            cluster.notice(&review.gvk());
-        }
-        Some(policies.choose(uri.path(), &review))
-    };
-    let chosen = proxy.lane.run(lane::is_heavy_text(request), None, read).await.ok().flatten();
-    // A review that is too deep for the rules must not slip past a stricter one.
-    chosen.or(by_path).unwrap_or(Choice { policy: Policy::Fail, rule: None })
-}
 
-pub(super) async fn judge(
-    proxy: &Arc<Proxy>,
-    head: &Head,
-    record: &Record<'_>,
-    parts: &Parts,
-    answer: &Bytes,
-    deadline: Instant,
-) -> Finding {
-    let (status, retry_after) = (parts.status.as_u16(), parts.headers.contains_key(RETRY_AFTER));
-    let compressed = parts.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
-    let (head, body, deadline) = (head.clone(), answer.clone(), Some(deadline + GRACE));
-    let read = move || envelope::read(&head, Answer { status, retry_after, compressed, body: &body });
-    let (shared, request, choice) = (proxy.clone(), record.request.clone(), record.choice);
-    let examine = move |envelope| {
-        let schemas = shared.cluster.as_ref().map(|cluster| cluster as &dyn Schemas);
-        shared.settings.judging.policies.examine(choice, &request, envelope, schemas)
-    };
-    let examined = async {
-        // In one turn, so that no large patch waits in the lane outside the budget.
-        if lane::is_heavy_text(answer) {
-            return proxy.lane.run(true, deadline, move || examine(read())).await;
-        }
-        let envelope = proxy.lane.run(false, deadline, read).await?;
-        let (has_patch, heavy) =
-            (!envelope.patch().is_empty(), lane::is_heavy_patch(envelope.patch(), &record.request));
-        let finding = proxy.lane.run(heavy, deadline, move || examine(envelope)).await;
-        if has_patch {
-            let_others_run().await;
-        }
-        finding
-    };
-    match examined.await.unwrap_or_else(Finding::Unjudged) {
-        Finding::FailedCall(_) if !is_review(&record.request) => Finding::Sound(Reason::NotReview),
-        finding => finding,
+    /// Only large work can have to wait, so only it can miss its `deadline`.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        deadline: Instant,
+        start: impl FnOnce() -> Work<'static, T>,
+    ) -> Result<T, Fault> {
+        let work = match catch_unwind(AssertUnwindSafe(start)).map_err(|_| bug())? {
+            Work::Done(result) => return Ok(result),
+            Work::Large(work) => work,
+        };
+        let queued = async {
+            let (permit, span) = (self.0.clone().acquire_owned().await, Span::current());
+            let running = tokio::task::spawn_blocking(move || {
+                let _permit = permit;
+                span.in_scope(work)
+            });
+            running.await.map_err(|_| bug())
+        };
+        let late = |_| Err(Fault::plain(Reason::CheckLimit, "the checks ran past the deadline"));
+        // Boxed, so that small work does not carry the room for this.
+        Box::pin(timeout_at(deadline, queued)).await.unwrap_or_else(late)
     }
 }
 
-/// Goes to the back of the run queue, so that the patches that are waiting are judged in a row, with the caches warm,
-/// and their replies leave together. tokio's `yield_now` would also cost a lone request a system call.
-async fn let_others_run() {
-    let mut queued = false;
-    let requeue = |context: &mut Context<'_>| {
-        if std::mem::replace(&mut queued, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    };
-    std::future::poll_fn(requeue).await;
+fn bug() -> Fault {
+    Fault::plain(Reason::Internal, "a bug in failopen stopped the checks")
 }
 
-/// Only a review's first bytes are read on its way in. Nothing is allowed for a body that merely starts like one.
-pub(super) fn is_review(request: &[u8]) -> bool {
-    Review::read(&json::lossy(request), Reach::Attributes).is_ok()
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+    use std::time::Duration;
+
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(60);
+
+    #[tokio::test]
+    async fn a_panic_is_a_fault_of_ours_and_frees_the_thread() {
+        let (checks, later) = (Checks::new(), Instant::now() + LONG);
+        let small = checks.run::<()>(later, || panic!("a bug")).await;
+        let large = checks.run::<()>(later, || Work::Large(Box::new(|| panic!("a bug")))).await;
+        assert_eq!([small, large].map(|result| result.unwrap_err().reason), [Reason::Internal; 2]);
+        assert_eq!(checks.run(later, || Work::Large(Box::new(|| 1))).await.unwrap(), 1);
+    }
+
+    #[tokio::test]
+    async fn small_work_passes_large_work_and_queued_work_keeps_its_deadline() {
+        let (checks, later, (sender, receiver)) = (Checks::new(), Instant::now() + LONG, channel());
+        let large = checks.run(later, || Work::Large(Box::new(move || receiver.recv_timeout(LONG))));
+        let others = async {
+            let queued = checks.run(Instant::now(), || Work::Large(Box::new(|| ()))).await;
+            assert_eq!(queued.unwrap_err().reason, Reason::CheckLimit);
+            checks.run(later, || Work::Done(sender.send(7))).await
+        };
+        assert_eq!(tokio::join!(biased; large, others).0.unwrap(), Ok(7));
+    }
 }

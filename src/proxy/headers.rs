@@ -19,6 +19,7 @@ pub(super) fn for_webhook<B>(mut request: Request<B>, upstream: &Origin) -> Requ
     // We could not judge a compressed answer, and hyper has already dealt with Expect.
     request.headers_mut().remove(header::ACCEPT_ENCODING);
     request.headers_mut().remove(header::EXPECT);
+    detach(&mut request);
     request
 }
 
@@ -55,7 +56,7 @@ pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 /// Copies the head out of hyper's read buffer, which it would otherwise keep alive for as long as the request lasts.
-pub(super) fn detach<B>(request: &mut Request<B>) {
+fn detach<B>(request: &mut Request<B>) {
     if let Ok(uri) = request.uri().to_string().parse() {
         *request.uri_mut() = uri;
     }

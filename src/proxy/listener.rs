@@ -1,36 +1,150 @@
-//! Accepts connections, as many as there are descriptors for.
+//! Accepts connections, and for each chooses between terminating TLS and splicing.
 
+use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
-use tokio::time::{sleep, timeout};
+use hyper::Response;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tokio_rustls::server::StartHandshake;
 
-use super::lifecycle::{Counted, SHED_AFTER};
-use super::{Proxy, connection, socket};
+use super::activity::{Activity, Busy, QUIET};
+use super::body::Body;
+use super::call::{Name, Next};
+use super::connection::{self, Caller};
+use super::drain::Drain;
+use super::hello::Hello;
+use super::limit::{Limit, Permit};
+use super::pool::Pool;
+use super::splice;
+use super::upstream::Upstream;
+use crate::client::socket;
+use crate::config::values::Origin;
+use crate::policy::deadline::LONGEST_TIMEOUT;
+use crate::telemetry::{Cause, Metrics, Occasional, Splices};
+use crate::tls::{Serving, Store};
 
-const RETRY: Duration = Duration::from_millis(2);
+pub(super) struct Listener<S> {
+    pub stack: S,
+    pub origin: Origin,
+    pub may_splice: bool,
+    pub certificates: Arc<Store>,
+    pub upstream: Arc<Upstream>,
+    pub pool: Pool,
+    pub limit: Arc<Limit>,
+    pub drain: Arc<Drain>,
+    pub metrics: Arc<Metrics>,
+    pub splices: Arc<Splices>,
+}
 
-pub(super) async fn accept(listener: TcpListener, proxy: Arc<Proxy>) {
-    loop {
-        // Callers beyond the limit wait in the kernel's queue, while idle connections make room.
-        let is_full = proxy.metrics.connections.get() >= socket::connection_limit() as i64;
-        let accepted = if is_full {
-            None
-        } else if proxy.lifecycle.state().crowded {
-            // The crowd is over once the queue has been empty for a while.
-            timeout(SHED_AFTER, listener.accept()).await.ok()
-        } else {
-            Some(listener.accept().await)
+impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
+    pub async fn run(self: Arc<Self>, socket: TcpListener) {
+        let warning = Occasional::default();
+        let on_backlog = || {
+            self.pool.clear();
+            if warning.is_due() {
+                tracing::warn!(
+                    "out of file descriptors, or at FAILOPEN_MAX_CONNECTIONS with no splice: \
+                     closing idle connections, and queueing new ones"
+                );
+            }
         };
-        if let Some(Ok((stream, _))) = accepted {
-            tokio::spawn(connection::serve(stream, Counted::new(&proxy.metrics.connections), proxy.clone()));
-            continue;
+        loop {
+            match socket.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(self.clone().serve(stream, self.limit.admit(on_backlog).await))),
+                Err(error) if socket::is_shortage(&error) => {
+                    self.limit.wait_with_backlog().await;
+                    on_backlog();
+                }
+                Err(_) => tokio::task::yield_now().await,
+            }
         }
-        let crowded = is_full || matches!(accepted, Some(Err(error)) if socket::is_exhaustion(&error));
-        if proxy.lifecycle.update(|state| state.crowded = crowded) && crowded {
-            tracing::warn!("out of file descriptors: closing idle connections, and queueing new ones");
+    }
+
+    /// The stages are boxed, so that an open connection holds no room for those that it is past.
+    async fn serve(self: Arc<Self>, mut stream: TcpStream, _accepted: Busy) {
+        let _counted = self.metrics.count_connection();
+        socket::tune(&stream);
+        let silence = Activity::default();
+        let hello = tokio::select! {
+            biased;
+            hello = Box::pin(Hello::read(&mut stream)) => hello.map(Box::new),
+            () = silence.idle(|| self.patience(LONGEST_TIMEOUT)) => Err(io::ErrorKind::TimedOut.into()),
+        };
+        let Ok(hello) = hello.map_err(|error| self.note_failed_handshake(&error)) else { return };
+        let name = hello.name();
+        match self.route(&name) {
+            Ok((serving, _permit)) => Box::pin(self.terminate(stream, hello, &serving, name)).await,
+            Err(cause) if self.may_splice => Box::pin(self.splice(stream, hello, cause, name)).await,
+            Err(_) => tracing::debug!("closed a connection: there is no certificate yet"),
         }
-        sleep(RETRY).await;
+    }
+
+    /// What to terminate TLS with, or why not to.
+    fn route(&self, name: &Name) -> Result<(Arc<Serving>, Permit), Cause> {
+        let serving = self.certificates.serving().ok_or(Cause::NoCertificate)?;
+        if self.is_refused(name) {
+            return Err(Cause::TlsRefused);
+        }
+        Ok((serving, self.limit.try_acquire().ok_or(Cause::ConnectionLimit)?))
+    }
+
+    fn holds(&self, cause: Cause, name: &Name) -> bool {
+        match cause {
+            Cause::NoCertificate => self.certificates.serving().is_none(),
+            Cause::TlsRefused => self.is_refused(name),
+            Cause::ConnectionLimit => !self.limit.has_room(),
+        }
+    }
+
+    async fn terminate(self: &Arc<Self>, stream: TcpStream, hello: Box<Hello>, serving: &Serving, name: Name) {
+        let handshake = async {
+            let accepted = hello.accepted?;
+            drop(hello.bytes);
+            let config = serving.config(&accepted.client_hello());
+            timeout(LONGEST_TIMEOUT, StartHandshake::from_parts(accepted, stream).into_stream(config))
+                .await?
+                .map(Box::new)
+        };
+        let Ok(stream) = Box::pin(handshake).await.map_err(|error| self.note_failed_handshake(&error)) else { return };
+        let (this, asked) = (self.clone(), name.clone());
+        let should_leave = move || this.should_leave(&asked) || this.limit.has_backlog();
+        let caller = Caller::new(name.clone(), self.origin.clone(), self.limit.clone(), should_leave);
+        let patience = || if self.should_leave(&name) { QUIET } else { self.patience(connection::IDLE_TIMEOUT) };
+        connection::serve(stream, self.stack.clone(), caller, patience).await;
+    }
+
+    async fn splice(&self, stream: TcpStream, hello: Box<Hello>, cause: Cause, name: Name) {
+        let _open = self.splices.open(cause);
+        let (is_multiplexed, Hello { bytes, .. }) = (hello.offers_h2(), *hello);
+        let delayed = AtomicBool::new(false);
+        let Ok(Ok(webhook)) = timeout(LONGEST_TIMEOUT, self.upstream.tcp(&delayed, || self.pool.clear())).await else {
+            return tracing::debug!("closed a connection: the webhook cannot be reached to splice it");
+        };
+        let should_end = || !self.holds(cause, &name) || self.drain.has_started() || self.limit.has_backlog();
+        splice::run(stream, webhook, bytes, is_multiplexed, &self.drain.activity, should_end).await;
+    }
+
+    /// Whether the caller would do better on a new connection: to another replica, or spliced.
+    fn should_leave(&self, name: &Name) -> bool {
+        self.drain.has_started() || self.upstream.health.is_unreachable() || self.is_refused(name)
+    }
+
+    fn is_refused(&self, name: &Name) -> bool {
+        self.may_splice && self.upstream.health.refuses(name)
+    }
+
+    /// How long a connection may stay silent.
+    fn patience(&self, usual: Duration) -> Duration {
+        if self.limit.is_contended() || self.drain.has_started() { QUIET } else { usual }
+    }
+
+    /// TCP probes and an apiserver that gave up on a call both end here, all day long.
+    fn note_failed_handshake(&self, error: &io::Error) {
+        self.metrics.handshake_failures.inc();
+        tracing::debug!(%error, "a handshake did not finish");
     }
 }

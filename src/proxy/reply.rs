@@ -13,15 +13,15 @@ use crate::verdict::{Fault, Reason, printable};
 /// The apiserver may cut a longer warning short.
 const MAX_WARNING: usize = 256;
 
-/// An allow in place of `answer`, with a mended patch or with none.
-pub(super) fn allow(head: &Head, answer: &[u8], fault: &Fault, mended: Option<&str>) -> Response<Body> {
+/// An allow in place of an answer, with its `remarks`, and with a mended patch or none.
+pub(super) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option<&str>) -> Response<Body> {
     let did = match fault.reason {
         _ if mended.is_some() => "repaired the webhook's patch",
         reason if is_about_patch(reason) => "dropped the webhook's patch",
         Reason::ErrorCode | Reason::HttpError | Reason::BadEnvelope => "dropped the webhook's answer",
         _ => "allowed without the webhook's answer",
     };
-    let Remarks { mut warnings, audit_annotations } = Remarks::read(answer);
+    let Remarks { mut warnings, audit_annotations } = remarks;
     warnings.push(printable(&format!("failopen: {did}: {fault}"), MAX_WARNING));
     let mut annotations: Map<_, _> = audit_annotations.into_iter().map(|(key, value)| (key, value.into())).collect();
     annotations.insert("failopen-reason".to_owned(), fault.reason.label().into());

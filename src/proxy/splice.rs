@@ -1,61 +1,86 @@
-//! Plain TCP to the webhook, for as long as we have no certificate to answer with.
+//! Copies TCP between a caller and the webhook, which is exactly what there would be with no sidecar.
 
+use std::future::poll_fn;
+use std::io;
+use std::net::Shutdown;
 use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use socket2::SockRef;
+use tokio::io::{AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 
-use super::{Proxy, dial};
+use super::activity::{Activity, QUIET};
+use super::turns::Turns;
+use crate::client::socket::TLS_RECORD;
+use crate::policy::deadline::LONGEST_TIMEOUT;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const IDLE: Duration = Duration::from_secs(1);
-
-pub(super) async fn splice(mut caller: TcpStream, proxy: &Proxy) {
-    let Ok(Ok(mut webhook)) = timeout(CONNECT_TIMEOUT, dial::tcp(&proxy.settings.upstream)).await else {
-        return tracing::debug!("closed a connection: the webhook cannot be reached to splice it");
+/// Once `should_end`, the connection is closed as soon as it can have no call in flight.
+pub(super) async fn run(
+    caller: TcpStream,
+    mut webhook: TcpStream,
+    hello: Vec<u8>,
+    is_multiplexed: bool,
+    all_callers: &Activity,
+    should_end: impl Fn() -> bool,
+) {
+    if webhook.write_all(&{ hello }).await.is_err() {
+        return;
+    }
+    let (activity, turns) = (Activity::default(), Mutex::new(Turns::default()));
+    let turns = || turns.lock().unwrap_or_else(PoisonError::into_inner);
+    let note = |by: fn(&mut Turns, &[u8]), bytes: &[u8]| {
+        activity.note();
+        all_callers.note();
+        by(&mut turns(), bytes);
     };
-    // The bytes are encrypted, so the only sign that no call is in flight is that the caller did not speak last.
-    let last = Mutex::new((Instant::now(), false));
-    let note = |by_caller: bool| {
-        proxy.lifecycle.note_activity();
-        *last.lock().unwrap_or_else(PoisonError::into_inner) = (Instant::now(), by_caller);
-    };
-    let retire = async {
-        loop {
-            sleep(IDLE / 10).await;
-            let (at, by_caller) = *last.lock().unwrap_or_else(PoisonError::into_inner);
-            let is_over = proxy.certificates.current().is_some() || proxy.lifecycle.state().sheds();
-            if is_over && !by_caller && at.elapsed() >= IDLE {
-                return;
-            }
-        }
-    };
-    let ((from_caller, to_caller), (from_webhook, to_webhook)) = (caller.split(), webhook.split());
+    turns().caller_sent(&[]);
     let requests = async {
         // A caller that has finished sending may still be waiting for its answer.
-        if relay(from_caller, to_webhook, || note(true)).await.is_ok() {
-            sleep(crate::policy::deadline::LONGEST_TIMEOUT).await;
+        if relay(&caller, &webhook, |bytes| note(Turns::caller_sent, bytes)).await.is_ok() {
+            sleep(LONGEST_TIMEOUT).await;
         }
+    };
+    let patience = || match should_end() {
+        true if is_multiplexed || turns().awaits_answer => LONGEST_TIMEOUT,
+        true => QUIET,
+        _ => Duration::MAX,
     };
     tokio::select! {
         () = requests => {}
-        _ = relay(from_webhook, to_caller, || note(false)) => {}
-        () = retire => {}
+        _ = relay(&webhook, &caller, |bytes| note(Turns::webhook_sent, bytes)) => {}
+        () = activity.idle(patience) => {}
     }
 }
 
-async fn relay(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
-    note: impl Fn(),
-) -> std::io::Result<()> {
-    let mut buffer = Vec::with_capacity(16 * 1024);
-    while from.read_buf(&mut buffer).await? > 0 {
-        note();
-        to.write_all(&buffer).await?;
-        buffer.clear();
+async fn relay(from: &TcpStream, to: &TcpStream, note: impl Fn(&[u8])) -> io::Result<()> {
+    loop {
+        to.writable().await?;
+        match poll_fn(|context| poll_copy(from, to, &note, context)).await {
+            Ok(0) => return SockRef::from(to).shutdown(Shutdown::Write),
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ => {}
+        }
     }
-    to.shutdown().await
+}
+
+/// Takes from one socket only what the other has accepted, so that a spliced connection needs no buffer.
+fn poll_copy(
+    from: &TcpStream,
+    to: &TcpStream,
+    note: impl Fn(&[u8]),
+    context: &mut Context<'_>,
+) -> Poll<io::Result<usize>> {
+    ready!(from.poll_read_ready(context))?;
+    let mut space = [0; 2 * TLS_RECORD];
+    let mut peeked = ReadBuf::new(&mut space);
+    if ready!(from.poll_peek(context, &mut peeked))? == 0 {
+        return Poll::Ready(Ok(0));
+    }
+    let written = to.try_write(peeked.filled())?;
+    let sent = space.get_mut(..written).unwrap_or_default();
+    note(sent);
+    Poll::Ready(io::Read::read_exact(&mut &*SockRef::from(from), sent).map(|()| written))
 }

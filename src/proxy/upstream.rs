@@ -1,182 +1,170 @@
-//! Calls the webhook, over a pool of HTTP/1.1 connections.
+//! Opens connections to the webhook, and works out whose fault it is when that fails.
 
-use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use hyper::body::Incoming;
-use hyper::{Request, Response};
-use prometheus_client::metrics::gauge::Gauge;
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use hyper::StatusCode;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::rustls::pki_types::ServerName;
 
 use super::body::Body;
-use super::dial::{self, Connection};
-use super::lifecycle::Counted;
-use super::{Proxy, headers, socket};
-use crate::verdict::{Fault, Reason, printable};
+use super::call::Name;
+use super::health::{Health, Refusal};
+use crate::client::{self, Blame, CallError, Connection, Secured};
+use crate::config::Settings;
+use crate::config::values::Origin;
+use crate::policy::deadline::LONGEST_TIMEOUT;
+use crate::tls::Store;
+use crate::verdict::Reason;
 
-/// A Service balances connections and not requests, so new replicas get traffic only as old connections go.
-const MAX_AGE: Duration = Duration::from_secs(30);
-const MAX_IDLE: usize = 256;
-/// Each call costs a connection's buffers. Three apiservers have this many writes in flight at most, by default.
-const MAX_CALLS: usize = 600;
+/// How soon to look for a free descriptor again.
+pub(super) const SHORTAGE_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) struct Upstream {
-    idle: Arc<Idle>,
-    /// For reviews, whose deadline bounds how long they hold one.
-    pub turns: Semaphore,
-    open: Gauge,
-    answers: AtomicU64,
+    pub health: Health,
+    origin: Origin,
+    certificates: Arc<Store>,
+    name: ServerName<'static>,
+    sends_callers_name: bool,
+    has_client_certificate: bool,
 }
 
-#[derive(Default)]
-struct Idle(Mutex<Vec<Connection>>);
-
-/// A connection in use. Dropping it cancels the call.
-pub(super) struct Pooled {
-    connection: Connection,
-    idle: Arc<Idle>,
-}
-
-/// Why there is no answer.
-pub(super) enum CallError {
-    Webhook(Fault),
-    /// We could not make the call, or could not read what may be a good answer.
-    Ours(Fault),
-}
-
-impl Pooled {
-    /// Call this once the answer has been read to its end.
-    pub fn release(self) {
-        let mut idle = self.idle.lock();
-        if idle.len() < MAX_IDLE && is_usable(&self.connection) {
-            idle.push(self.connection);
-        }
-    }
-}
-
-impl Idle {
-    fn lock(&self) -> MutexGuard<'_, Vec<Connection>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The most recently used connection, so that spare ones age out.
-    fn take(&self) -> Option<Connection> {
-        let mut idle = self.lock();
-        let ready = idle.iter().rposition(|connection| connection.sender.is_ready())?;
-        Some(idle.remove(ready))
-    }
+/// A connection to the webhook.
+pub(super) struct Link {
+    pub connection: Connection<Body>,
+    /// The caller's, which may have chosen the webhook's certificate or its virtual host.
+    pub name: Name,
+    pub opened: Instant,
+    asked_for_certificate: bool,
 }
 
 impl Upstream {
-    pub fn new() -> Self {
+    pub fn new(settings: &Settings, certificates: Arc<Store>) -> Self {
         Self {
-            idle: Arc::default(),
-            turns: Semaphore::new(MAX_CALLS),
-            open: Gauge::default(),
-            answers: AtomicU64::new(0),
+            health: Health::default(),
+            origin: settings.upstream.clone(),
+            certificates,
+            name: settings.tls.upstream_name.clone(),
+            sends_callers_name: !settings.tls.sends_upstream_name,
+            has_client_certificate: settings.tls.upstream_pair.is_some(),
         }
     }
 
-    /// A number that changes whenever the webhook answers anyone.
-    pub fn answers(&self) -> u64 {
-        self.answers.load(Relaxed)
-    }
-
-    /// Whether a review would have to wait for its turn.
-    pub fn is_backlogged(&self) -> bool {
-        self.turns.available_permits() == 0
-    }
-
-    pub fn sweep(&self) {
-        self.idle.lock().retain(is_usable);
-    }
-}
-
-fn is_usable(connection: &Connection) -> bool {
-    !connection.sender.is_closed() && connection.opened.elapsed() < MAX_AGE
-}
-
-/// `wait` is how long the caller will give the whole call.
-pub(super) async fn call(
-    proxy: &Proxy,
-    request: Request<Body>,
-    wait: Duration,
-) -> Result<(Response<Incoming>, Pooled), CallError> {
-    let (head, body) = request.into_parts();
-    // A pooled connection can close under a request, so only a request that can be sent again gets one.
-    if let Some(copy) = body.replay()
-        && let Some(connection) = proxy.upstream.idle.take()
-    {
-        let heard = connection.heard.clone();
-        match send(proxy, connection, Request::from_parts(head.clone(), copy)).await {
-            Err(_) if !heard.load(Relaxed) => drop(proxy.metrics.stale_retries.inc()),
-            result => return result,
+    /// Connects, and waits out a shortage of our own. `delayed` says meanwhile whether a delay is ours.
+    pub async fn tcp(&self, delayed: &AtomicBool, free_descriptors: impl Fn()) -> Result<TcpStream, CallError> {
+        let (started, mut was_short) = (Instant::now(), delayed.load(Relaxed));
+        loop {
+            delayed.store(true, Relaxed);
+            let addresses = client::resolve(&self.origin).await;
+            delayed.store(was_short, Relaxed);
+            match async { client::tcp(addresses?).await }.await {
+                Err(error) if error.blame == Blame::Shortage && started.elapsed() < LONGEST_TIMEOUT => was_short = true,
+                result => return result.inspect_err(|error| self.note(&None, error)),
+            }
+            delayed.store(true, Relaxed);
+            free_descriptors();
+            sleep(SHORTAGE_PAUSE).await;
         }
     }
-    // Boxed, since a handshake is large and most calls need none.
-    let connection = Box::pin(open(proxy, wait)).await?;
-    send(proxy, connection, Request::from_parts(head, body)).await
-}
 
-async fn send(
-    proxy: &Proxy,
-    mut connection: Connection,
-    request: Request<Body>,
-) -> Result<(Response<Incoming>, Pooled), CallError> {
-    connection.heard.store(false, Relaxed);
-    let mut response = connection.sender.send_request(request).await.map_err(|error| match error {
-        _ if error.is_parse_too_large() => {
-            CallError::Ours(Fault::plain(Reason::TooLarge, "the answer's headers are too large"))
-        }
-        _ if error.is_parse() => CallError::Webhook(Fault::plain(Reason::Hangup, "the webhook's answer is not HTTP")),
-        _ => CallError::Webhook(Fault::plain(Reason::Hangup, "the webhook closed the connection without answering")),
-    })?;
-    proxy.upstream.answers.fetch_add(1, Relaxed);
-    if proxy.lifecycle.update(|state| state.unreachable = false) {
-        tracing::info!("the webhook answers again");
+    pub async fn open(
+        &self,
+        name: &Name,
+        delayed: &AtomicBool,
+        free_descriptors: impl Fn(),
+    ) -> Result<Link, CallError> {
+        let stream = self.tcp(delayed, free_descriptors).await?;
+        let (connection, asked_for_certificate) = if self.origin.tls {
+            let secured = match self.handshake(stream, name).await {
+                Err(error) if error.blame == Blame::Webhook => self.handshake_again(name, error).await,
+                result => result,
+            };
+            let Secured { stream, asked_for_certificate } = secured.inspect_err(|error| self.note(name, error))?;
+            (Connection::over(stream).await?, asked_for_certificate)
+        } else {
+            (Connection::over(stream).await?, false)
+        };
+        Ok(Link { connection, name: name.clone(), opened: Instant::now(), asked_for_certificate })
     }
-    headers::remove_hop_by_hop(response.headers_mut());
-    Ok((response, Pooled { connection, idle: proxy.upstream.idle.clone() }))
-}
 
-async fn open(proxy: &Proxy, wait: Duration) -> Result<Connection, CallError> {
-    // At least one repeat of a lost SYN fits in, and at most a third of a long wait is lost on a dead address.
-    let patience = (wait / 3).clamp(Duration::from_millis(1250), Duration::from_secs(3));
-    let mut starved = Duration::ZERO;
-    let error = loop {
-        if proxy.upstream.open.get() < socket::connection_limit() as i64 {
-            match connect(proxy, patience).await {
-                Ok(connection) => return Ok(connection),
-                Err(error) if socket::is_exhaustion(&error) => {}
-                Err(error) => break error,
+    /// In TLS 1.3, a server rejects a client's certificate after the handshake, and its alert is often lost to a reset.
+    /// That looks like a hang-up, until it happens to a connection that has sent no request.
+    pub async fn explain(&self, link: Link, mut error: CallError) -> CallError {
+        if error.blame == Blame::Webhook && link.asked_for_certificate && !link.connection.has_heard() {
+            error = self.probe(&link.name).await.err().unwrap_or(error);
+        }
+        if error.blame == Blame::Tls {
+            self.note(&link.name, &error);
+        }
+        error
+    }
+
+    /// Some servers let a client without a certificate finish its handshake, and then turn its requests away.
+    pub fn note_answer(&self, link: &Link, is_post: bool, status: StatusCode) -> Result<(), CallError> {
+        self.health.note_reachable(is_post && status.is_success());
+        let lacks_certificate = link.asked_for_certificate && !self.has_client_certificate && !self.health.has_served();
+        if is_post && lacks_certificate && matches!(status.as_u16(), 400 | 401 | 403) {
+            self.health.note_refusal(Refusal { name: link.name.clone(), is_by_status: true });
+            return Err(CallError::tls_refused(format!("it asks for a client certificate, and answered {status}")));
+        }
+        Ok(())
+    }
+
+    /// Forgets each refusal that has ended. A webhook that is down refuses nothing, and its callers can be rescued.
+    pub async fn review_refusals(&self) {
+        for Refusal { name, is_by_status } in self.health.refusals() {
+            match timeout(LONGEST_TIMEOUT, self.probe(&name)).await {
+                Ok(Ok(asked_for_certificate)) if !(is_by_status && asked_for_certificate) => {
+                    self.health.forget_refusal(&name);
+                }
+                Ok(Err(error)) if error.blame == Blame::Webhook && !is_by_status => self.health.forget_refusal(&name),
+                _ => {}
             }
         }
-        // Having no descriptor is our fault, and must not buy an allow: wait for one, and fail ahead of the deadline.
-        if starved > wait * 3 / 4 {
-            return Err(CallError::Ours(Fault::plain(Reason::Internal, "out of file descriptors")));
-        }
-        let paused = tokio::time::Instant::now();
-        drop(proxy.upstream.idle.take());
-        sleep(Duration::from_millis(5)).await;
-        starved += paused.elapsed();
-    };
-    if proxy.lifecycle.update(|state| state.unreachable = true) {
-        tracing::warn!("the webhook is unreachable: closing connections, so that callers try another replica");
     }
-    let problem = format!("the webhook is unreachable: {}", printable(&error.to_string(), 140));
-    Err(CallError::Webhook(Fault::plain(Reason::Unreachable, problem)))
-}
 
-/// A webhook that is slow to accept while it answers others is busy and not dead, and may yet deny.
-async fn connect(proxy: &Proxy, patience: Duration) -> std::io::Result<Connection> {
-    let mut connecting = pin!(dial::connect(proxy, Counted::new(&proxy.upstream.open)));
-    let answers = proxy.upstream.answers();
-    match timeout(patience, connecting.as_mut()).await {
-        Ok(result) => result,
-        Err(_) if proxy.upstream.answers() != answers => connecting.await,
-        Err(_) => Err(std::io::Error::new(std::io::ErrorKind::TimedOut, "connecting timed out")),
+    /// Opens a connection and sends nothing. Says whether the webhook asked for a certificate.
+    async fn probe(&self, name: &Name) -> Result<bool, CallError> {
+        let mut secured = match self.handshake(self.connect().await?, name).await {
+            Err(error) if error.blame == Blame::Webhook => self.handshake_again(name, error).await,
+            result => result,
+        }?;
+        if secured.asked_for_certificate && !client::stays_open(&mut secured.stream).await {
+            return Err(CallError::tls_refused("it asks for a client certificate, and closes the connection"));
+        }
+        Ok(secured.asked_for_certificate)
+    }
+
+    /// After a hang-up in a handshake. A webhook that is dying closes any connection. One that waits for our hello, and
+    /// then hangs up again, is refusing it without an alert.
+    async fn handshake_again(&self, name: &Name, first: CallError) -> Result<Secured, CallError> {
+        let mut stream = self.connect().await?;
+        if !client::stays_open(&mut stream).await {
+            return Err(first);
+        }
+        self.handshake(stream, name).await.map_err(|error| match error.blame {
+            Blame::Webhook => CallError::tls_refused("it hangs up on our hello"),
+            _ => error,
+        })
+    }
+
+    async fn connect(&self) -> Result<TcpStream, CallError> {
+        client::tcp(client::resolve(&self.origin).await?).await
+    }
+
+    async fn handshake(&self, stream: TcpStream, name: &Name) -> Result<Secured, CallError> {
+        let unusable = || CallError::new(Blame::Us, Reason::Internal, "the TLS files for the webhook are unusable");
+        let name = name.as_deref().filter(|_| self.sends_callers_name).unwrap_or(&self.name);
+        client::handshake(stream, &*self.certificates.calling().ok_or_else(unusable)?, name.clone()).await
+    }
+
+    fn note(&self, name: &Name, error: &CallError) {
+        match error.blame {
+            Blame::Tls => self.health.note_refusal(Refusal { name: name.clone(), is_by_status: false }),
+            _ if error.fault.reason == Reason::Unreachable => self.health.note_unreachable(),
+            _ => {}
+        }
     }
 }

@@ -4,12 +4,18 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use prometheus_client::metrics::counter::Counter;
 use serde::{Deserialize, Serialize};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 
-use crate::verdict::Reason;
+use super::metrics::Metrics;
+use crate::policy::{Action, Choice};
+use crate::verdict::review::Review;
+use crate::verdict::{Fault, Reason, json, printable};
 
+/// The apiserver writes what names a review before its object, so this much is enough, and quick to read.
+const DESCRIBED_FROM: usize = 128 * 1024;
 const KEPT: usize = 50;
 /// Per reason, so that a flood of one does not hide another.
 const LINES_PER_SECOND: u32 = 10;
@@ -33,8 +39,33 @@ pub(crate) struct Incident {
     pub message: String,
 }
 
-#[derive(Default)]
-pub(crate) struct Faults(Mutex<State>);
+impl Incident {
+    /// `request` is the review, or as much of its start as there is.
+    pub fn new(path: &str, request: &[u8], choice: Choice, action: Action, fault: &Fault) -> Self {
+        let text = json::lossy(request.get(..DESCRIBED_FROM).unwrap_or(request));
+        let review = Review::read_start(&text);
+        let field = |name| printable(&review.field(name).text(), 253);
+        Self {
+            time: String::new(),
+            path: printable(path, 200),
+            outcome: action.outcome().to_owned(),
+            reason: fault.reason.label().to_owned(),
+            policy: choice.policy.name().to_owned(),
+            rule: choice.rule,
+            uid: field("uid"),
+            operation: field("operation"),
+            resource: printable(&review.resource(), 253),
+            namespace: field("namespace"),
+            name: field("name"),
+            message: fault.to_string(),
+        }
+    }
+}
+
+pub(crate) struct Faults {
+    state: Mutex<State>,
+    suppressed: Counter,
+}
 
 #[derive(Default)]
 struct State {
@@ -49,9 +80,16 @@ struct Window {
 }
 
 impl Faults {
+    pub fn new(metrics: &Metrics) -> Self {
+        Self {
+            state: Mutex::default(),
+            suppressed: metrics.dropped_lines.get_or_create_owned(&[("cause", "rate_limit")]),
+        }
+    }
+
     pub fn report(&self, reason: Reason, mut incident: Incident) {
         let _ = SystemTime.format_time(&mut Writer::new(&mut incident.time));
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let window =
             state.windows.entry(reason).or_insert_with(|| Window { opened: Instant::now(), lines: 0, suppressed: 0 });
         if let Some(suppressed) = window.admit() {
@@ -84,6 +122,8 @@ impl Faults {
                 suppressed,
                 "{message}"
             );
+        } else {
+            self.suppressed.inc();
         }
         if state.last.len() == KEPT {
             state.last.pop_front();
@@ -93,7 +133,7 @@ impl Faults {
 
     /// Oldest first.
     pub fn last(&self) -> Vec<Incident> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).last.iter().cloned().collect()
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).last.iter().cloned().collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Every metric. Their names are a promise: see `docs/metrics.md`.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{OnceLock, PoisonError, RwLock};
 
 use prometheus_client::encoding::{EncodeLabelSet, prometheus_text};
@@ -9,6 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use super::log;
 use crate::verdict::{Reason, printable};
 
 const MAX_PATHS: usize = 64;
@@ -20,6 +22,8 @@ struct RequestLabels {
     outcome: &'static str,
     reason: &'static str,
 }
+
+type ByCause = Family<[(&'static str, &'static str); 1], Counter>;
 
 /// A path that has a label of its own.
 struct Path {
@@ -35,7 +39,9 @@ pub(crate) struct Metrics {
     pub webhook_seconds: Histogram,
     pub own_seconds: Histogram,
     pub in_flight: Gauge,
-    pub connections: Gauge,
+    connections: Gauge,
+    pub(super) spliced: ByCause,
+    pub(super) dropped_lines: ByCause,
     pub buffered_bytes: Gauge,
     pub stale_retries: Counter,
     pub certificate_expiry: Gauge,
@@ -61,6 +67,8 @@ impl Metrics {
             own_seconds: all.keep("overhead_duration_seconds", "Time spent on rules, checks and the reply", own),
             in_flight: all.add("requests_in_flight", "Requests not yet answered"),
             connections: all.add("connections", "Open inbound connections"),
+            spliced: all.add("spliced_connections", "Connections passed to the webhook as plain TCP, unjudged"),
+            dropped_lines: all.add("log_lines_dropped", "Log lines that were not written"),
             buffered_bytes: all.add("buffered_bytes", "Body bytes held"),
             stale_retries: all.add("upstream_retries", "Requests sent again after a pooled connection closed"),
             certificate_expiry: all
@@ -99,11 +107,27 @@ impl Metrics {
         find(&paths).unwrap_or(OTHER_PATH)
     }
 
+    pub fn count_connection(&self) -> Counted {
+        self.connections.inc();
+        Counted(self.connections.clone())
+    }
+
     pub fn render(&self) -> String {
+        let unread = self.dropped_lines.get_or_create_owned(&[("cause", "queue_full")]);
+        unread.inner().fetch_max(log::dropped_lines(), Relaxed);
         let mut text = String::new();
         // Writing to a string does not fail.
         let _ = prometheus_text::encode(&mut text, &self.registry);
         text
+    }
+}
+
+/// Adds one to a gauge for as long as it lives.
+pub(crate) struct Counted(Gauge);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
     }
 }
 

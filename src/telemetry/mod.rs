@@ -4,6 +4,9 @@ pub(crate) mod admin;
 mod faults;
 pub(crate) mod log;
 mod metrics;
+mod splices;
 
 pub(crate) use faults::{Faults, Incident};
+pub(crate) use log::Occasional;
 pub(crate) use metrics::Metrics;
+pub(crate) use splices::{Cause, Splices, Splicing};

@@ -1,10 +1,12 @@
 //! Whether Go can decode the patched object. Only what the patch touched is looked at.
 
+use super::envelope;
+use super::fault::{Fault, Located};
 use super::json::{Json, Kind};
 use super::quantity::Quantity;
+use super::reason::Reason;
 use super::review::Gvk;
 use super::types::{Table, Type};
-use super::{Fault, Located, Reason, envelope};
 
 /// The rule of a value that Go cannot decode.
 pub(super) const FIELD_TYPE: &str = "field-type";

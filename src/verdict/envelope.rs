@@ -3,9 +3,10 @@
 use base64::Engine;
 use base64::engine::{self, GeneralPurposeConfig};
 
+use super::fault::Fault;
 use super::json::{self, Json, Kind, Scan, ScanError};
+use super::reason::Reason;
 use super::review::{Head, Version};
-use super::{Fault, Reason};
 
 /// Go's decoder wants the padding, and lets stray bits in the last character pass.
 const GO: GeneralPurposeConfig = GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true);
@@ -19,16 +20,20 @@ const SCAN: Scan = Scan { unread: &[(2, "object"), (2, "oldObject")], ..Scan::ST
 
 /// The parts of an HTTP response that bear on its meaning.
 #[derive(Clone, Copy)]
-pub(crate) struct Answer<'a> {
+pub(crate) struct Answer<B> {
     pub status: u16,
     pub retry_after: bool,
     pub compressed: bool,
-    pub body: &'a [u8],
+    pub body: B,
 }
 
-impl<'a> Answer<'a> {
-    pub fn ok(body: &'a [u8]) -> Self {
+impl<B: std::ops::Deref<Target = [u8]>> Answer<B> {
+    pub fn ok(body: B) -> Self {
         Self { status: 200, retry_after: false, compressed: false, body }
+    }
+
+    pub fn borrow(&self) -> Answer<&[u8]> {
+        Answer { status: self.status, retry_after: self.retry_after, compressed: self.compressed, body: &self.body }
     }
 }
 
@@ -46,14 +51,7 @@ pub(crate) enum Envelope {
     Limit,
 }
 
-impl Envelope {
-    /// Empty unless the answer allows, with a patch.
-    pub fn patch(&self) -> &[u8] {
-        if let Self::Allowed { patch } = self { patch } else { &[] }
-    }
-}
-
-pub(crate) fn read(head: &Head, answer: Answer<'_>) -> Envelope {
+pub(crate) fn read(head: &Head, answer: Answer<&[u8]>) -> Envelope {
     let text = json::lossy(answer.body);
     let is_json = text.trim_start().starts_with('{');
     let tokens = if is_json { SCAN.read(&text) } else { Err(ScanError::Syntax(0)) };
@@ -66,7 +64,7 @@ pub(crate) fn read(head: &Head, answer: Answer<'_>) -> Envelope {
     if response.present && !response.allowed {
         return Envelope::Denied { code: response.code };
     }
-    if is_json && !response.present && (response.withdrawn_no || says_no(answer.body)) {
+    if is_json && !response.present && (response.withdrawn_no || says_no(answer.body) || starts_as_denial(&text)) {
         return Envelope::Denied { code: None };
     }
     let answered = (200..=206).contains(&answer.status);
@@ -86,9 +84,9 @@ pub(crate) fn read(head: &Head, answer: Answer<'_>) -> Envelope {
 }
 
 /// Whether an answer that stopped short could have been a denial.
-pub(crate) fn may_be_denial(head: &Head, partial: Answer<'_>) -> bool {
-    let whole = read(head, Answer { status: 200, ..partial });
-    !partial.body.is_empty() && matches!(whole, Envelope::Denied { .. } | Envelope::Opaque | Envelope::Limit)
+pub(crate) fn may_be_denial(head: &Head, partial: &[u8]) -> bool {
+    let whole = read(head, Answer::ok(partial));
+    !partial.is_empty() && matches!(whole, Envelope::Denied { .. } | Envelope::Opaque | Envelope::Limit)
 }
 
 /// What a webhook says beside its decision, and what a replacement for its answer keeps.
@@ -267,11 +265,27 @@ fn has_fields(value: Json<'_>, strings: &[&str], maps: &[&str]) -> bool {
         && maps.iter().all(|name| fits(value.get(name), Kind::Map))
 }
 
-fn is_opaque(answer: Answer<'_>) -> bool {
-    const MAGIC: [&[u8]; 5] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff", b"k8s\0", b"\x1f\x8b"];
-    answer.compressed
-        || MAGIC.iter().any(|magic| answer.body.starts_with(magic))
-        || memchr::memmem::find(answer.body, b"response").is_some()
+/// Whether a body that is not JSON may be a review in another form: YAML, protobuf, CBOR, UTF-16 or compressed.
+fn is_opaque(answer: Answer<&[u8]>) -> bool {
+    const MAGIC: [&[u8]; 6] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff", b"k8s\0", b"\xd9\xd9\xf7", b"\x1f\x8b"];
+    answer.compressed || MAGIC.iter().any(|magic| answer.body.starts_with(magic)) || has_response_key(answer.body)
+}
+
+/// Whether `response` stands as a key, and not as a word in an error such as `could not encode response: EOF`.
+fn has_response_key(body: &[u8]) -> bool {
+    let significant = |byte: &&u8| !matches!(byte, b' ' | b'\t' | b'"' | b'\'');
+    memchr::memmem::find_iter(body, b"response").filter_map(|at| body.split_at_checked(at)).any(|(before, from)| {
+        matches!(before.iter().rfind(significant), None | Some(b'\n' | b'\r' | b'{' | b',' | b'?'))
+            && matches!(from.iter().skip("response".len()).find(significant), Some(b':' | b'\n' | b'\r'))
+    })
+}
+
+/// Go leaves out an `allowed` that is false, so in a body that runs on or is cut off, a `response` that has ended
+/// without one is a no, and so is one that has come to its `status`.
+fn starts_as_denial(text: &str) -> bool {
+    let tokens = SCAN.read_start(text);
+    let (response, last) = (Response::merged(Json(&tokens)), Json(&tokens).last_member("response"));
+    response.withdrawn_no || (response.present && !response.allowed && (!last.is_cut_off() || last.has("status")))
 }
 
 /// Looks for `"allowed": false` in a body that the apiserver cannot use: cut off, run on, or oddly spelt.

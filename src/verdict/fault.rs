@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::Reason;
+use super::json::{Json, ScanError};
+use super::reason::Reason;
 
 /// Long enough for real pointers, and short enough to leave room for the rule in a 256-character warning.
 const MAX_POINTER: usize = 100;
@@ -52,6 +53,31 @@ impl fmt::Display for Fault {
         }
         write!(out, "{} ({})", self.problem, self.rule)
     }
+}
+
+/// Why the stages ended early.
+pub(super) enum Stop {
+    Fault(Box<Fault>),
+    Limit,
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(Box::new(fault))
+    }
+}
+
+impl From<ScanError> for Stop {
+    fn from(_: ScanError) -> Self {
+        Self::Limit
+    }
+}
+
+/// A fault in the patched object: in `field` of `value`, or in `value` itself if `field` is empty.
+pub(super) struct Located<'a> {
+    pub fault: Box<Fault>,
+    pub value: Json<'a>,
+    pub field: &'static str,
 }
 
 /// Text from outside as one line of at most `limit` printable ASCII characters.

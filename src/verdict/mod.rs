@@ -13,6 +13,7 @@ pub(crate) mod quantity;
 mod reason;
 pub(crate) mod review;
 pub(crate) mod schema;
+mod stages;
 pub(crate) mod types;
 mod validate;
 
@@ -21,8 +22,9 @@ use std::sync::{Arc, LazyLock};
 use memchr::memmem::Finder;
 
 use case::Case;
+pub(crate) use case::Checks;
+use fault::Stop;
 pub(crate) use fault::{Fault, printable};
-use json::{Json, ScanError};
 pub(crate) use reason::Reason;
 use review::{Gvk, Reach, Review};
 use schema::Published;
@@ -31,16 +33,10 @@ const SMALL_PATCH: usize = 16 * 1024;
 /// The apiserver has written a review's operation by this byte.
 const ATTRIBUTES_END: usize = 1024;
 
-/// How deep to look. Each includes the ones before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Checks {
-    Apply,
-    Decode,
-    Validate,
-}
-
 /// Where a cluster's own schemas come from. A lookup never waits.
 pub(crate) trait Schemas: Send + Sync {
+    /// A request for this kind has come, and its patch may follow.
+    fn notice(&self, _: &Gvk<'_>) {}
     fn lookup(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>>;
     /// A fault rested on this schema, so it had better be current.
     fn doubt(&self, gvk: &Gvk<'_>);
@@ -66,31 +62,6 @@ pub(crate) enum Verdict {
     Limit,
 }
 
-/// Why the stages ended early.
-enum Stop {
-    Fault(Box<Fault>),
-    Limit,
-}
-
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(Box::new(fault))
-    }
-}
-
-impl From<ScanError> for Stop {
-    fn from(_: ScanError) -> Self {
-        Self::Limit
-    }
-}
-
-/// A fault in the patched object: in `field` of `value`, or in `value` itself if `field` is empty.
-struct Located<'a> {
-    fault: Box<Fault>,
-    value: Json<'a>,
-    field: &'static str,
-}
-
 /// Judges the patch of an answer that allows the request.
 pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdict {
     let (request, patch) = (json::lossy(request), json::lossy(patch));
@@ -108,7 +79,7 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
     let Ok(review) = Review::read(&request, Reach::Object) else { return Verdict::Limit };
     let published = published.unwrap_or_else(|| lookup(&review));
     let case = Case::new(&review, published.as_deref(), options.checks);
-    let fault = match case.run(&patch) {
+    let fault = match stages::run(&case, &patch) {
         Ok(()) => return Verdict::Good,
         Err(Stop::Limit) => return Verdict::Limit,
         Err(Stop::Fault(fault)) => fault,
@@ -117,7 +88,8 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
         schemas.doubt(&case.gvk);
     }
     let mendable = options.repair && fault.reason == Reason::PatchApply;
-    let mended = mendable.then(|| case.mend(&patch)).flatten().filter(|mended| case.run(mended).is_ok());
+    let mended =
+        mendable.then(|| stages::mend(&case, &patch)).flatten().filter(|mended| stages::run(&case, mended).is_ok());
     Verdict::Bad { fault, mended }
 }
 
@@ -132,5 +104,5 @@ fn suits_outline(request: &str, patch: &str) -> bool {
 /// An update is compared with the stored object, and a schema can compare any two items, so neither can use it.
 fn passes_on_outline(case: &Case<'_>, patch: &str) -> bool {
     let has_schema = matches!(case.published, Some(Published::Custom(_)));
-    case.review.field("operation").is("CREATE") && !has_schema && case.run(patch).is_ok()
+    case.review.field("operation").is("CREATE") && !has_schema && stages::run(case, patch).is_ok()
 }

@@ -33,7 +33,7 @@ impl Head {
     }
 
     /// The apiserver always starts a review in the same way.
-    fn from_first_bytes(body: &[u8]) -> Option<Head> {
+    pub fn from_first_bytes(body: &[u8]) -> Option<Head> {
         let rest = body.strip_prefix(br#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1"#)?;
         let (version, rest) = rest.strip_prefix(b"beta1").map_or((Version::V1, rest), |rest| (Version::V1beta1, rest));
         let rest = rest.strip_prefix(br#"","request":{"uid":""#)?;
@@ -81,6 +81,12 @@ impl<'a> Review<'a> {
             Reach::BothObjects => &[(4, "managedFields")],
         };
         Ok(Self { tokens: Scan { unread, ..Scan::TRUSTED }.read(text)? })
+    }
+
+    /// As much of the attributes and of the object's metadata as there is in a review that may be cut off.
+    pub fn read_start(text: &'a str) -> Self {
+        let unread = &[(2, "oldObject"), (3, "spec"), (3, "status"), (4, "managedFields")];
+        Self { tokens: Scan { unread, ..Scan::TRUSTED }.read_start(text) }
     }
 
     pub fn head(&self) -> Option<Head> {

@@ -48,7 +48,7 @@ impl<'a> Report<'a> {
         let does = match action {
             Action::Forward => "forwarded unchanged",
             Action::Allow => "allowed, without the webhook's answer",
-            Action::Error => "errored, so that the webhook's failurePolicy decides",
+            Action::Error | Action::Abandon => "errored, so that the webhook's failurePolicy decides",
             Action::Repair => "repaired",
         };
         let by = self

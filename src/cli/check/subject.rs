@@ -1,35 +1,58 @@
 //! The files of `failopen check`, as the review and the answer that the server would see.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clap::Args;
 use serde_json::{Value, json};
 
-use super::Arguments;
-use crate::cli::Failure;
 use crate::cli::input::{Input, is_stdin};
-use crate::verdict::envelope::{self, Answer, Envelope};
+use crate::cli::process::Failure;
 use crate::verdict::json::{Json, Scan, ScanError};
 use crate::verdict::review::Head;
 use crate::yaml::line_at;
 
-/// The review as JSON, and the answer to it.
-pub(super) fn read(arguments: &Arguments) -> Result<(String, Envelope), Failure> {
-    let Arguments { review, response, object, patch, old_object, .. } = arguments;
+#[derive(Args)]
+pub(super) struct Files {
+    /// The AdmissionReview that the apiserver sent
+    #[arg(long, value_name = "FILE", requires = "response")]
+    review: Option<PathBuf>,
+    /// The AdmissionReview that the webhook answered with
+    #[arg(long, value_name = "FILE", requires = "review", conflicts_with = "object")]
+    response: Option<PathBuf>,
+    /// An object, as the webhook gets it
+    #[arg(long, value_name = "FILE", requires = "patch")]
+    object: Option<PathBuf>,
+    /// A JSON patch for it
+    #[arg(long, value_name = "FILE", requires = "object", conflicts_with = "review")]
+    patch: Option<PathBuf>,
+    /// The stored object, which makes the request an update
+    #[arg(long, value_name = "FILE", requires = "object", conflicts_with = "review")]
+    old_object: Option<PathBuf>,
+}
+
+/// The review and the answer to it, as JSON.
+pub(super) fn read(Files { review, response, object, patch, old_object }: &Files) -> Result<(String, String), Failure> {
     if [review, response, object, patch, old_object].into_iter().flatten().filter(|path| is_stdin(path)).count() > 1 {
         return Err(Failure::unusable("only one file can be standard input"));
     }
     if let (Some(review), Some(response)) = (review, response) {
         let (review, response) = (Document::read(review)?, Document::read(response)?);
-        let head = Head::read(review.json.as_bytes());
-        let head = head.ok_or_else(|| review.input.unusable("this is not an AdmissionReview with a request"))?;
-        return Ok((review.json, envelope::read(&head, Answer::ok(response.json.as_bytes()))));
+        Head::read(review.json.as_bytes())
+            .ok_or_else(|| review.input.unusable("this is not an AdmissionReview with a request"))?;
+        return Ok((review.json, response.json));
     }
     let (Some(object), Some(patch)) = (object, patch) else {
         return Err(Failure::unusable("give --review and --response, or --object and --patch"));
     };
     let old = old_object.as_deref().map(Document::read).transpose()?;
     let request = review_of(&Document::read(object)?, old.as_ref())?;
-    Ok((request, Envelope::Allowed { patch: Document::read(patch)?.json.into() }))
+    let patch = BASE64_STANDARD.encode(Document::read(patch)?.json);
+    let response = json!({"uid": "check", "allowed": true, "patchType": "JSONPatch", "patch": patch});
+    Ok((
+        request,
+        json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": response}).to_string(),
+    ))
 }
 
 /// The review that the apiserver would send for these objects.
@@ -53,7 +76,7 @@ fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failur
     // The objects go in as text, since a `test` operation sees how they are spelt.
     let (attributes, old) = (attributes.to_string(), old.map_or("null", |old| &old.json));
     Ok(format!(
-        r#"{{"request":{},"object":{},"oldObject":{old}}}}}"#,
+        r#"{{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{},"object":{},"oldObject":{old}}}}}"#,
         attributes.strip_suffix('}').unwrap_or_default(),
         object.json
     ))

@@ -5,14 +5,16 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::Failure;
-use super::document::{COPIED_NULL, Document};
+use super::document::{Document, Null};
+use super::failure::Failure;
 use crate::verdict::json::{Json, Kind};
 
 /// Null equals nothing here. Only a map compares its nulls; in a list, one panics the apiserver.
 pub(super) fn equal<'a>(document: &mut Document<'a>, found: &Value, expected: Json<'a>) -> Result<bool, Failure> {
     let pairs: Vec<_> = match (found, expected.kind()) {
-        (&COPIED_NULL, kind) => return Ok(kind == Kind::Map && expected.is_empty()),
+        (_, kind) if document.leaves.null(found) == Some(Null::Copied) => {
+            return Ok(kind == Kind::Map && expected.is_empty());
+        }
         (Value::Object(map), Kind::Map) => {
             let expected = distinct_members(expected);
             if map.len() != expected.len() || map.keys().any(|key| !expected.contains_key(key.as_str())) {

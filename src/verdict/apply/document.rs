@@ -10,16 +10,21 @@ use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, PatchOperation, RemoveOperation, ReplaceOperation};
 use serde_json::Value;
 
+use super::failure::Failure;
+use super::marshal;
 use super::patch::segments;
-use super::{Failure, marshal};
 use crate::verdict::json::{Json, Keys, Kind, MAX_DEPTH, Scan, ScanError, Token};
 
-// The apiserver's library has three nulls, and a patch can tell them apart. `Value::Null` is one that the
-// object held, or the result of an `add` without a value.
-/// Written as `"value": null`. It passes a test for null, but not a test of its parent.
-pub(super) const ADDED_NULL: Value = Value::Bool(false);
-/// A copy of the above. It reads as an empty map, and cannot be written to.
-pub(super) const COPIED_NULL: Value = Value::Bool(true);
+/// The apiserver's library has three nulls, and a patch can tell them apart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Null {
+    /// One that the object held, or the result of an `add` without a value.
+    Plain,
+    /// Written as `"value": null`. It passes a test for null, but not a test of its parent.
+    Added,
+    /// A copy of an added one. It reads as an empty map, and cannot be written to.
+    Copied,
+}
 
 /// Bounds the memory of one check, at about 130 bytes a leaf.
 const MAX_LEAVES: usize = 250_000;
@@ -37,7 +42,7 @@ pub(in crate::verdict) struct Document<'a> {
 impl<'a> Document<'a> {
     pub(super) fn new(object: Json<'a>, arena: &'a Bump) -> Self {
         let mut held = Vec::with_capacity(64);
-        held.push(Leaf { json: object, touched: false });
+        held.push(Held::Leaf(Leaf { json: object, touched: false }));
         Self { root: Value::from(0), leaves: Leaves { held, arena, work: 0, scanned: 0 }, copied: 0 }
     }
 
@@ -62,10 +67,8 @@ impl<'a> Document<'a> {
             // An edit shifts the items behind it, some sixteen in the time that a visit takes.
             self.leaves.spend(index(&key, list.len()).map_or(0, |at| (list.len() - at) / 16))?;
         }
-        match parent {
-            Value::Object(_) | Value::Array(_) | &mut COPIED_NULL => Ok(Slot { parent, key }),
-            _ => Err(Failure::NoParent),
-        }
+        let is_container = parent.is_object() || parent.is_array() || self.leaves.null(parent) == Some(Null::Copied);
+        if is_container { Ok(Slot { parent, key }) } else { Err(Failure::NoParent) }
     }
 
     /// The value at a pointer. A key that is missing reads as null.
@@ -87,7 +90,8 @@ impl<'a> Document<'a> {
 
     /// The patched object, with what the patch touched marked as such.
     pub fn tokens(&self) -> Result<Vec<Token<'_>>, ScanError> {
-        let mut tokens = Vec::with_capacity(self.leaves.held.first().map_or(0, |object| object.json.0.len()) + 256);
+        let mut tokens =
+            Vec::with_capacity(self.leaves.get(&Value::from(0)).map_or(0, |object| object.json.0.len()) + 256);
         self.flatten(&self.root, &mut tokens)?;
         Ok(tokens)
     }
@@ -112,7 +116,7 @@ impl<'a> Document<'a> {
             // What was copied or moved is checked where it lands, so no part of it may stay unread.
             (_, Some(Leaf { json, .. })) if json.0.iter().any(|token| token.kind == Kind::Unread) => {
                 let mut text = String::new();
-                marshal::write(&self.leaves, value, &mut text);
+                self.leaves.write(value, &mut text);
                 tokens.extend(Scan::TRUSTED.read(self.leaves.arena.alloc_str(&text))?.into_iter().map(touched));
             }
             (_, Some(Leaf { json, .. })) => tokens.extend(json.0.iter().copied().map(touched)),
@@ -132,8 +136,15 @@ pub(super) struct Leaf<'a> {
     touched: bool,
 }
 
+/// What a number in the tree stands for.
+#[derive(Clone, Copy)]
+enum Held<'a> {
+    Leaf(Leaf<'a>),
+    Null(Null),
+}
+
 pub(super) struct Leaves<'a> {
-    held: Vec<Leaf<'a>>,
+    held: Vec<Held<'a>>,
     arena: &'a Bump,
     work: usize,
     /// Tokens put in the arena.
@@ -142,18 +153,37 @@ pub(super) struct Leaves<'a> {
 
 impl<'a> Leaves<'a> {
     pub fn get(&self, value: &Value) -> Option<Leaf<'a>> {
+        if let Some(Held::Leaf(leaf)) = self.find(value) { Some(leaf) } else { None }
+    }
+
+    /// Which null this is, if it is one.
+    pub fn null(&self, value: &Value) -> Option<Null> {
+        if let Some(Held::Null(null)) = self.find(value) { Some(null) } else { value.is_null().then_some(Null::Plain) }
+    }
+
+    fn find(&self, value: &Value) -> Option<Held<'a>> {
         self.held.get(usize::try_from(value.as_u64()?).ok()?).copied()
     }
 
     pub fn hold(&mut self, json: Json<'a>, touched: bool) -> Result<Value, Failure> {
-        if json.is_null() {
-            return Ok(Value::Null);
-        }
+        if json.is_null() { Ok(Value::Null) } else { self.push(Held::Leaf(Leaf { json, touched })) }
+    }
+
+    pub fn hold_null(&mut self, null: Null) -> Result<Value, Failure> {
+        self.push(Held::Null(null))
+    }
+
+    fn push(&mut self, held: Held<'a>) -> Result<Value, Failure> {
         if self.held.len() >= MAX_LEAVES {
             return Err(Failure::Limit);
         }
-        self.held.push(Leaf { json, touched });
+        self.held.push(held);
         Ok(Value::from(self.held.len() - 1))
+    }
+
+    /// Writes a part of the tree as Go would.
+    pub fn write(&self, value: &Value, out: &mut String) {
+        marshal::write(&|leaf| self.get(leaf).map_or(Json::ABSENT, |leaf| leaf.json), value, out);
     }
 
     /// Holds a copy. A container stays unread, so that copies that double cost bytes and not tokens.
@@ -206,7 +236,7 @@ impl<'a> Leaves<'a> {
             Value::Object(map) => map.values().try_for_each(|member| self.visit(member, depth + 1, each)),
             Value::Array(list) => list.iter().try_for_each(|item| self.visit(item, depth + 1, each)),
             leaf => {
-                if let Some(leaf) = leaf.as_u64().and_then(|at| self.held.get_mut(at as usize)) {
+                if let Some(Held::Leaf(leaf)) = leaf.as_u64().and_then(|at| self.held.get_mut(at as usize)) {
                     each(leaf);
                 }
                 Ok(())

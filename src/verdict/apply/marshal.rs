@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::document::Leaves;
 use crate::verdict::json::{Json, Kind};
 
-pub(super) fn write(leaves: &Leaves<'_>, value: &Value, out: &mut String) {
+/// `leaves` gives the JSON that a leaf of the tree stands for.
+pub(super) fn write<'a>(leaves: &impl Fn(&Value) -> Json<'a>, value: &Value, out: &mut String) {
     match value {
         Value::Object(map) => separated(out, ['{', '}'], map.iter(), |out, (key, member)| {
             escape_html(&Value::from(key.as_str()).to_string(), out);
@@ -13,7 +13,7 @@ pub(super) fn write(leaves: &Leaves<'_>, value: &Value, out: &mut String) {
             write(leaves, member, out);
         }),
         Value::Array(list) => separated(out, ['[', ']'], list.iter(), |out, item| write(leaves, item, out)),
-        leaf => write_json(leaves.get(leaf).map_or(Json::ABSENT, |leaf| leaf.json), escape_html, out),
+        leaf => write_json(leaves(leaf), escape_html, out),
     }
 }
 

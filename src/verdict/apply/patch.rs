@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
+use crate::verdict::fault::{Fault, Stop};
 use crate::verdict::json::{Json, Kind, Scan, ScanError, Token};
-use crate::verdict::{Fault, Reason, Stop};
+use crate::verdict::reason::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verb {

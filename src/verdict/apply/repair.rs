@@ -5,9 +5,11 @@ use std::borrow::Cow;
 use bumpalo::Bump;
 use serde_json::{Value, json};
 
+use super::dialect::step;
 use super::document::Document;
+use super::failure::Failure;
+use super::marshal;
 use super::patch::{Operation, Verb, operations, segments};
-use super::{Failure, marshal, step};
 use crate::verdict::json::{Json, Kind, Step, pointer};
 use crate::verdict::types::Form;
 
@@ -86,10 +88,13 @@ fn first_gap(document: &mut Document<'_>, keys: &[Cow<'_, str>]) -> Option<usize
         let mut slot = document.slot(&path).ok()?;
         let in_map = slot.parent.is_object();
         let leaf = match slot.get().ok()? {
-            None | Some(Value::Null | Value::Bool(_)) => return in_map.then_some(depth),
+            None | Some(Value::Null) => return in_map.then_some(depth),
             Some(Value::Number(leaf)) => Value::Number(leaf.clone()),
             Some(_) => continue,
         };
+        if document.leaves.null(&leaf).is_some() {
+            return in_map.then_some(depth);
+        }
         if !matches!(document.leaves.get(&leaf)?.json.kind(), Kind::Map | Kind::List | Kind::Unread) {
             return None;
         }

@@ -58,6 +58,10 @@ impl<'a> Json<'a> {
         self.0.first().is_some_and(|token| token.touched)
     }
 
+    pub fn is_cut_off(self) -> bool {
+        self.0.first().is_some_and(|token| token.cut_off)
+    }
+
     pub fn raw(self) -> &'a str {
         self.0.first().map_or("", |token| token.text)
     }

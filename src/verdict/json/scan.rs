@@ -1,6 +1,7 @@
 //! Text in, tokens out: one pass, no recursion.
 
-use super::{Keys, Kind, Token, skip};
+use super::skip;
+use super::token::{Keys, Kind, Token};
 
 pub(crate) const MAX_DEPTH: usize = 1000;
 
@@ -29,8 +30,24 @@ impl Scan {
     pub const TRUSTED: Scan = Scan { strict: false, unread: &[], max_tokens: 400_000 };
 
     pub fn read<'a>(self, text: &'a str) -> Result<Vec<Token<'a>>, ScanError> {
-        let mut cursor = Cursor { rest: text, length: text.len(), strict: self.strict };
         let mut tokens = Vec::with_capacity((text.len() / 8 + 4).min(2048));
+        self.fill(text, &mut tokens).map(|()| tokens)
+    }
+
+    /// Reads as far as the text is JSON, and closes what is open there. A key may be left without a value.
+    pub fn read_start<'a>(self, text: &'a str) -> Vec<Token<'a>> {
+        let mut tokens = Vec::new();
+        let _ = self.fill(text, &mut tokens);
+        let end = tokens.len();
+        for (start, token) in tokens.iter_mut().enumerate().filter(|(_, token)| token.span == 0) {
+            *token = Token { span: (end - start) as u32, keys: Keys::ANY, cut_off: true, ..*token };
+        }
+        tokens
+    }
+
+    /// A container has no span until it is closed.
+    fn fill<'a>(self, text: &'a str, tokens: &mut Vec<Token<'a>>) -> Result<(), ScanError> {
+        let mut cursor = Cursor { rest: text, length: text.len(), strict: self.strict };
         let unread = self.unread.iter().fold(Keys::NONE, |keys, (_, name)| keys.with(Keys::of(name)));
         let (mut inner, mut outer) = (Open::TOP, Vec::with_capacity(16));
         loop {
@@ -57,8 +74,10 @@ impl Scan {
                 b'{' | b'[' if outer.len() == MAX_DEPTH => return Err(ScanError::Limit),
                 bracket @ (b'{' | b'[') => {
                     let (kind, closer) = if bracket == b'{' { (Kind::Map, b'}') } else { (Kind::List, b']') };
-                    tokens.push(cursor.take(1, kind)?);
-                    if !cursor.eat(closer) {
+                    let token = cursor.take(1, kind)?;
+                    let is_empty = cursor.eat(closer);
+                    tokens.push(Token { span: is_empty.into(), ..token });
+                    if !is_empty {
                         let opened = Open { start: tokens.len() - 1, closer, keys: Keys::NONE };
                         outer.push(std::mem::replace(&mut inner, opened));
                         continue;
@@ -67,7 +86,7 @@ impl Scan {
                 _ => tokens.push(cursor.literal()?),
             }
             while inner.closer == 0 || !cursor.eat(b',') {
-                let Some(around) = outer.pop() else { return cursor.end().map(|()| tokens) };
+                let Some(around) = outer.pop() else { return cursor.end() };
                 cursor.expect(inner.closer)?;
                 let span = (tokens.len() - inner.start) as u32;
                 if let Some(container) = tokens.get_mut(inner.start) {
@@ -263,6 +282,17 @@ mod tests {
         let tokens = scan.read(r#"{"skip": {"a": "}\\"}, "in": {"skip": [1]}}"#).unwrap();
         assert_eq!(Json(&tokens).get("skip").raw(), r#"{"a": "}\\"}"#);
         assert_eq!(Json(&tokens).at(&["in", "skip"]).kind(), Kind::List);
+    }
+
+    #[test]
+    fn the_start_of_a_document_is_read_wherever_it_is_cut() {
+        let text = r#"{"a": {"b": 1}, "c": {"d": [true, "x"], "e": null}} and more"#;
+        for end in 0..=text.len() {
+            let tokens = Scan::STRICT.read_start(&text[..end]);
+            let (a, d) = (Json(&tokens).get("a"), Json(&tokens).at(&["c", "d"]));
+            assert_eq!((a.has("b"), a.exists() && !a.is_cut_off()), (end >= 13, end >= 14), "{end}");
+            assert_eq!(d.items().count(), usize::from(end >= 32) + usize::from(end >= 37), "{end}");
+        }
     }
 
     #[test]

@@ -29,11 +29,13 @@ pub(crate) struct Token<'a> {
     pub escaped: bool,
     /// The patch wrote this value, or went into it.
     pub touched: bool,
+    /// The text ended inside this container.
+    pub cut_off: bool,
 }
 
 impl<'a> Token<'a> {
     pub fn new(kind: Kind, text: &'a str) -> Self {
-        Self { text, span: 1, keys: Keys::NONE, kind, escaped: false, touched: false }
+        Self { text, span: 1, keys: Keys::NONE, kind, escaped: false, touched: false, cut_off: false }
     }
 
     /// What this key adds to its map.
@@ -59,7 +61,7 @@ pub(crate) struct Keys(u64);
 
 impl Keys {
     pub const NONE: Keys = Keys(0);
-    const ANY: Keys = Keys(u64::MAX);
+    pub(super) const ANY: Keys = Keys(u64::MAX);
 
     #[inline]
     pub fn of(key: &str) -> Self {

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::check::{Extent, Finding, MAX_FINDINGS};
-use super::findings;
-use crate::verdict::Case;
+use super::kinds::findings;
+use crate::verdict::case::Case;
 use crate::verdict::json::{Json, Step};
 
 /// What makes two findings the same one: the rule, and the keys that lead to it. A patch shifts list indices.

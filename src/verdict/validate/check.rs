@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::hash::Hash;
 use std::ops::RangeBounds;
 
-use crate::verdict::Case;
+use crate::verdict::case::Case;
 use crate::verdict::json::{Json, Kind};
 
 /// Each finding costs a walk to its pointer, and only one is reported.

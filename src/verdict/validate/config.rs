@@ -1,7 +1,6 @@
 //! ConfigMaps and Secrets.
 
-use super::check::Seen;
-use super::{Check, Rule, rule};
+use super::check::{Check, Rule, Seen, rule};
 use crate::verdict::envelope::bytes;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_config_key;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Check, Rule, rule};
+use super::check::{Check, Rule, rule};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_descending_path, is_dns_label, is_port_name};
 

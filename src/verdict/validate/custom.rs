@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Check, Rule, rule};
+use super::check::{Check, Rule, rule};
 use crate::verdict::json::{Json, Kind};
 use crate::verdict::schema::{Shape, ShapeType, Unique, canonical};
 

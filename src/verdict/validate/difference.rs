@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::Check;
+use super::check::Check;
 use super::defaults::{self, Meaning, Place};
 use crate::verdict::json::Json;
 use crate::verdict::quantity::Quantity;

@@ -1,7 +1,6 @@
 //! Metadata, for every kind that is stored.
 
-use super::check::Seen;
-use super::{Check, Rule, rule};
+use super::check::{Check, Rule, Seen, rule};
 use crate::verdict::json::{Json, Kind};
 use crate::verdict::names::*;
 

@@ -11,6 +11,7 @@ mod custom;
 mod defaults;
 mod difference;
 mod env;
+mod kinds;
 mod metadata;
 mod pod;
 mod probe;
@@ -23,9 +24,12 @@ mod update;
 mod volume;
 mod workload;
 
+use super::case::Case;
+use super::fault::{Fault, Located};
 use super::json::{Json, ScanError};
-use super::{Case, Fault, Located, Reason};
-use check::{Check, Extent, Finding, Rule, rule};
+use super::reason::Reason;
+use check::{Extent, Finding};
+use kinds::findings;
 
 /// The first violation that the patch is to blame for.
 pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Located<'a>>, ScanError> {
@@ -46,35 +50,6 @@ fn compares_with_old(after: Json<'_>, before: Json<'_>) -> bool {
     after.members().any(|(key, value)| value.touched() && !key.is("metadata"))
         || after.members().count() != before.members().count()
         || metadata::compares_with_old(after.get("metadata"), before.get("metadata"))
-}
-
-/// Runs the tables that apply to this kind and subresource.
-fn findings<'a>(case: &'a Case<'a>, object: Json<'a>, old: Json<'a>, extent: Extent) -> Vec<Finding<'a>> {
-    let mut check = Check::new(case, old, extent);
-    let subresource = case.review.field("subResource").text();
-    match (&*case.gvk.group, &*case.gvk.kind, &*subresource) {
-        // These are questions or commands. Nothing is stored, and their metadata is not validated.
-        ("authentication.k8s.io" | "authorization.k8s.io", ..) | ("", "Binding", _) => {}
-        ("", "Pod", "status") => metadata::check(&mut check, object, &[metadata::LABELS, metadata::IDENTITY]),
-        ("", "Pod", "ephemeralcontainers") => {
-            metadata::check(&mut check, object, &[metadata::IDENTITY]);
-            pod::check_ephemeral_containers(&mut check, object);
-        }
-        ("", "Pod", "resize") => pod::check_resize(&mut check, object.get("spec")),
-        (group, kind, "") if !case.review.field("operation").is("CONNECT") => {
-            metadata::check(&mut check, object, &[metadata::LABELS, metadata::RULES, metadata::IDENTITY]);
-            match (group, kind) {
-                ("", "Pod") => pod::check_pod(&mut check, object),
-                ("", "ConfigMap" | "Secret") => check.run(config::RULES, object),
-                ("", "Service") => check.run(service::RULES, object.get("spec")),
-                _ if case.is_built_in => workload::check(&mut check, object),
-                _ => custom::check(&mut check, object, false),
-            }
-        }
-        (_, _, "status") => custom::check(&mut check, object, true),
-        _ => {}
-    }
-    check.finish()
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
 
-use super::check::{PodScope, Seen};
-use super::{Check, Rule, container, env, probe, resources, rule, scheduling, security, update, volume};
+use super::check::{Check, PodScope, Rule, Seen, rule};
+use super::{container, env, probe, resources, scheduling, security, update, volume};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
 

@@ -1,7 +1,7 @@
 //! A container's probes and lifecycle hooks.
 
+use super::check::{Check, Rule, rule};
 use super::container::is_port;
-use super::{Check, Rule, rule};
 use crate::verdict::json::Json;
 use crate::verdict::names::is_header_name;
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::{Check, Rule, rule};
+use super::check::{Check, Rule, rule};
 use crate::verdict::json::Json;
 use crate::verdict::names::is_qualified_name;
 use crate::verdict::quantity::Quantity;

@@ -1,7 +1,7 @@
 //! Where a pod may run: node selectors, tolerations, affinity and spread.
 
-use super::check::Seen;
-use super::{Check, Rule, rule, selector};
+use super::check::{Check, Rule, Seen, rule};
+use super::selector;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_label_value, is_qualified_name};
 

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::check::Seen;
-use super::{Check, Rule, rule};
+use super::check::{Check, Rule, Seen, rule};
 use crate::verdict::json::Json;
 use crate::verdict::names::is_descending_path;
 

@@ -1,6 +1,6 @@
 //! Label maps and selectors, wherever they appear.
 
-use super::Check;
+use super::check::Check;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_label_value, is_qualified_name};
 

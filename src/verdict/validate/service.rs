@@ -1,8 +1,8 @@
 //! A Service's ports and selector.
 
-use super::check::Seen;
+use super::check::{Check, Rule, Seen, rule};
 use super::container::{PROTOCOLS, is_port, protocol};
-use super::{Check, Rule, rule, selector};
+use super::selector;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_dns_label;
 

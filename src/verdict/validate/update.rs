@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::check::Seen;
+use super::check::{Check, Rule, Seen, rule};
 use super::difference::{Comparison, container_differences, differences};
-use super::{Check, Rule, rule, selector};
+use super::selector;
 use crate::verdict::json::Json;
 
 pub(super) const POD: &[Rule] = &[

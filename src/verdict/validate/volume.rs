@@ -1,7 +1,7 @@
 //! One volume.
 
-use super::check::Seen;
-use super::{Check, Rule, env, rule};
+use super::check::{Check, Rule, Seen, rule};
+use super::env;
 use crate::verdict::json::Json;
 use crate::verdict::names::{has_no_backsteps, is_descending_path, is_dns_label};
 use crate::verdict::quantity::Quantity;

@@ -1,7 +1,8 @@
 //! The kinds that hold a pod template.
 
+use super::check::{Check, Rule, rule};
 use super::difference::{Comparison, differences};
-use super::{Check, Rule, metadata, pod, rule, selector};
+use super::{metadata, pod, selector};
 use crate::verdict::json::Json;
 
 pub(super) const TEMPLATE: &[Rule] =

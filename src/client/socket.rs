@@ -1,0 +1,65 @@
+//! What connections in both directions have in common.
+
+use std::io;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+
+/// The most that a TLS record holds, and so what rustls may keep for a peer that is slow to read.
+pub(crate) const TLS_RECORD: usize = 16 * 1024;
+
+/// Makes the kernel give up on a peer that is gone, or that has stopped reading, long after any apiserver would.
+pub(crate) fn tune(stream: &TcpStream) {
+    let socket = SockRef::from(stream);
+    // Each of these is an improvement, and none a need.
+    let _ = socket.set_tcp_nodelay(true);
+    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(30)));
+    #[cfg(target_os = "linux")]
+    let _ = socket.set_tcp_user_timeout(Some(Duration::from_secs(60)));
+}
+
+/// Whether this is our own shortage, which says nothing about the peer.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
+}
+
+/// Implements `AsyncWrite` for a wrapper that changes only how its `stream` is read. `on_write` is a method of the
+/// wrapper to call after each write.
+macro_rules! forward_writes {
+    ($wrapper:ident $(, $on_write:ident)?) => {
+        impl<S: AsyncWrite + Unpin> AsyncWrite for $wrapper<S> {
+            fn poll_write(
+                mut self: Pin<&mut Self>,
+                context: &mut Context<'_>,
+                bytes: &[u8],
+            ) -> Poll<io::Result<usize>> {
+                self.as_mut().poll_write_vectored(context, &[io::IoSlice::new(bytes)])
+            }
+
+            fn poll_write_vectored(
+                mut self: Pin<&mut Self>,
+                context: &mut Context<'_>,
+                slices: &[io::IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                let written = std::task::ready!(Pin::new(&mut self.stream).poll_write_vectored(context, slices));
+                $(self.$on_write();)?
+                Poll::Ready(written)
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                self.stream.is_write_vectored()
+            }
+
+            fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Pin::new(&mut self.stream).poll_flush(context)
+            }
+
+            fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Pin::new(&mut self.stream).poll_shutdown(context)
+            }
+        }
+    };
+}
+pub(crate) use forward_writes;

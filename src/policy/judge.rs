@@ -1,0 +1,157 @@
+//! The one sequence from a request and its answer to a finding: rules, envelope, checks.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::codes::Codes;
+use super::finding::Finding;
+use super::rules::Rules;
+use super::table::Policy;
+use super::work::{Work, is_large, is_large_patch};
+use crate::verdict::envelope::{self, Answer, Envelope};
+use crate::verdict::review::{Head, Reach, Review};
+use crate::verdict::{self, Checks, Fault, Options, Reason, Schemas, json};
+
+/// The settings that say how to treat a request, and what the cluster tells us.
+#[derive(Clone)]
+pub(crate) struct Judge {
+    pub default: Policy,
+    pub error_codes: Codes,
+    pub rules: Arc<Rules>,
+    pub checks: Checks,
+    pub repair: bool,
+    pub cluster: Option<Arc<dyn Schemas>>,
+}
+
+/// How to treat one request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Choice {
+    pub policy: Policy,
+    /// The index of the rule that decided.
+    pub rule: Option<usize>,
+}
+
+/// A review whose answer is to be judged.
+#[derive(Clone)]
+pub(crate) struct Subject<B> {
+    pub request: B,
+    pub head: Head,
+    pub choice: Choice,
+}
+
+/// Bytes that large work can take to another thread: borrowed ones, or shared ones.
+pub(crate) trait Text: Deref<Target = [u8]> + Clone + Send {}
+impl<B: Deref<Target = [u8]> + Clone + Send> Text for B {}
+
+impl Judge {
+    /// All of it at once, for a caller that has both sides and time to spare. `None` if the request is no review.
+    pub fn judge(self: &Arc<Self>, path: &str, request: &[u8], answer: Answer<&[u8]>) -> Option<(Choice, Finding)> {
+        let subject = self.read(path, request).finish()?;
+        Some((subject.choice, self.examine(&subject, answer).finish()))
+    }
+
+    /// Applies the rules to a request. `None` if it is no review.
+    pub fn read<'a, B: Text + 'a>(self: &Arc<Self>, path: &str, request: B) -> Work<'a, Option<Subject<B>>> {
+        let (head, by_path) = (Head::from_first_bytes(&request), self.choose_by_path(path));
+        if let (Some(head), Some(choice), None) = (&head, by_path, &self.cluster) {
+            return Work::Done(Some(Subject { request, head: head.clone(), choice }));
+        }
+        let (judge, path) = (self.clone(), path.to_owned());
+        Work::new(is_large(&request), move || {
+            let head = head.or_else(|| Head::read(&request))?;
+            // A review that is too deep for the rules must not slip past a stricter one.
+            let choice = judge.choose(&path, &request).or(by_path).unwrap_or(Choice::FORWARD);
+            Some(Subject { request, head, choice })
+        })
+    }
+
+    /// Judges an answer that came whole.
+    pub fn examine<'a, B: Text + 'a>(self: &Arc<Self>, subject: &Subject<B>, answer: Answer<B>) -> Work<'a, Finding> {
+        let (judge, subject) = (self.clone(), subject.clone());
+        if is_large(&answer.body) {
+            return Work::new(true, move || judge.check(&subject, envelope::read(&subject.head, answer.borrow())));
+        }
+        let envelope = envelope::read(&subject.head, answer.borrow());
+        let is_large = match &envelope {
+            Envelope::Allowed { patch } if !patch.is_empty() => is_large(&subject.request) || is_large_patch(patch),
+            Envelope::Failed(_) => is_large(&subject.request),
+            _ => false,
+        };
+        Work::new(is_large, move || judge.check(&subject, envelope))
+    }
+
+    /// Judges a call that the webhook failed, after sending `partial` of its answer's body.
+    pub fn examine_failure<'a, B: Text + 'a>(subject: &Subject<B>, fault: Fault, partial: B) -> Work<'a, Finding> {
+        let Subject { request, head, .. } = subject.clone();
+        Work::new(is_large(&request) || is_large(&partial), move || {
+            if envelope::may_be_denial(&head, &partial) || !is_review(&request) {
+                Finding::Unanswerable(fault)
+            } else {
+                Finding::NoAnswer(fault)
+            }
+        })
+    }
+
+    pub fn fallback(&self) -> Choice {
+        Choice { policy: self.default, rule: None }
+    }
+
+    /// The choice, if the path alone settles it, as it does when there are no rules.
+    fn choose_by_path(&self, path: &str) -> Option<Choice> {
+        match self.rules.for_path(path).next() {
+            None => Some(self.fallback()),
+            Some((index, rule)) => rule.names_only_paths().then_some(Choice { policy: rule.policy, rule: Some(index) }),
+        }
+    }
+
+    fn choose(&self, path: &str, request: &[u8]) -> Option<Choice> {
+        let text = json::lossy(request);
+        let review = Review::read(&text, self.rules.reach()).ok()?;
+        self.cluster.iter().for_each(|cluster| cluster.notice(&review.gvk()));
+        let found = self.rules.first_match(path, &review);
+        Some(found.map_or(self.fallback(), |(index, policy)| Choice { policy, rule: Some(index) }))
+    }
+
+    fn check(&self, Subject { request, choice, .. }: &Subject<impl Text>, envelope: Envelope) -> Finding {
+        let error_codes = choice.rule.and_then(|index| self.rules.error_codes(index)).unwrap_or(&self.error_codes);
+        let repair = self.repair && choice.policy != Policy::Fail;
+        let options = Options { checks: self.checks, repair, schemas: self.cluster.as_deref() };
+        match Finding::of(envelope, error_codes, |patch| verdict::judge(request, patch, options)) {
+            Finding::FailedCall(_) if !is_review(request) => Finding::Sound(Reason::NotReview),
+            finding => finding,
+        }
+    }
+}
+
+impl Choice {
+    /// For a review that the rules could not be applied to.
+    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None };
+}
+
+/// Often only a review's first bytes have been read. Nothing is allowed for a body that merely starts like one.
+fn is_review(request: &[u8]) -> bool {
+    Review::read(&json::lossy(request), Reach::Attributes).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_review_is_scanned_only_if_a_rule_for_its_path_looks_further() {
+        let rules = "[{paths: [/a], operations: [CREATE], policy: Fail}, {paths: [/a, /b/*], policy: Ignore}]";
+        let (rules, error_codes) = (Rules::parse(rules).unwrap().into(), Codes::default());
+        let (default, checks) = (Policy::Inherit, Checks::Validate);
+        let judge = Arc::new(Judge { default, error_codes, rules, checks, repair: false, cluster: None });
+        let start = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"u""#;
+        let review = format!(r#"{start},"operation":"CREATE","object":["{}"]}}}}"#, "x".repeat(200_000));
+        let chosen = |path| {
+            let work = judge.read(path, review.as_bytes());
+            let is_large = matches!(work, Work::Large(_));
+            work.finish().map(|subject| (is_large, subject.choice.policy, subject.choice.rule)).unwrap()
+        };
+        assert_eq!(chosen("/a"), (true, Policy::Fail, Some(0)));
+        assert_eq!(chosen("/b/pods"), (false, Policy::Ignore, Some(1)));
+        assert_eq!(chosen("/c"), (false, Policy::Inherit, None));
+    }
+}

@@ -1,0 +1,61 @@
+//! The policies, and what each does with a finding.
+
+use super::finding::Finding;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Policy {
+    Ignore,
+    Inherit,
+    Fail,
+}
+
+impl Policy {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let known = [Self::Ignore, Self::Inherit, Self::Fail]
+            .into_iter()
+            .find(|policy| policy.name().eq_ignore_ascii_case(text.trim()));
+        known.ok_or_else(|| format!("{text:?} is not Ignore, Inherit or Fail"))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ignore => "Ignore",
+            Self::Inherit => "Inherit",
+            Self::Fail => "Fail",
+        }
+    }
+
+    pub fn action(self, finding: &Finding) -> Action {
+        match (finding, self) {
+            (Finding::Sound(_) | Finding::Unjudged(_), _) => Action::Forward,
+            (Finding::BadAnswer { .. }, Self::Fail) => Action::Forward,
+            (Finding::BadAnswer { mended: Some(_), .. }, _) => Action::Repair,
+            (Finding::BadAnswer { .. } | Finding::FailedCall(_) | Finding::NoAnswer(_), Self::Ignore) => Action::Allow,
+            (Finding::FailedCall(_), _) => Action::Forward,
+            (Finding::BadAnswer { .. } | Finding::NoAnswer(_) | Finding::Unanswerable(_), _) => Action::Error,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Forward,
+    Allow,
+    Error,
+    Repair,
+    /// The caller left first.
+    Abandon,
+}
+
+impl Action {
+    /// The `outcome` label.
+    pub fn outcome(self) -> &'static str {
+        match self {
+            Self::Forward => "forwarded",
+            Self::Allow => "allowed",
+            Self::Error => "errored",
+            Self::Repair => "repaired",
+            Self::Abandon => "abandoned",
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The bottom of the stack: calls the webhook, over a pool of HTTP/1.1 connections.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::{Frame, Incoming, SizeHint};
+use hyper::{Method, Response};
+use tokio::time::Instant;
+use tower::Service;
+
+use super::body::Body;
+use super::call::{Call, Name, Pending};
+use super::headers;
+use super::upstream::{Link, Upstream};
+use crate::client::{Blame, CallError};
+
+/// A Service balances connections and not requests, so new replicas get traffic only as old connections go.
+const MAX_AGE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(super) struct Pool(Arc<State>);
+
+struct State {
+    upstream: Arc<Upstream>,
+    /// The most recently used come last, and are taken first, so that spare ones age out.
+    idle: Mutex<Vec<Link>>,
+}
+
+/// An answer's body, which gives its connection back at its end. Dropping it sooner cancels the call.
+struct Returning {
+    body: Incoming,
+    link: Option<Link>,
+    pool: Pool,
+}
+
+impl Pool {
+    pub fn new(upstream: Arc<Upstream>) -> Self {
+        Self(Arc::new(State { upstream, idle: Mutex::default() }))
+    }
+
+    /// Closes the idle connections that are too old.
+    pub fn sweep(&self) {
+        self.idle().retain(is_usable);
+    }
+
+    /// Closes every idle connection, for its descriptor.
+    pub fn clear(&self) {
+        self.idle().clear();
+    }
+
+    pub fn put(&self, link: Link) {
+        if is_usable(&link) {
+            self.idle().push(link);
+        }
+    }
+
+    fn take(&self, name: &Name) -> Option<Link> {
+        let mut idle = self.idle();
+        let found = idle.iter().rposition(|link| link.connection.is_ready() && link.name == *name)?;
+        Some(idle.remove(found))
+    }
+
+    /// Closes the oldest idle connection, so that there are never more connections than there have been calls at once.
+    fn make_room(&self) {
+        let mut idle = self.idle();
+        if !idle.is_empty() {
+            idle.remove(0);
+        }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<Link>> {
+        self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn send(
+        self,
+        Call { request, exchange, needs_new_connection, .. }: Call,
+    ) -> Result<Response<Body>, CallError> {
+        let (upstream, is_post) = (&self.0.upstream, request.method() == Method::POST);
+        // A pooled connection can close under a request, so only a request that can be sent again gets one.
+        let may_reuse = !needs_new_connection && request.body().held().is_some();
+        let (mut link, is_reused) = match may_reuse.then(|| self.take(&exchange.server_name)).flatten() {
+            Some(link) => (link, true),
+            None => {
+                self.make_room();
+                // Boxed, since a handshake is large and most calls need none.
+                (Box::pin(upstream.open(&exchange.server_name, &exchange.delayed_by_us, || self.clear())).await?, false)
+            }
+        };
+        let mut response = match link.connection.send(request).await {
+            Ok(response) => response,
+            Err(error) if is_reused && !link.connection.has_heard() => {
+                return Err(CallError { blame: Blame::StaleConnection, ..error });
+            }
+            Err(error) => return Err(Box::pin(upstream.explain(link, error)).await),
+        };
+        upstream.note_answer(&link, is_post, response.status())?;
+        headers::remove_hop_by_hop(response.headers_mut());
+        Ok(response.map(|body| {
+            let mut returning = Returning { body, link: Some(link), pool: self };
+            returning.give_back_if(hyper::body::Body::is_end_stream(&returning.body));
+            Body::arriving(returning)
+        }))
+    }
+}
+
+fn is_usable(link: &Link) -> bool {
+    !link.connection.is_closed() && link.opened + MAX_AGE > Instant::now()
+}
+
+impl Service<Call> for Pool {
+    type Response = Response<Body>;
+    type Error = CallError;
+    type Future = Pending<Result<Response<Body>, CallError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), CallError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, call: Call) -> Self::Future {
+        Box::pin(self.clone().send(call))
+    }
+}
+
+impl Returning {
+    fn give_back_if(&mut self, has_ended: bool) {
+        if let Some(link) = self.link.take_if(|_| has_ended) {
+            self.pool.put(link);
+        }
+    }
+}
+
+impl hyper::body::Body for Returning {
+    type Data = Bytes;
+    type Error = CallError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, CallError>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context)).transpose();
+        let frame = frame.map_err(|error| CallError::of_http(&error))?;
+        let has_ended = frame.is_none() || self.body.is_end_stream();
+        self.give_back_if(has_ended);
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,68 @@
+//! PEM bytes to keys and certificates.
+
+use std::sync::Arc;
+
+use tokio_rustls::rustls::RootCertStore;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::sign::CertifiedKey;
+use x509_parser::certificate::X509Certificate;
+
+use super::provider::provider;
+
+/// A certificate chain with the key that belongs to it.
+pub(crate) struct Identity {
+    pub(super) key: CertifiedKey,
+    /// Seconds since the epoch.
+    pub expires: i64,
+}
+
+impl Identity {
+    pub fn from_pem(cert: &[u8], key: &[u8]) -> Result<Self, String> {
+        let chain = certificates(cert)?;
+        let key = PrivateKeyDer::from_pem_slice(without_mark(key))
+            .map_err(|_| "the key file holds no unencrypted PEM key")?;
+        let key = provider().key_provider.load_private_key(key);
+        let key = key.map_err(|_| "the key is not RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519")?;
+        // rustls can compare the two itself, but refuses the version 1 certificates that some scripts make.
+        let leaf = chain.first().and_then(|leaf| parse(leaf)).ok_or("the certificate is damaged")?;
+        if key.public_key().is_some_and(|public| public.as_ref() != leaf.public_key().raw) {
+            return Err("the key does not belong to the certificate".to_owned());
+        }
+        let expires = leaf.validity().not_after.timestamp();
+        Ok(Self { key: CertifiedKey::new(chain, key), expires })
+    }
+}
+
+/// Certificates to trust.
+#[derive(Debug)]
+pub(crate) struct Authority {
+    pub(super) certificates: Vec<CertificateDer<'static>>,
+    pub(super) roots: Arc<RootCertStore>,
+}
+
+impl Authority {
+    pub fn from_pem(pem: &[u8]) -> Result<Self, String> {
+        let certificates = certificates(pem)?;
+        let mut roots = RootCertStore::empty();
+        match roots.add_parsable_certificates(certificates.iter().cloned()) {
+            (0, _) => Err("the file holds no usable certificate".to_owned()),
+            _ => Ok(Self { certificates, roots: Arc::new(roots) }),
+        }
+    }
+}
+
+pub(crate) fn parse(der: &[u8]) -> Option<X509Certificate<'_>> {
+    x509_parser::parse_x509_certificate(der).ok().map(|(_, certificate)| certificate)
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    let found = CertificateDer::pem_slice_iter(without_mark(pem))
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|_| "the PEM is damaged or cut off")?;
+    if found.is_empty() { Err("the file holds no PEM certificate".to_owned()) } else { Ok(found) }
+}
+
+fn without_mark(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
