@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::config::{Judging, Settings};
-use crate::proxy::{Server, StartError};
+use crate::server::{Server, StartError};
 use crate::verdict::envelope::Answer;
 use crate::verdict::json::{Json, Scan, Token};
 use crate::verdict::types;

@@ -13,6 +13,7 @@ pub mod harness;
 mod inject;
 mod policy;
 mod proxy;
+mod server;
 mod telemetry;
 mod tls;
 mod verdict;

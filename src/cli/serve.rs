@@ -4,7 +4,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::process::{Failure, environment, runtime, tell, unknown_variables};
 use crate::config::Settings;
-use crate::proxy::{Server, StartError};
+use crate::server::{Server, StartError};
 use crate::telemetry::log;
 
 pub(super) fn run() -> Result<(), Failure> {

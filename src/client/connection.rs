@@ -12,20 +12,22 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tower::BoxError;
 
 use super::error::CallError;
 use super::head::{self, Rewriter};
 use super::socket;
+
+/// A request's body.
+pub(crate) trait Sendable: Body<Data: Send, Error: Into<BoxError>> + Send + 'static {}
+impl<B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static> Sendable for B {}
 
 pub(crate) struct Connection<B> {
     sender: SendRequest<B>,
     heard: Arc<AtomicBool>,
 }
 
-impl<B> Connection<B>
-where
-    B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
-{
+impl<B: Sendable> Connection<B> {
     pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self, CallError> {
         let heard = Arc::new(AtomicBool::new(false));
         let stream = Answers { stream: Box::new(stream), heard: heard.clone(), head: None, rewritten: Bytes::new() };

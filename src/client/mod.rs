@@ -4,8 +4,10 @@ mod connection;
 mod dial;
 mod error;
 mod head;
+mod health;
 pub(crate) mod socket;
+mod upstream;
 
 pub(crate) use connection::Connection;
-pub(crate) use dial::{Secured, handshake, resolve, stays_open, tcp};
 pub(crate) use error::{Blame, CallError};
+pub(crate) use upstream::{Link, Upstream};

@@ -10,6 +10,9 @@ use tokio::net::TcpStream;
 /// The most that a TLS record holds, and so what rustls may keep for a peer that is slow to read.
 pub(crate) const TLS_RECORD: usize = 16 * 1024;
 
+/// How soon to look for a free descriptor again.
+pub(crate) const SHORTAGE_PAUSE: Duration = Duration::from_millis(10);
+
 /// Makes the kernel give up on a peer that is gone, or that has stopped reading, long after any apiserver would.
 pub(crate) fn tune(stream: &TcpStream) {
     let socket = SockRef::from(stream);

@@ -4,6 +4,7 @@ mod codes;
 pub(crate) mod deadline;
 mod finding;
 mod judge;
+pub(crate) mod reply;
 mod rules;
 mod selector;
 mod table;

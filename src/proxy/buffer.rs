@@ -11,9 +11,8 @@ use tower::{Service, ServiceExt};
 use super::body::Body;
 use super::budget::{Budget, Held, Unfinished};
 use super::call::{Call, Next, Pending, Reply};
-use super::reply;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::policy::{Action, Finding};
+use crate::policy::{Action, Finding, reply};
 use crate::verdict::{Fault, Reason};
 
 /// How much of a streamed request is kept, to name it in the log.
@@ -64,6 +63,6 @@ impl<S: Next<Reply, Infallible>> Service<Call> for Buffer<S> {
 }
 
 fn unfinished() -> Reply {
-    let response = reply::error(&Fault::plain(Reason::Cancelled, "the request did not arrive whole"));
+    let response = reply::error(&Fault::plain(Reason::Cancelled, "the request did not arrive whole")).map(Body::whole);
     Reply { response, action: Action::Abandon, finding: Finding::Sound(Reason::Cancelled), has_unknown_path: false }
 }

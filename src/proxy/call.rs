@@ -9,7 +9,6 @@ use bytes::Bytes;
 use hyper::{Request, Response};
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
-use tokio_rustls::rustls::pki_types::ServerName;
 use tower::Service;
 use tracing::Span;
 
@@ -17,6 +16,7 @@ use super::body::Body;
 use crate::config::values;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::policy::{Action, Choice, Finding};
+use crate::tls::Name;
 use crate::verdict::Fault;
 
 pub(super) type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -27,9 +27,6 @@ pub(super) trait Next<T, E>:
 {
 }
 impl<T, E, S: Service<Call, Response = T, Error = E, Future: Send> + Clone + Send + 'static> Next<T, E> for S {}
-
-/// The name that a caller asked for in its handshake.
-pub(super) type Name = Option<Arc<ServerName<'static>>>;
 
 pub(super) struct Call {
     pub request: Request<Body>,

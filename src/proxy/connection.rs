@@ -23,11 +23,12 @@ use tower::ServiceExt;
 
 use super::activity::Activity;
 use super::body::Body;
-use super::call::{Call, Name, Next};
+use super::call::{Call, Next};
 use super::headers;
 use super::limit::Limit;
 use crate::client::{Blame, CallError, socket};
 use crate::config::values::Origin;
+use crate::tls::Name;
 use crate::verdict::Reason;
 
 /// The apiserver does not retry a POST, so it must be the one to close an idle connection, which it does at 90 s.

@@ -4,32 +4,40 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper::header::{CONNECTION, HeaderValue};
+use tokio::sync::SetOnce;
 use tower::Service;
 
 use super::activity::Activity;
 use super::call::{Call, Next, Pending, Reply};
 
 #[derive(Default)]
-pub(super) struct Drain {
-    has_started: AtomicBool,
+pub(crate) struct Drain {
+    started: SetOnce<()>,
     /// Of all callers, spliced ones included.
-    pub activity: Arc<Activity>,
+    pub(super) activity: Arc<Activity>,
 }
 
 impl Drain {
-    pub fn has_started(&self) -> bool {
-        self.has_started.load(Relaxed)
+    pub fn start(&self) {
+        let _ = self.started.set(());
     }
 
-    /// Starts the drain, and returns once nothing has happened for `quiet`.
-    pub async fn run(&self, quiet: Duration) {
-        self.has_started.store(true, Relaxed);
-        self.activity.idle(|| quiet).await;
+    pub fn has_started(&self) -> bool {
+        self.started.initialized()
+    }
+
+    pub fn calls(&self) -> usize {
+        self.activity.calls()
+    }
+
+    /// Returns once the drain has started, and nothing has happened for `delay`.
+    pub(super) async fn quiet_for(&self, delay: Duration) {
+        self.started.wait().await;
+        self.activity.idle(|| delay).await;
     }
 }
 

@@ -17,9 +17,8 @@ use super::budget::{Budget, Held, Unfinished};
 use super::call::{Call, Exchange, Next, Pending, Reply};
 use super::checks::Checks;
 use super::deadline::Answering;
-use super::reply;
 use crate::client::{Blame, CallError};
-use crate::policy::{Action, Finding, Judge, Policy, Subject, Work};
+use crate::policy::{Action, Finding, Judge, Policy, Subject, Work, reply};
 use crate::verdict::envelope::{Answer, Remarks};
 use crate::verdict::review::Head;
 use crate::verdict::{Fault, Reason, printable};
@@ -112,7 +111,7 @@ impl State {
         };
         let answer = response.as_ref().and_then(|response| response.body().held()).cloned().unwrap_or_default();
         let remarks = self.checks.run(checks_end(exchange), || Work::on(answer, Remarks::read)).await;
-        let allow = reply::allow(&subject.head, remarks.unwrap_or_default(), fault, finding.mended());
+        let allow = reply::allow(&subject.head, remarks.unwrap_or_default(), fault, finding.mended()).map(Body::whole);
         Reply { response: allow, action, finding, has_unknown_path: is_not_found(response.as_ref()) }
     }
 
@@ -186,8 +185,8 @@ fn pass(answering: Result<Answering, CallError>, finding: Finding) -> Reply {
 fn forward_or_fail(action: Action, finding: Finding, response: Option<Response<Body>>) -> Reply {
     let has_unknown_path = is_not_found(response.as_ref());
     let response = response.filter(|_| action == Action::Forward).unwrap_or_else(|| match finding.fault() {
-        Some(fault) => reply::error(fault),
-        None => reply::error(&Fault::plain(Reason::Internal, "there is no answer to forward")),
+        Some(fault) => reply::error(fault).map(Body::whole),
+        None => reply::error(&Fault::plain(Reason::Internal, "there is no answer to forward")).map(Body::whole),
     });
     Reply { response, action, finding, has_unknown_path }
 }

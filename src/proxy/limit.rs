@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use rustix::process::{Resource, getrlimit};
 use tokio::time::{Instant, sleep};
 
 use super::activity::{Activity, Busy, QUIET};
-use super::socket;
-use super::upstream::SHORTAGE_PAUSE;
+use crate::client::socket::SHORTAGE_PAUSE;
+
+/// For the admin port, the TLS files, DNS and the runtime.
+const RESERVED_DESCRIPTORS: u64 = 24;
 
 pub(super) struct Limit {
     max: usize,
@@ -32,7 +35,7 @@ impl Limit {
 
     /// Waits until one more connection can be served or spliced. Call it with a connection in hand.
     pub async fn admit(&self, on_backlog: impl Fn()) -> Busy {
-        let most = || if self.may_splice { socket::max_callers() } else { socket::max_callers().min(self.max) };
+        let most = || if self.may_splice { max_callers() } else { max_callers().min(self.max) };
         while self.accepted.calls() >= most() {
             self.wait_with_backlog().await;
             on_backlog();
@@ -79,8 +82,11 @@ impl Limit {
         self.has_backlog.load(Relaxed)
     }
 
-    pub fn accepted(&self) -> usize {
-        self.accepted.calls()
+    /// Returns once every connection has closed.
+    pub async fn emptied(&self) {
+        while self.accepted.calls() > 0 {
+            sleep(SHORTAGE_PAUSE).await;
+        }
     }
 
     fn note_full(&self) {
@@ -92,4 +98,10 @@ impl Drop for Permit {
     fn drop(&mut self) {
         self.0.terminated.fetch_sub(1, Relaxed);
     }
+}
+
+/// How many callers there are descriptors for, since each needs a connection to the webhook too.
+fn max_callers() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2).clamp(1, 1 << 20) as usize
 }

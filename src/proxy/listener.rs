@@ -13,38 +13,54 @@ use tokio_rustls::server::StartHandshake;
 
 use super::activity::{Activity, Busy, QUIET};
 use super::body::Body;
-use super::call::{Name, Next};
+use super::call::Next;
 use super::connection::{self, Caller};
 use super::drain::Drain;
-use super::hello::Hello;
 use super::limit::{Limit, Permit};
 use super::pool::Pool;
-use super::splice;
-use super::upstream::Upstream;
-use crate::client::socket;
-use crate::config::values::Origin;
+use super::{splice, stack};
+use crate::client::{Upstream, socket};
+use crate::config::Settings;
+use crate::policy::Judge;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::telemetry::{Cause, Metrics, Occasional, Splices};
-use crate::tls::{Serving, Store};
+use crate::telemetry::{Cause, Occasional, Telemetry};
+use crate::tls::{Hello, Name, Serving};
 
-pub(super) struct Listener<S> {
-    pub stack: S,
-    pub origin: Origin,
-    pub may_splice: bool,
-    pub certificates: Arc<Store>,
-    pub upstream: Arc<Upstream>,
-    pub pool: Pool,
-    pub limit: Arc<Limit>,
-    pub drain: Arc<Drain>,
-    pub metrics: Arc<Metrics>,
-    pub splices: Arc<Splices>,
+struct Listener<S> {
+    stack: S,
+    may_splice: bool,
+    upstream: Arc<Upstream>,
+    pool: Pool,
+    limit: Arc<Limit>,
+    drain: Arc<Drain>,
+    telemetry: Telemetry,
+}
+
+/// Serves until the drain has gone quiet, and every connection has closed.
+pub(crate) async fn serve(
+    socket: TcpListener,
+    settings: &Settings,
+    judge: Arc<Judge>,
+    upstream: Arc<Upstream>,
+    drain: Arc<Drain>,
+    telemetry: Telemetry,
+) {
+    let (pool, may_splice) = (Pool::new(upstream.clone()), settings.may_splice());
+    let stack = stack::build(settings, judge, pool.clone(), drain.clone(), &telemetry);
+    let limit = Arc::new(Limit::new(settings.max_connections, may_splice));
+    let listener = Arc::new(Listener { stack, may_splice, upstream, pool, limit, drain, telemetry });
+    tokio::select! {
+        () = listener.accept(socket) => {}
+        _ = listener.pool.idle.sweep() => {}
+        () = listener.drain.quiet_for(settings.shutdown_delay) => listener.limit.emptied().await,
+    }
 }
 
 impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
-    pub async fn run(self: Arc<Self>, socket: TcpListener) {
+    async fn accept(self: &Arc<Self>, socket: TcpListener) {
         let warning = Occasional::default();
         let on_backlog = || {
-            self.pool.clear();
+            self.pool.idle.clear();
             if warning.is_due() {
                 tracing::warn!(
                     "out of file descriptors, or at FAILOPEN_MAX_CONNECTIONS with no splice: \
@@ -66,7 +82,7 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
 
     /// The stages are boxed, so that an open connection holds no room for those that it is past.
     async fn serve(self: Arc<Self>, mut stream: TcpStream, _accepted: Busy) {
-        let _counted = self.metrics.count_connection();
+        let _counted = self.telemetry.metrics.count_connection();
         socket::tune(&stream);
         let silence = Activity::default();
         let hello = tokio::select! {
@@ -85,7 +101,7 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
 
     /// What to terminate TLS with, or why not to.
     fn route(&self, name: &Name) -> Result<(Arc<Serving>, Permit), Cause> {
-        let serving = self.certificates.serving().ok_or(Cause::NoCertificate)?;
+        let serving = self.upstream.certificates.serving().ok_or(Cause::NoCertificate)?;
         if self.is_refused(name) {
             return Err(Cause::TlsRefused);
         }
@@ -94,7 +110,7 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
 
     fn holds(&self, cause: Cause, name: &Name) -> bool {
         match cause {
-            Cause::NoCertificate => self.certificates.serving().is_none(),
+            Cause::NoCertificate => self.upstream.certificates.serving().is_none(),
             Cause::TlsRefused => self.is_refused(name),
             Cause::ConnectionLimit => !self.limit.has_room(),
         }
@@ -112,16 +128,17 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
         let Ok(stream) = Box::pin(handshake).await.map_err(|error| self.note_failed_handshake(&error)) else { return };
         let (this, asked) = (self.clone(), name.clone());
         let should_leave = move || this.should_leave(&asked) || this.limit.has_backlog();
-        let caller = Caller::new(name.clone(), self.origin.clone(), self.limit.clone(), should_leave);
+        let caller = Caller::new(name.clone(), self.upstream.origin.clone(), self.limit.clone(), should_leave);
         let patience = || if self.should_leave(&name) { QUIET } else { self.patience(connection::IDLE_TIMEOUT) };
         connection::serve(stream, self.stack.clone(), caller, patience).await;
     }
 
     async fn splice(&self, stream: TcpStream, hello: Box<Hello>, cause: Cause, name: Name) {
-        let _open = self.splices.open(cause);
+        let _open = self.telemetry.splices.open(cause);
         let (is_multiplexed, Hello { bytes, .. }) = (hello.offers_h2(), *hello);
         let delayed = AtomicBool::new(false);
-        let Ok(Ok(webhook)) = timeout(LONGEST_TIMEOUT, self.upstream.tcp(&delayed, || self.pool.clear())).await else {
+        let Ok(Ok(webhook)) = timeout(LONGEST_TIMEOUT, self.upstream.tcp(&delayed, || self.pool.idle.clear())).await
+        else {
             return tracing::debug!("closed a connection: the webhook cannot be reached to splice it");
         };
         let should_end = || !self.holds(cause, &name) || self.drain.has_started() || self.limit.has_backlog();
@@ -144,7 +161,7 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
 
     /// TCP probes and an apiserver that gave up on a call both end here, all day long.
     fn note_failed_handshake(&self, error: &io::Error) {
-        self.metrics.handshake_failures.inc();
+        self.telemetry.metrics.handshake_failures.inc();
         tracing::debug!(%error, "a handshake did not finish");
     }
 }

@@ -8,86 +8,98 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::{Method, Response};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tower::Service;
 
 use super::body::Body;
-use super::call::{Call, Name, Pending};
+use super::call::{Call, Pending};
 use super::headers;
-use super::upstream::{Link, Upstream};
-use crate::client::{Blame, CallError};
+use crate::client::{self, Blame, CallError, Upstream};
+use crate::tls::Name;
+
+type Link = client::Link<Body>;
 
 /// A Service balances connections and not requests, so new replicas get traffic only as old connections go.
 const MAX_AGE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub(super) struct Pool(Arc<State>);
-
-struct State {
+pub(super) struct Pool {
     upstream: Arc<Upstream>,
-    /// The most recently used come last, and are taken first, so that spare ones age out.
-    idle: Mutex<Vec<Link>>,
+    pub idle: Arc<Idle>,
 }
+
+/// The most recently used come last, and are taken first, so that spare ones age out.
+#[derive(Default)]
+pub(super) struct Idle(Mutex<Vec<Link>>);
 
 /// An answer's body, which gives its connection back at its end. Dropping it sooner cancels the call.
 struct Returning {
     body: Incoming,
     link: Option<Link>,
-    pool: Pool,
+    idle: Arc<Idle>,
 }
 
-impl Pool {
-    pub fn new(upstream: Arc<Upstream>) -> Self {
-        Self(Arc::new(State { upstream, idle: Mutex::default() }))
-    }
-
-    /// Closes the idle connections that are too old.
-    pub fn sweep(&self) {
-        self.idle().retain(is_usable);
+impl Idle {
+    /// Keeps closing the idle connections that are too old.
+    pub async fn sweep(&self) -> ! {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            self.lock().retain(is_usable);
+        }
     }
 
     /// Closes every idle connection, for its descriptor.
     pub fn clear(&self) {
-        self.idle().clear();
+        self.lock().clear();
     }
 
     pub fn put(&self, link: Link) {
         if is_usable(&link) {
-            self.idle().push(link);
+            self.lock().push(link);
         }
     }
 
     fn take(&self, name: &Name) -> Option<Link> {
-        let mut idle = self.idle();
+        let mut idle = self.lock();
         let found = idle.iter().rposition(|link| link.connection.is_ready() && link.name == *name)?;
         Some(idle.remove(found))
     }
 
     /// Closes the oldest idle connection, so that there are never more connections than there have been calls at once.
     fn make_room(&self) {
-        let mut idle = self.idle();
+        let mut idle = self.lock();
         if !idle.is_empty() {
             idle.remove(0);
         }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Link>> {
-        self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Vec<Link>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Pool {
+    pub fn new(upstream: Arc<Upstream>) -> Self {
+        Self { upstream, idle: Arc::default() }
     }
 
     async fn send(
         self,
         Call { request, exchange, needs_new_connection, .. }: Call,
     ) -> Result<Response<Body>, CallError> {
-        let (upstream, is_post) = (&self.0.upstream, request.method() == Method::POST);
+        let (upstream, is_post) = (&self.upstream, request.method() == Method::POST);
         // A pooled connection can close under a request, so only a request that can be sent again gets one.
         let may_reuse = !needs_new_connection && request.body().held().is_some();
-        let (mut link, is_reused) = match may_reuse.then(|| self.take(&exchange.server_name)).flatten() {
+        let (mut link, is_reused) = match may_reuse.then(|| self.idle.take(&exchange.server_name)).flatten() {
             Some(link) => (link, true),
             None => {
-                self.make_room();
+                self.idle.make_room();
                 // Boxed, since a handshake is large and most calls need none.
-                (Box::pin(upstream.open(&exchange.server_name, &exchange.delayed_by_us, || self.clear())).await?, false)
+                (
+                    Box::pin(upstream.open(&exchange.server_name, &exchange.delayed_by_us, || self.idle.clear()))
+                        .await?,
+                    false,
+                )
             }
         };
         let mut response = match link.connection.send(request).await {
@@ -100,7 +112,7 @@ impl Pool {
         upstream.note_answer(&link, is_post, response.status())?;
         headers::remove_hop_by_hop(response.headers_mut());
         Ok(response.map(|body| {
-            let mut returning = Returning { body, link: Some(link), pool: self };
+            let mut returning = Returning { body, link: Some(link), idle: self.idle };
             returning.give_back_if(hyper::body::Body::is_end_stream(&returning.body));
             Body::arriving(returning)
         }))
@@ -128,7 +140,7 @@ impl Service<Call> for Pool {
 impl Returning {
     fn give_back_if(&mut self, has_ended: bool) {
         if let Some(link) = self.link.take_if(|_| has_ended) {
-            self.pool.put(link);
+            self.idle.put(link);
         }
     }
 }

@@ -13,9 +13,9 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::activity::{Activity, QUIET};
-use super::turns::Turns;
 use crate::client::socket::TLS_RECORD;
 use crate::policy::deadline::LONGEST_TIMEOUT;
+use crate::tls::Turns;
 
 /// Once `should_end`, the connection is closed as soon as it can have no call in flight.
 pub(super) async fn run(

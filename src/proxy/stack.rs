@@ -18,15 +18,14 @@ use super::pool::Pool;
 use super::retry::IfStale;
 use crate::config::Settings;
 use crate::policy::Judge;
-use crate::telemetry::{Faults, Metrics};
+use crate::telemetry::Telemetry;
 
 pub(super) fn build(
     settings: &Settings,
     judge: Arc<Judge>,
     pool: Pool,
     drain: Arc<Drain>,
-    metrics: Arc<Metrics>,
-    faults: Arc<Faults>,
+    Telemetry { metrics, faults, .. }: &Telemetry,
 ) -> impl Next<Response<Body>, Infallible> + Sync + use<> {
     let budget = Budget::new(settings.max_body, settings.max_buffered, metrics.buffered_bytes.clone());
     ServiceBuilder::new()

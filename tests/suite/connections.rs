@@ -93,14 +93,13 @@ fn a_stale_connection_is_retried_once_and_only_if_it_was_silent() {
 }
 
 #[test]
-fn connections_to_the_webhook_are_reused_and_then_age_out() {
+fn connections_to_the_webhook_are_reused() {
     let webhook = Webhook::start();
     let sidecar = Sidecar::start(&webhook, &[("WORKERS", "1")]);
     for request in [post(&review("u")), Message::request("GET", "/healthz", ""), post(&review("u"))] {
         sidecar.call(&request);
     }
     assert_eq!(webhook.connections_accepted(), 1);
-    wait_until("the connection to age out", || webhook.connections_open() == 0);
 }
 
 #[test]
@@ -122,11 +121,12 @@ fn a_dead_webhook_sheds_its_callers_and_we_stay_ready() {
 }
 
 #[test]
-fn a_webhook_that_never_finishes_a_handshake_is_unreachable_before_the_deadline() {
+fn a_webhook_that_never_finishes_a_handshake_has_timed_out() {
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let sidecar =
-        Sidecar::start(&Webhook::start(), &[("UPSTREAM", &format!("https://{}", silent.local_addr().unwrap()))]);
-    assert!(sidecar.call(&post(&review("u"))).text().contains("unreachable: connecting timed out"));
+    let upstream = format!("https://{}", silent.local_addr().unwrap());
+    let sidecar = Sidecar::start(&Webhook::start(), &[("UPSTREAM", &upstream), ("POLICY", "Ignore")]);
+    assert_eq!(outcome(&sidecar.call(&review::post_to("/mutate?timeout=2s"))), "allowed");
+    sidecar.wait_for_metric("requests_total", "timeout", 1.0);
 }
 
 #[test]

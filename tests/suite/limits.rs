@@ -76,7 +76,6 @@ fn large_bodies_of_any_length_arrive_whole_and_are_judged() {
     webhook.script(|request| review::patch(request, &bad_patch()));
     let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
     let mut connection = sidecar.connect();
-    // A body is held in what a longer one has left behind.
     for (bytes, chunked) in
         [1_000_000, 600_000, 65_000, 66_000, 131_000].into_iter().flat_map(|n| [(n, false), (n, true)])
     {

@@ -24,6 +24,13 @@ fn the_policy_table() {
         ("compressed", |_| Message::response(200, "x").with("content-encoding", "gzip").into(), FORWARD),
         ("protobuf", |_| Message::response(200, "k8s\0").into(), FORWARD),
         ("denial, run on", |request| Message::response(200, review::deny(request, 403).text() + "{}").into(), FORWARD),
+        (
+            "denial by omission, run on",
+            |request| {
+                Message::response(200, format!(r#"{{"response":{{"uid":"{}"}}}} x"#, review::uid(request))).into()
+            },
+            FORWARD,
+        ),
         ("denial, unwrapped", |_| Message::response(200, r#"{"Allowed": false}"#).into(), FORWARD),
         ("denial, withdrawn", |_| Message::response(200, r#"{"response": {}, "response": null}"#).into(), FORWARD),
         (
@@ -44,7 +51,12 @@ fn the_policy_table() {
             ["allowed", "forwarded", "forwarded"],
         ),
         ("allow, cut off", |request| Act::Close(cut_off(&review::allow(request))), ["allowed", "errored", "errored"]),
-        ("not HTTP", |_| Act::Close(b"SSH-2.0\r\n".to_vec()), ["allowed", "errored", "errored"]),
+        ("not HTTP, which Go might read", |_| Act::Close(b"SSH-2.0\r\n".to_vec()), ["errored"; 3]),
+        (
+            "an answer that could not be encoded",
+            |_| Message::response(500, "could not encode response: json: unsupported value").into(),
+            ["allowed", "forwarded", "forwarded"],
+        ),
         ("hang", |_| Act::Hang(Vec::new()), ["allowed", "errored", "errored"]),
     ];
     let webhook = Webhook::start();

@@ -20,6 +20,7 @@ fn a_fault_is_logged_counted_and_listed_without_its_value() {
     let line = sidecar.wait_for_log("u-7");
     let fields = ["operation", "resource", "namespace", "name", "reason", "outcome"].map(|field| line[field].clone());
     assert_eq!(json!(fields), json!(["CREATE", "pods", "shop", "web", "patch_apply", "forwarded"]));
+    assert_eq!(line["span"], json!({"uid": "u-7", "path": "/mutate", "name": "review"}));
     assert_eq!(sidecar.metric("requests_total", r#"path="/mutate",outcome="forwarded",reason="patch_apply""#), 1.0);
     assert_eq!(
         (sidecar.metric("upstream_duration_seconds_count", ""), sidecar.metric("requests_in_flight", "")),
@@ -54,6 +55,7 @@ fn a_flood_is_bounded_in_paths_log_lines_and_status() {
         connection.call(&post(&review("u"))).unwrap();
         sidecar.log().iter().any(|line| line["suppressed"].is_u64())
     });
+    assert!(sidecar.metric("log_lines_dropped_total", "rate_limit") > 0.0);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use tokio_rustls::rustls::crypto::aws_lc_rs::kx_group;
 use tokio_rustls::rustls::version::{TLS12, TLS13};
 
 use crate::support::http::{self, Connection};
-use crate::support::pki::{Authority, CA, CLIENT, LEAF, Pair};
+use crate::support::pki::{Authority, CA, CLIENT, LEAF, Pair, der_content, der_elements};
 use crate::support::review::{self, bad_patch, outcome, post, review};
 use crate::support::sidecar::{Sidecar, Volume};
 use crate::support::wait_until;
@@ -63,15 +63,8 @@ fn rotation_takes_a_good_pair_and_keeps_it_through_a_bad_one() {
 
 /// The last element of a DER sequence, in PEM: the PKCS#1 or SEC1 key inside a PKCS#8 one.
 fn inner_key(key: &KeyPair, label: &str) -> String {
-    fn content(der: &[u8]) -> (&[u8], &[u8]) {
-        let extra = if der[1] < 0x80 { 0 } else { usize::from(der[1] & 0x7f) };
-        let length = der[2..2 + extra]
-            .iter()
-            .fold(if extra == 0 { usize::from(der[1]) } else { 0 }, |sum, byte| sum << 8 | usize::from(*byte));
-        der[2 + extra..].split_at(length)
-    }
-    let after_algorithm = content(content(content(key.serialized_der()).0).1).1;
-    let body = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, content(after_algorithm).0);
+    let last = der_elements(der_content(key.serialized_der()).0)[2];
+    let body = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, der_content(last).0);
     format!("-----BEGIN {label}-----\r\n{body}\r\n-----END {label}-----\r\n")
 }
 
@@ -129,8 +122,13 @@ fn client_certificates_are_required_and_presented() {
     let call = |identity: Option<&Pair>| {
         Connection::over(http::handshake(sidecar.port, CA.client(identity))?).call(&post(&review("u")))
     };
-    assert_eq!(call(Some(&LEAF)).unwrap().status(), 200);
-    assert!(call(None).is_err() && call(Some(&Authority::new("other CA").issue(|_| {}))).is_err());
+    let kinds = |ca: &Authority| {
+        let marked_as_ca = ca.issue(|params| params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained));
+        [ca.issue(|_| {}), ca.issue_version_1(), marked_as_ca]
+    };
+    assert_eq!(kinds(&CA).map(|pair| call(Some(&pair)).unwrap().status()), [200; 3]);
+    assert!(call(None).is_err());
+    assert!(kinds(&Authority::new("test CA")).iter().all(|forged| call(Some(forged)).is_err()));
 }
 
 #[test]

@@ -40,6 +40,15 @@ pub fn post(review: &Value) -> Message {
     Message::request("POST", "/mutate?timeout=30s", review.to_string())
 }
 
+pub fn post_to(target: &str) -> Message {
+    Message::request("POST", target, review("u").to_string())
+}
+
+/// Whether a reply is the webhook's own denial.
+pub fn is_denial(reply: &Message) -> bool {
+    reply.status() == 200 && reply.json()["response"]["status"]["message"] == "not today"
+}
+
 pub fn good_patch() -> Value {
     json!([{"op": "add", "path": "/metadata/labels/mesh", "value": "on"}])
 }

@@ -4,6 +4,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 use tokio_rustls::rustls::{ALL_VERSIONS, ServerConfig, ServerConnection, StreamOwned};
@@ -40,6 +41,7 @@ pub struct Webhook {
 
 struct Shared {
     tls: Mutex<Option<Arc<ServerConfig>>>,
+    handshake_delay: Mutex<Duration>,
     script: Mutex<Script>,
     last: Mutex<Option<Arc<Message>>>,
     streams: Mutex<Vec<Weak<TcpStream>>>,
@@ -60,6 +62,7 @@ impl Webhook {
         let shared = Arc::new(Shared {
             tls: Mutex::new(tls),
             script: Mutex::new(Arc::new(|request| review::allow(request).into())),
+            handshake_delay: Mutex::default(),
             last: Mutex::default(),
             streams: Mutex::default(),
             stopping: AtomicBool::new(false),
@@ -77,6 +80,10 @@ impl Webhook {
 
     pub fn serve_with(&self, tls: Arc<ServerConfig>) {
         *self.shared.tls.lock().unwrap() = Some(tls);
+    }
+
+    pub fn delay_handshakes(&self, delay: Duration) {
+        *self.shared.handshake_delay.lock().unwrap() = delay;
     }
 
     /// The last request, which is then forgotten.
@@ -149,6 +156,8 @@ pub fn bind(port: u16) -> Socket {
 
 fn serve(stream: TcpStream, shared: &Shared) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
+    let delay = *shared.handshake_delay.lock().unwrap();
+    thread::sleep(delay);
     let tls = shared.tls.lock().unwrap().clone();
     let mut connection = match tls {
         Some(config) => Connection::over(StreamOwned::new(ServerConnection::new(config).unwrap(), stream)),

@@ -10,7 +10,7 @@ const HELLO_RETRY: usize = 200;
 const RECORD_HEADER: usize = 5;
 
 #[derive(Default)]
-pub(super) struct Turns {
+pub(crate) struct Turns {
     pub awaits_answer: bool,
     from_webhook: usize,
     /// What the caller has sent since the webhook's certificate.

@@ -5,7 +5,6 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 use serde_json::{Map, Value, json};
 
-use super::body::Body;
 use crate::verdict::envelope::Remarks;
 use crate::verdict::review::Head;
 use crate::verdict::{Fault, Reason, printable};
@@ -14,7 +13,7 @@ use crate::verdict::{Fault, Reason, printable};
 const MAX_WARNING: usize = 256;
 
 /// An allow in place of an answer, with its `remarks`, and with a mended patch or none.
-pub(super) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option<&str>) -> Response<Body> {
+pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option<&str>) -> Response<String> {
     let did = match fault.reason {
         _ if mended.is_some() => "repaired the webhook's patch",
         reason if is_about_patch(reason) => "dropped the webhook's patch",
@@ -41,7 +40,7 @@ pub(super) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option
 }
 
 /// A failed call, whose message the apiserver shows word for word. `Retry-After` would make it try again.
-pub(super) fn error(fault: &Fault) -> Response<Body> {
+pub(crate) fn error(fault: &Fault) -> Response<String> {
     let about = if is_about_patch(fault.reason) { "the webhook sent a bad patch: " } else { "" };
     let message = format!("failopen: {about}{fault}");
     let status = json!({
@@ -59,8 +58,8 @@ fn is_about_patch(reason: Reason) -> bool {
     matches!(reason, Reason::PatchUndecodable | Reason::PatchApply | Reason::PatchDecode | Reason::PatchInvalid)
 }
 
-fn reply(status: StatusCode, body: &Value) -> Response<Body> {
-    let mut response = Response::new(Body::whole(body.to_string()));
+fn reply(status: StatusCode, body: &Value) -> Response<String> {
+    let mut response = Response::new(body.to_string());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response

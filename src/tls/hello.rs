@@ -8,9 +8,10 @@ use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::server::{Accepted, Acceptor};
 
-use super::call::Name;
+/// The name that a caller asked for in its handshake.
+pub(crate) type Name = Option<Arc<ServerName<'static>>>;
 
-pub(super) struct Hello {
+pub(crate) struct Hello {
     pub bytes: Vec<u8>,
     /// An error if rustls cannot read it. The webhook may yet be able to.
     pub accepted: io::Result<Accepted>,

@@ -1,4 +1,4 @@
-//! Listening sockets, and the descriptors that connections use up.
+//! Listening sockets.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -9,12 +9,9 @@ use tokio::net::TcpListener;
 
 use crate::config::values::Listen;
 
-/// For the admin port, the TLS files, DNS and the runtime.
-const RESERVED_DESCRIPTORS: u64 = 24;
-
 pub(super) fn listen(address: Listen) -> io::Result<TcpListener> {
     let limit = getrlimit(Resource::Nofile);
-    // Failing to raise the limit only lowers `max_callers`.
+    // Failing to raise the limit only leaves room for fewer callers.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     match address.ip {
         Some(ip) => bind((ip, address.port).into()),
@@ -33,10 +30,4 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(4096)?;
     TcpListener::from_std(socket.into())
-}
-
-/// How many callers there are descriptors for, since each needs a connection to the webhook too.
-pub(super) fn max_callers() -> usize {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2).clamp(1, 1 << 20) as usize
 }

@@ -3,13 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::call::Name;
+use crate::tls::Name;
 
 /// A caller chooses the name, and a Service has four.
 const MAX_REFUSALS: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Health {
+pub(crate) struct Health {
     is_unreachable: AtomicBool,
     /// It has served a POST of ours since it was last unreachable, so it needs no certificate that we lack.
     has_served: AtomicBool,
@@ -18,7 +18,7 @@ pub(super) struct Health {
 }
 
 #[derive(Clone)]
-pub(super) struct Refusal {
+pub(crate) struct Refusal {
     pub name: Name,
     /// It finishes the handshake, and turns us away with an HTTP status.
     pub is_by_status: bool,

@@ -1,0 +1,127 @@
+//! Puts the parts together, keeps them current, and stops them in order.
+
+mod certificates;
+mod listen;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::time::sleep;
+
+use self::listen::listen;
+use crate::client::Upstream;
+use crate::cluster::Cluster;
+use crate::config::Settings;
+use crate::policy::Judge;
+use crate::proxy::{self, Drain};
+use crate::telemetry::admin::{self, Admin, Condition};
+use crate::telemetry::{Cause, Telemetry};
+use crate::tls::Store;
+use crate::verdict::types::Table;
+
+/// How often the TLS files are read, and a webhook that refuses our TLS is asked again.
+const TICK: Duration = Duration::from_secs(1);
+
+/// Why the server did not start.
+pub(crate) enum StartError {
+    /// A file that a setting names is unusable.
+    Settings(Vec<String>),
+    Listen(String),
+}
+
+/// A server whose ports are open.
+pub(crate) struct Server {
+    settings: Settings,
+    judge: Arc<Judge>,
+    telemetry: Telemetry,
+    certificates: Arc<Store>,
+    socket: TcpListener,
+    admin: TcpListener,
+}
+
+impl Server {
+    /// Call this inside a runtime.
+    pub fn bind(settings: Settings) -> Result<Self, StartError> {
+        let (telemetry, source) = (Telemetry::new(), settings.judging.kubeconfig.clone());
+        let cluster = source.map(|source| Cluster::new(source, telemetry.metrics.clone())).transpose();
+        let ((certificates, missing), cluster) = match (Store::load(settings.tls.clone()), cluster) {
+            (Ok(certificates), Ok(cluster)) => (certificates, cluster),
+            (certificates, cluster) => {
+                return Err(StartError::Settings(
+                    certificates.err().into_iter().flatten().chain(cluster.err()).collect(),
+                ));
+            }
+        };
+        match missing {
+            Some(error) if settings.may_splice() => tracing::warn!(error, "{}", Cause::NoCertificate.advice()),
+            Some(error) => tracing::warn!(
+                error,
+                "no certificate yet: closing connections, since FAILOPEN_CLIENT_CA or plain http rules out a splice"
+            ),
+            None => {}
+        }
+        certificates::report(&certificates, settings.may_splice(), &telemetry.metrics);
+        let listen = |name, address| {
+            listen(address).map_err(|error| StartError::Listen(format!("{name}: cannot listen: {error}")))
+        };
+        let socket = listen("FAILOPEN_LISTEN_ADDR", settings.listen)?;
+        let admin = listen("FAILOPEN_ADMIN_ADDR", settings.admin)?;
+        // Parse the table now, and not under the first patch.
+        Table::embedded();
+        let judge = Judge { cluster: cluster.map(|cluster| Arc::new(cluster) as _), ..settings.judging.judge.clone() };
+        Ok(Self { settings, judge: judge.into(), telemetry, certificates: certificates.into(), socket, admin })
+    }
+
+    pub fn address(&self) -> std::io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
+    /// Serves until `stop`, and then drains.
+    pub async fn run(self, stop: impl Future<Output = ()>) {
+        self.announce();
+        let Self { settings, judge, telemetry, certificates, socket, admin } = self;
+        let (may_splice, drain) = (settings.may_splice(), Arc::new(Drain::default()));
+        let upstream = Arc::new(Upstream::new(&settings, certificates.clone()));
+
+        let (draining, calling) = (drain.clone(), upstream.clone());
+        let condition = Box::new(move || Condition {
+            is_draining: draining.has_started(),
+            has_certificate: calling.certificates.serving().is_some(),
+            may_splice,
+            is_unreachable: calling.health.is_unreachable(),
+        });
+        let (Telemetry { metrics, faults, splices }, effective) =
+            (telemetry.clone(), settings.effective.iter().cloned());
+        let reports = Admin { condition, settings: effective.collect(), metrics: metrics.clone(), faults, splices };
+        let too_long = async {
+            stop.await;
+            tracing::info!("draining");
+            drain.start();
+            sleep(settings.shutdown_timeout).await;
+        };
+        tokio::select! {
+            () = proxy::serve(socket, &settings, judge, upstream.clone(), drain.clone(), telemetry) => {
+                tracing::info!("drained");
+            }
+            () = too_long => tracing::warn!(in_flight = drain.calls(), "stopping at FAILOPEN_SHUTDOWN_TIMEOUT"),
+            () = admin::serve(admin, reports) => {}
+            _ = repeatedly(|| certificates::reload(&certificates, may_splice, &metrics)) => {}
+            _ = repeatedly(|| upstream.review_refusals()), if may_splice => {}
+        }
+    }
+
+    fn announce(&self) {
+        let [listen, admin] = [&self.socket, &self.admin].map(|socket| Some(socket.local_addr().ok()?.to_string()));
+        let (version, policy) = (env!("CARGO_PKG_VERSION"), self.judge.default.name());
+        tracing::info!(version, listen, admin, upstream = self.settings.upstream.authority(), policy, "listening");
+    }
+}
+
+async fn repeatedly<F: Future<Output = ()>>(work: impl Fn() -> F) -> ! {
+    loop {
+        sleep(TICK).await;
+        work().await;
+    }
+}
