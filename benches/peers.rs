@@ -1,6 +1,7 @@
 //! failopen against nginx and HAProxy, which check nothing. `docs/performance.md` has the method.
 //!
-//! It needs Linux, two cores, and Debian's nginx-light, haproxy and nghttp2-client. `ROUNDS` sets the rounds.
+//! It needs Linux, two cores, and Debian's nginx-light, haproxy and nghttp2-client. `ROUNDS` sets the rounds,
+//! and `BASELINE` names another failopen binary to compare.
 
 #[allow(dead_code, reason = "shared with the other benchmark")]
 mod process;
@@ -44,7 +45,8 @@ fn main() {
     assert_eq!(run(Command::new("taskset").args(["-acp", "1", &std::process::id().to_string()]), "").code, 0);
     let webhook = Webhook::with_tls(Some(pki::LEAF.server(&[&TLS13], None)));
     let files = Volume::with(&[("tls.crt", &pki::LEAF.cert), ("tls.crt.key", &pki::LEAF.key)]);
-    let proxies = ["nginx", "haproxy", "failopen"].map(|name| start(name, &files, webhook.port));
+    let names = ["nginx", "haproxy", "failopen"].into_iter().chain(std::env::var_os("BASELINE").map(|_| "baseline"));
+    let proxies: Vec<_> = names.map(|name| start(name, &files, webhook.port)).collect();
 
     let columns = "CPU per request, µs | Of the better peer | Added p50, µs | Added p99, µs | Peak so far, MiB";
     println!("| Exchange | Proxy | {columns} |\n{}|", "| --- ".repeat(7));
@@ -56,7 +58,7 @@ fn main() {
         let reply = answer.clone();
         webhook.script(move |_| reply.clone());
 
-        let mut samples: [Samples; 3] = Default::default();
+        let mut samples: Vec<_> = proxies.iter().map(|_| Samples::default()).collect();
         for _ in 0..count("ROUNDS", 15) {
             let direct = latency(webhook.port, &request, &answer, single);
             for (proxy, samples) in proxies.iter().zip(&mut samples) {
@@ -68,9 +70,9 @@ fn main() {
                 samples.p99.push(p99 - direct[1]);
             }
         }
-        let medians =
-            samples.map(|samples| [samples.cpu, samples.p50, samples.p99].map(|mut values| quantile(&mut values, 0.5)));
-        for (proxy, [cpu, p50, p99]) in proxies.iter().zip(medians) {
+        let medians = |Samples { cpu, p50, p99 }| [cpu, p50, p99].map(|mut values| quantile(&mut values, 0.5));
+        let medians: Vec<_> = samples.into_iter().map(medians).collect();
+        for (proxy, [cpu, p50, p99]) in proxies.iter().zip(&medians) {
             let (ratio, peak) = (cpu / medians[0][0].min(medians[1][0]), memory(&proxy.process, "VmHWM"));
             println!("| {name} | {} | {cpu:.1} | {ratio:.2} | {p50:.0} | {p99:.0} | {peak:.1} |", proxy.name);
         }
@@ -95,12 +97,13 @@ fn start(name: &'static str, files: &Volume, webhook: u16) -> Proxy {
         .unwrap();
         files.path(name)
     };
+    let baseline = std::env::var("BASELINE").ok().filter(|_| name == "baseline");
     let mut command = Command::new("taskset");
     command.args(["-c", "0"]).env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").stderr(Stdio::null());
     match name {
         "nginx" => command.args(["nginx", "-e", "stderr", "-c", &configured(include_str!("peers/nginx.conf"))]),
         "haproxy" => command.args(["haproxy", "-f", &configured(include_str!("peers/haproxy.cfg"))]),
-        _ => command.arg(env!("CARGO_BIN_EXE_failopen")).envs([
+        _ => command.arg(baseline.as_deref().unwrap_or(env!("CARGO_BIN_EXE_failopen"))).envs([
             ("FAILOPEN_UPSTREAM", &*format!("https://127.0.0.1:{webhook}")),
             ("FAILOPEN_LISTEN_ADDR", &format!("127.0.0.1:{port}")),
             ("FAILOPEN_ADMIN_ADDR", "127.0.0.1:0"),

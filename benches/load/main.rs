@@ -1,7 +1,8 @@
 //! The release binary under load and faults. It fails if a promise or a bound in `docs/reliability.md` is broken.
 //!
-//! `SOAK` sets the number of requests in the soak.
+//! `SOAK` sets the number of requests in the soak, and `ONLY` picks the overloads whose name has that text.
 
+mod h2;
 mod neighbours;
 mod overload;
 #[allow(dead_code, reason = "shared with the other benchmark")]
@@ -12,11 +13,8 @@ mod soak;
 #[path = "../../tests/suite/support/mod.rs"]
 mod support;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
 fn main() {
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    support::raise_descriptor_limit();
     soak::run(support::count("SOAK", 100_000));
     overload::run();
     neighbours::run();

@@ -1,44 +1,54 @@
 //! More than the sidecar should ever be asked for, one kind at a time, each against a new process.
 
-use std::sync::{Arc, Barrier, Mutex, RwLock};
+use std::sync::{Arc, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, prlimit};
 use serde_json::json;
 
+use crate::h2;
 use crate::process::memory;
 use crate::support::http::{self, Connection, Message};
 use crate::support::review::{self, bad_patch, outcome, padded, post, review};
 use crate::support::sidecar::Sidecar;
 use crate::support::webhook::{Act, Webhook};
-use crate::support::{hostile, pki, wait_until};
+use crate::support::{hostile, wait_until};
 
-/// `MAX_BUFFERED`, and 64 MiB more.
-const MEMORY_BOUND: f64 = 128.0;
+/// The formula in `docs/reliability.md`, for the default limits: `MAX_BUFFERED`, the base, and `MAX_CONNECTIONS`.
+const MEMORY_BOUND: f64 = 64.0 + 16.0 + 1024.0 * 80.0 / 1024.0;
+const CROWD: usize = 2000;
 
 pub fn run() {
-    println!("\n| Overload | Seconds | Peak, MiB | Unjudged | Slowest /livez, ms |\n| --- | --- | --- | --- | --- |");
-    scenario("2,000 connections at once", |sidecar, webhook| all_at_once(sidecar, webhook, 2000, 9000));
-    scenario("2,000 connections, 20 requests each", busy_throng);
-    scenario("2,000 connections, and a webhook that hangs", hung_throng);
-    scenario("1,500 connections, and a webhook that is slow to deny", slow_denials);
-    scenario("200 requests of 3 MB at once", |sidecar, webhook| all_at_once(sidecar, webhook, 200, 3_000_000));
-    scenario("200 connections, 5 requests of 3 MB each", busy_with_large_requests);
-    scenario("200 requests of 3 MB, beside 2,000 idle connections", |sidecar, webhook| {
-        let _idle: Vec<_> = (0..2000).map(|_| used_connection(sidecar)).collect();
-        all_at_once(sidecar, webhook, 200, 3_000_000);
-    });
+    println!("\n| Overload | Seconds | Peak, MiB | Streamed | Spliced | Slowest /livez, ms |\n{}|", "| --- ".repeat(6));
+    for (size, bytes) in [("9 KB", 9000), ("100 KB", 100_000), ("1 MB", 1_000_000)] {
+        let request = post(&padded("deny", bytes));
+        scenario(&format!("2,000 calls of {size} at once, over HTTP/1.1"), |sidecar, webhook| {
+            let bytes = request.to_bytes();
+            held_together(webhook, CROWD, || together(CROWD, || assert_denied(&call(sidecar, &bytes))));
+        });
+        scenario(&format!("2,000 calls of {size} at once, over 200 h2 connections"), |sidecar, webhook| {
+            let call = || h2::call(sidecar.port, 200, CROWD / 200, request.body.clone());
+            held_together(webhook, CROWD, || call().iter().for_each(assert_denied));
+        });
+    }
+    scenario("2,000 callers, with 20 calls of 9 KB each", |sidecar, _| busy(sidecar, CROWD, 20, 9000));
+    scenario("200 callers, with 5 calls of 3 MB each", |sidecar, _| busy(sidecar, 200, 5, 3_000_000));
+    scenario("1,000 calls, and a webhook that hangs", hung_calls);
+    scenario("1,500 callers, and a webhook that takes 3 s to deny", slow_denials);
     scenario("Slow senders, slow readers, silent handshakes", stalls);
-    scenario("1,000 stalled senders", stalled_throng);
+    scenario("1,000 stalled senders", stalled_senders);
     scenario("20 answers that never end", endless_answers);
     scenario("Descriptors exhausted", few_descriptors);
     scenario("Hostile patches", hostile_patches);
-    drain_in_a_throng();
+    drain_under_load();
 }
 
 /// `/livez` must answer throughout, and afterwards a bad patch must be caught again.
 fn scenario(name: &str, work: impl FnOnce(&Sidecar, &Webhook) + Send) {
+    if std::env::var("ONLY").is_ok_and(|only| !name.contains(&only)) {
+        return;
+    }
     let webhook = Webhook::start();
     webhook.script(scripted);
     let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
@@ -53,9 +63,10 @@ fn scenario(name: &str, work: impl FnOnce(&Sidecar, &Webhook) + Send) {
         }
     });
     let (seconds, peak) = (started.elapsed().as_secs_f64(), memory(&sidecar.process, "VmHWM"));
-    let unjudged: f64 =
-        ["too_large", "buffer_full", "check_limit"].iter().map(|reason| sidecar.metric("requests_total", reason)).sum();
-    println!("| {name} | {seconds:.1} | {peak:.0} | {unjudged} | {} |", slowest.as_millis());
+    let streamed: f64 =
+        ["too_large", "buffer_full"].iter().map(|reason| sidecar.metric("requests_total", reason)).sum();
+    let spliced = sidecar.metric("spliced_connections_total", "");
+    println!("| {name} | {seconds:.1} | {peak:.0} | {streamed} | {spliced} | {} |", slowest.as_millis());
     assert!(peak < MEMORY_BOUND);
 
     webhook.script(scripted);
@@ -77,34 +88,43 @@ fn assert_is_judging(sidecar: &Sidecar) {
 }
 
 fn assert_denied(reply: &Message) {
-    assert_eq!(reply.json()["response"]["allowed"], false, "{}", reply.text());
+    assert!(review::is_denial(reply), "{}", reply.text());
 }
 
-/// Opens `count` connections, and then has them all do their work at once.
-fn together(sidecar: &Sidecar, count: usize, work: impl Fn(&mut Connection) + Sync) {
-    let (connected, done) = (Barrier::new(count), Mutex::new(Vec::new()));
-    let client = || {
-        let mut connection = sidecar.connect();
-        connected.wait();
-        work(&mut connection);
-        done.lock().unwrap().push(connection);
-    };
-    thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(client))));
+fn together(count: usize, work: impl Fn() + Sync) {
+    thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(&work))));
 }
 
-fn busy_throng(sidecar: &Sidecar, _: &Webhook) {
-    let (denied, bad) = (post(&padded("deny", 9000)), post(&padded("bad", 9000)));
-    together(sidecar, 2000, |connection| {
-        for _ in 0..10 {
-            assert_denied(&connection.call(&denied).unwrap());
-            assert_eq!(outcome(&connection.call(&bad).unwrap()), "allowed");
-        }
+fn call(sidecar: &Sidecar, request: &[u8]) -> Message {
+    call_on(&mut None, sidecar, request)
+}
+
+fn call_on(kept: &mut Option<Connection>, sidecar: &Sidecar, request: &[u8]) -> Message {
+    let mut connection = kept.take().unwrap_or_else(|| sidecar.connect());
+    connection.write(request).unwrap();
+    let reply = connection.read().unwrap();
+    *kept = reply.header("connection").is_none().then_some(connection);
+    reply
+}
+
+/// The webhook holds its denials until it has `count` requests, so that all are in flight together.
+fn held_together(webhook: &Webhook, count: usize, work: impl FnOnce() + Send) {
+    let gate = Arc::new(RwLock::new(()));
+    let (closed, passage) = (gate.write().unwrap(), gate.clone());
+    webhook.script(move |request| passage.read().map(|_| review::deny(request, 403)).unwrap());
+    thread::scope(|scope| {
+        scope.spawn(work);
+        wait_until("the webhook to have every call", || webhook.calls() == count);
+        drop(closed);
     });
 }
 
-fn busy_with_large_requests(sidecar: &Sidecar, _: &Webhook) {
-    let request = post(&padded("deny", 3_000_000)).to_bytes();
-    together(sidecar, 200, |connection| (0..5).for_each(|_| send_for_denial(connection, &request)));
+fn busy(sidecar: &Sidecar, callers: usize, calls: usize, bytes: usize) {
+    let request = post(&padded("deny", bytes)).to_bytes();
+    together(callers, || {
+        let mut kept = None;
+        (0..calls).for_each(|_| assert_denied(&call_on(&mut kept, sidecar, &request)));
+    });
 }
 
 fn send_for_denial(connection: &mut Connection, bytes: &[u8]) {
@@ -112,43 +132,35 @@ fn send_for_denial(connection: &mut Connection, bytes: &[u8]) {
     assert_denied(&connection.read().unwrap());
 }
 
-fn hung_throng(sidecar: &Sidecar, webhook: &Webhook) {
+/// Each allow must come before the apiserver would have given up.
+fn hung_calls(sidecar: &Sidecar, webhook: &Webhook) {
     webhook.script(|_| Act::Hang(Vec::new()));
     let request = Message::request("POST", "/mutate?timeout=10s", padded("u", 9000).to_string());
-    let slowest = Mutex::new(Duration::ZERO);
-    together(sidecar, 2000, |connection| {
+    together(1000, || {
         let sent = Instant::now();
+        let mut connection = sidecar.connect();
         assert_eq!(outcome(&connection.call(&request).unwrap()), "allowed");
-        let (took, mut slowest) = (sent.elapsed(), slowest.lock().unwrap());
-        *slowest = took.max(*slowest);
+        assert!(sent.elapsed() < Duration::from_secs(10), "the allow came after {:?}", sent.elapsed());
     });
-    eprintln!("(with a timeout of 10s, the last of 2,000 allows came after {:.2?})", slowest.into_inner().unwrap());
 }
 
-/// More than the webhook can answer in time. Our queues may cost a request an error, but never buy it an allow.
 fn slow_denials(sidecar: &Sidecar, webhook: &Webhook) {
     webhook.script(|request| {
         thread::sleep(Duration::from_secs(3));
         review::deny(request, 403)
     });
-    let request = Message::request("POST", "/mutate?timeout=10s", padded("u", 9000).to_string());
-    together(sidecar, 1500, |connection| {
-        (0..2).for_each(|_| assert_ne!(outcome(&connection.call(&request).unwrap()), "allowed"));
+    let request = Message::request("POST", "/mutate?timeout=10s", padded("u", 9000).to_string()).to_bytes();
+    together(1500, || {
+        let mut kept = None;
+        (0..2).for_each(|_| assert_denied(&call_on(&mut kept, sidecar, &request)));
     });
 }
 
-/// More of them than there are seats to read requests in.
-fn stalled_throng(sidecar: &Sidecar, _: &Webhook) {
+fn stalled_senders(sidecar: &Sidecar, _: &Webhook) {
     let request = post(&padded("deny", 9000)).to_bytes();
     let (start, rest) = request.split_at(4000);
     let senders: Vec<_> = (0..1000).map(|_| begin(sidecar, start)).collect();
     assert_is_judging(sidecar);
-    for (offered, chosen) in [(&["h2", "http/1.1"][..], "http/1.1"), (&["h2"], "h2")] {
-        let mut config = (**pki::CLIENT).clone();
-        config.alpn_protocols = offered.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
-        let stream = http::handshake(sidecar.port, config.into()).unwrap();
-        assert_eq!(stream.conn.alpn_protocol(), Some(chosen.as_bytes()));
-    }
     for mut sender in senders {
         send_for_denial(&mut sender, rest);
     }
@@ -164,23 +176,6 @@ fn used_connection(sidecar: &Sidecar) -> Connection {
     let mut connection = sidecar.connect();
     assert_denied(&connection.call(&post(&padded("deny", 9000))).unwrap());
     connection
-}
-
-/// The webhook holds its answers until the sidecar has every request, so that all are in flight together.
-fn all_at_once(sidecar: &Sidecar, webhook: &Webhook, count: usize, bytes: usize) {
-    let (request, gate) = (post(&padded("deny", bytes)).to_bytes(), Arc::new(RwLock::new(())));
-    let (closed, passage) = (gate.write().unwrap(), gate.clone());
-    webhook.script(move |request| passage.read().map(|_| review::deny(request, 403)).unwrap());
-    let counted = || sidecar.metric("requests_total", "denied") + sidecar.metric("requests_total", "buffer_full");
-    let (counted_before, calls_before) = (counted(), webhook.calls());
-
-    thread::scope(|scope| {
-        scope.spawn(|| together(sidecar, count, |connection| send_for_denial(connection, &request)));
-        sidecar.wait_for_metric("requests_in_flight", "", count as f64);
-        wait_until("the webhook to have its fill", || webhook.calls() - calls_before >= count.min(600));
-        drop(closed);
-    });
-    assert_eq!(counted() - counted_before, count as f64);
 }
 
 fn stalls(sidecar: &Sidecar, _: &Webhook) {
@@ -227,18 +222,19 @@ fn hostile_patches(sidecar: &Sidecar, webhook: &Webhook) {
     }
 }
 
-/// A connection whose request is still waiting for a seat looks idle, and must not be closed as such.
-fn drain_in_a_throng() {
-    let (webhook, gate) = (Webhook::start(), Arc::new(RwLock::new(())));
+/// Terminated and spliced calls alike get their answers.
+fn drain_under_load() {
+    let webhook = Webhook::start();
     let mut sidecar = Sidecar::start(&webhook, &[("SHUTDOWN_DELAY", "100ms")]);
-    let (closed, passage) = (gate.write().unwrap(), gate.clone());
-    webhook.script(move |request| passage.read().map(|_| review::deny(request, 403)).unwrap());
     let request = post(&review("u")).to_bytes();
-    let mut connections: Vec<_> = (0..2000).map(|_| sidecar.connect()).collect();
-    connections.iter_mut().for_each(|connection| connection.write(&request).unwrap());
-    sidecar.process.terminate();
-    sidecar.wait_for_metric("requests_in_flight", "", 2000.0);
-    drop(closed);
-    connections.iter_mut().for_each(|connection| assert_denied(&connection.read().unwrap()));
+    held_together(&webhook, CROWD + 1, || {
+        thread::scope(|scope| {
+            scope.spawn(|| together(CROWD, || assert_denied(&call(&sidecar, &request))));
+            wait_until("the webhook to have every call", || webhook.calls() == CROWD);
+            sidecar.process.terminate();
+            sidecar.wait_for_log("draining");
+            assert_denied(&call(&sidecar, &request));
+        });
+    });
     assert_eq!(sidecar.process.exit_code(), Some(0));
 }

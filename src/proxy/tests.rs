@@ -87,7 +87,8 @@ async fn buffer_streams_a_stalled_sender_that_holds_most_of_the_budget() {
     assert_eq!(finding.reason(), Reason::BufferFull);
     sender.send_data("9".into()).await.unwrap();
     drop(sender);
-    assert_eq!(response.collect().await.unwrap().to_bytes(), "123456789");
+    let copied = response.map_frame(|frame| frame.map_data(|chunk| Bytes::copy_from_slice(&chunk)));
+    assert_eq!(copied.collect().await.unwrap().to_bytes(), "123456789");
 }
 
 #[tokio::test(start_paused = true)]

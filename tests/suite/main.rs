@@ -7,6 +7,7 @@ mod connections;
 mod crowds;
 mod hostile;
 mod inject;
+mod layout;
 mod limits;
 mod policies;
 mod properties;
