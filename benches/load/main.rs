@@ -1,6 +1,7 @@
 //! The release binary under load and faults. It fails if a promise or a bound in `docs/reliability.md` is broken.
 //!
 //! `SOAK` sets the number of requests in the soak, and `ONLY` picks the overloads whose name has that text.
+//! With `KEEP_GOING`, one that takes too much memory does not end the run.
 
 mod h2;
 mod neighbours;

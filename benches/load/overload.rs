@@ -27,10 +27,15 @@ pub fn run() {
             let bytes = request.to_bytes();
             held_together(webhook, CROWD, || together(CROWD, || assert_denied(&call(sidecar, &bytes))));
         });
-        scenario(&format!("2,000 calls of {size} at once, over 200 h2 connections"), |sidecar, webhook| {
-            let call = || h2::call(sidecar.port, 200, CROWD / 200, request.body.clone());
-            held_together(webhook, CROWD, || call().iter().for_each(assert_denied));
-        });
+        for connections in [200, 1000] {
+            scenario(
+                &format!("2,000 calls of {size} at once, over {connections} h2 connections"),
+                |sidecar, webhook| {
+                    let call = || h2::call(sidecar.port, connections, CROWD / connections, request.body.clone());
+                    held_together(webhook, CROWD, || call().iter().for_each(assert_denied));
+                },
+            );
+        }
     }
     scenario("2,000 callers, with 20 calls of 9 KB each", |sidecar, _| busy(sidecar, CROWD, 20, 9000));
     scenario("200 callers, with 5 calls of 3 MB each", |sidecar, _| busy(sidecar, 200, 5, 3_000_000));
@@ -67,7 +72,7 @@ fn scenario(name: &str, work: impl FnOnce(&Sidecar, &Webhook) + Send) {
         ["too_large", "buffer_full"].iter().map(|reason| sidecar.metric("requests_total", reason)).sum();
     let spliced = sidecar.metric("spliced_connections_total", "");
     println!("| {name} | {seconds:.1} | {peak:.0} | {streamed} | {spliced} | {} |", slowest.as_millis());
-    assert!(peak < MEMORY_BOUND);
+    assert!(peak < MEMORY_BOUND || std::env::var_os("KEEP_GOING").is_some());
 
     webhook.script(scripted);
     sidecar.wait_for_metric("buffered_bytes", "", 0.0);

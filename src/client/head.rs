@@ -12,6 +12,7 @@ const MAX_READ: usize = 10 << 20;
 /// Past these, only the headers that bear on the answer's meaning are kept.
 const KEPT_BYTES: usize = 256 << 10;
 const KEPT_HEADERS: usize = 1000;
+const KEPT_REASON: usize = 100;
 /// What a rewritten head stays within.
 pub(super) const MAX_BYTES: usize = 2 * KEPT_BYTES;
 pub(super) const MAX_HEADERS: usize = KEPT_HEADERS + 24;
@@ -86,9 +87,11 @@ impl Rewriter {
 
     fn status_line(&mut self) -> Option<()> {
         let (version, rest) = self.line.strip_prefix(b"HTTP/")?.split_at_checked(3)?;
-        let (status, _) = rest.trim_ascii_start().split_at_checked(3)?;
+        let (status, reason) = rest.trim_ascii_start().split_at_checked(3)?;
         self.head.extend_from_slice(if version < b"1.1".as_slice() { b"HTTP/1.0 " } else { b"HTTP/1.1 " });
         self.head.extend_from_slice(status);
+        let is_text = |byte: &&u8| **byte == b' ' || byte.is_ascii_graphic();
+        self.head.extend(reason.iter().filter(|_| reason.starts_with(b" ")).take_while(is_text).take(KEPT_REASON));
         Some(())
     }
 
@@ -127,11 +130,11 @@ mod tests {
     #[test]
     fn a_head_comes_out_as_go_understands_it() {
         for (answer, expected) in [
-            ("HTTP/1.1 200 OK\r\nA: b\r\n\r\nbody\r\n\r\n", "HTTP/1.1 200\r\nA: b\r\n\r\nbody\r\n\r\n"),
-            ("HTTP/2.0   200 \x01\nX Trace: 1\nContent-Length : 9\n\n", "HTTP/1.1 200\r\n\r\n"),
+            ("HTTP/1.1 200 OK\r\nA: b\r\n\r\nbody\r\n\r\n", "HTTP/1.1 200 OK\r\nA: b\r\n\r\nbody\r\n\r\n"),
+            ("HTTP/2.0   200 \x01\nX Trace: 1\nContent-Length : 9\n\n", "HTTP/1.1 200 \r\n\r\n"),
             ("HTTP/1.1 200\r\nA: b\r\n c\r\n\td\r\nE:\r\n\r\n", "HTTP/1.1 200\r\nA: b c\td\r\nE:\r\n\r\n"),
-            ("HTTP/1.0 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", "HTTP/1.0 200\r\n\r\n"),
-            ("HTTP/1.1 103 Hints\r\nLink: a\r\n\r\nHTTP/1.1 200 OK\r\nA B: c\r\n\r\n", "HTTP/1.1 200\r\n\r\n"),
+            ("HTTP/1.0 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", "HTTP/1.0 200 OK\r\n\r\n"),
+            ("HTTP/1.1 103 Hints\r\nLink: a\r\n\r\nHTTP/1.1 200 OK\r\nA B: c\r\n\r\n", "HTTP/1.1 200 OK\r\n\r\n"),
         ] {
             assert_eq!(rewritten(answer).as_deref(), Some(expected));
         }

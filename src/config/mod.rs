@@ -17,6 +17,9 @@ use reader::{Lookup, Reader};
 use table::{PREFIX, SETTINGS};
 use values::{Listen, Origin};
 
+/// The TLS and HTTP buffers of one connection. A caller has two: its own, and one to the webhook.
+pub(crate) const CONNECTION_BYTES: usize = 40 << 10;
+
 pub(crate) struct Settings {
     pub judging: Judging,
     pub upstream: Origin,
@@ -79,8 +82,7 @@ impl Settings {
     /// The most that the process holds, in bytes, as `docs/reliability.md` derives it.
     pub fn memory_bound(&self) -> usize {
         const BASE: usize = 16 << 20;
-        const PER_CONNECTION: usize = 80 << 10;
-        self.max_buffered.saturating_add(BASE + PER_CONNECTION * self.max_connections)
+        self.max_buffered.saturating_add(BASE + 2 * CONNECTION_BYTES * self.max_connections)
     }
 
     fn read(reader: &mut Reader<'_>) -> Option<Self> {

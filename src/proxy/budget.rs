@@ -55,6 +55,13 @@ impl Held {
         Self { budget, permits: 0, bytes: Vec::new() }
     }
 
+    /// Takes permits, if there are any, for memory that is not a body.
+    pub fn set_aside(budget: Arc<Budget>, permits: usize) -> Self {
+        let mut held = Self::new(budget);
+        held.grow_to(permits);
+        held
+    }
+
     /// Reads to the end of a body. If that fails, or the future is dropped, what came so far is still here.
     pub async fn fill(&mut self, body: &mut Body) -> Result<(), Unfinished> {
         let declared = body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
@@ -74,6 +81,12 @@ impl Held {
             let Some(chunk) = chunk else { return Ok(()) };
             match self.reserve(declared.unwrap_or(0).max(self.bytes.len() + chunk.len()), declared.is_some()) {
                 Ok(()) => self.bytes.extend_from_slice(&chunk),
+                // It came in one read, so streaming it would save nothing.
+                Err(Limit::Buffered)
+                    if self.bytes.is_empty() && body.held().is_some() && chunk.len() <= self.budget.total =>
+                {
+                    self.bytes.extend_from_slice(&chunk);
+                }
                 Err(limit) => break (limit, chunk),
             }
         };
@@ -94,6 +107,7 @@ impl Held {
         if length > self.permits && !self.grow_to(roomy) && !self.grow_to(length) {
             return Err(Limit::Buffered);
         }
+        self.bytes.reserve_exact(self.permits - self.bytes.len());
         Ok(())
     }
 
@@ -103,7 +117,6 @@ impl Held {
         self.budget.held.inc_by(taken.num_permits() as i64);
         taken.forget();
         self.permits = permits;
-        self.bytes.reserve_exact(permits - self.bytes.len());
         true
     }
 }

@@ -11,6 +11,7 @@ use tower::{Service, ServiceExt};
 use super::body::Body;
 use super::budget::{Budget, Held, Unfinished};
 use super::call::{Call, Next, Pending, Reply};
+use crate::config::CONNECTION_BYTES;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::policy::{Action, Finding, reply};
 use crate::verdict::{Fault, Reason};
@@ -41,7 +42,10 @@ impl<S: Next<Reply, Infallible>> Service<Call> for Buffer<S> {
 
     fn call(&mut self, mut call: Call) -> Self::Future {
         let (mut inner, mut held) = (self.inner.clone(), Held::new(self.budget.clone()));
+        // What MAX_CONNECTIONS has no room for comes out of MAX_BUFFERED, so that the two still bound the memory.
+        let connection = call.is_past_connection_limit.then(|| Held::set_aside(self.budget.clone(), CONNECTION_BYTES));
         Box::pin(async move {
+            let _connection = connection;
             let body = call.request.body_mut();
             let kept = match timeout(LONGEST_TIMEOUT, held.fill(body)).await {
                 Ok(Ok(())) => {

@@ -34,6 +34,8 @@ pub(super) struct Call {
     /// The limit that the request is past, if it is not held whole.
     pub streamed: Option<Box<Fault>>,
     pub needs_new_connection: bool,
+    /// It came over h2, where it could not be spliced.
+    pub is_past_connection_limit: bool,
 }
 
 /// What is known of one request. It outlives the call, which the caller or the deadline may cut short.
@@ -79,6 +81,12 @@ impl Call {
             answered: OnceLock::new(),
             delayed_by_us: AtomicBool::new(false),
         };
-        Self { request, exchange: Arc::new(exchange), streamed: None, needs_new_connection: false }
+        Self {
+            request,
+            exchange: Arc::new(exchange),
+            streamed: None,
+            needs_new_connection: false,
+            is_past_connection_limit: false,
+        }
     }
 }

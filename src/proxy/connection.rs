@@ -12,7 +12,7 @@ use hyper::body::Incoming;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper::{Request, Response};
+use hyper::{Request, Response, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::graceful::GracefulConnection;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -25,7 +25,7 @@ use super::activity::Activity;
 use super::body::Body;
 use super::call::{Call, Next};
 use super::headers;
-use super::limit::Limit;
+use super::limit::{Limit, Permit};
 use crate::client::{Blame, CallError, socket};
 use crate::config::values::Origin;
 use crate::tls::Name;
@@ -67,14 +67,15 @@ impl Caller {
         mut stack: S,
         request: Request<Incoming>,
     ) -> impl Future<Output = Result<Response<Body>, Infallible>> + use<S> {
-        let further_call = (self.activity.calls() > 0).then(|| self.limit.overdraw());
+        let stream = (request.version() == Version::HTTP_2).then(|| self.limit.overdraw());
         let (this, busy) = (self.clone(), self.activity.begin());
         let cut_off = |_| CallError::new(Blame::Us, Reason::Cancelled, "the request did not arrive whole");
         let request = headers::for_webhook(request, &self.origin).map(|body| Body::arriving(body.map_err(cut_off)));
-        let call = Box::new(Call::new(request, self.name.clone()));
+        let is_past_connection_limit = stream.as_ref().is_some_and(Permit::is_overdrawn);
+        let call = Box::new(Call { is_past_connection_limit, ..Call::new(request, self.name.clone()) });
         // Boxed, or hyper would keep room for it on every idle connection.
         Box::pin(async move {
-            let _held = (busy, further_call);
+            let _held = (busy, stream);
             let mut response = stack.ready().await?.call(*call).await?;
             if (this.should_leave)() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

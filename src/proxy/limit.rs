@@ -58,7 +58,7 @@ impl Limit {
         taken.map(|_| Permit(self.clone())).map_err(|_| self.note_full()).ok()
     }
 
-    /// For a further call on an h2 connection, which costs as much as a connection and cannot be spliced.
+    /// For a call on an h2 connection, which needs a connection to the webhook and cannot be spliced.
     pub fn overdraw(self: &Arc<Self>) -> Permit {
         self.terminated.fetch_add(1, Relaxed);
         Permit(self.clone())
@@ -91,6 +91,12 @@ impl Limit {
 
     fn note_full(&self) {
         *self.full_at.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+    }
+}
+
+impl Permit {
+    pub fn is_overdrawn(&self) -> bool {
+        self.0.terminated.load(Relaxed) > self.0.max
     }
 }
 

@@ -38,6 +38,6 @@ impl<T> Policy<Call, T, CallError> for IfStale {
         *request.method_mut() = call.request.method().clone();
         *request.uri_mut() = call.request.uri().clone();
         *request.headers_mut() = call.request.headers().clone();
-        Some(Call { request, exchange: call.exchange.clone(), streamed: None, needs_new_connection: false })
+        Some(Call { request, exchange: call.exchange.clone(), streamed: None, ..*call })
     }
 }

@@ -36,7 +36,7 @@ fn any_request_passes_with_its_end_to_end_headers() {
         (names, seen.header("host")),
         (vec!["authorization", "content-length", "host"], Some("hook.default.svc"))
     );
-    assert_eq!((reply.status(), &*reply.text(), reply.header("keep-alive")), (418, "tea", None));
+    assert_eq!((&*reply.line, &*reply.text(), reply.header("keep-alive")), ("HTTP/1.1 418 X", "tea", None));
     assert_eq!(reply.headers.iter().filter(|(name, _)| name == "x-kept").count(), 2);
 }
 

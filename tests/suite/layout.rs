@@ -20,15 +20,22 @@ fn source(path: &Path) -> String {
 fn named_after(prefix: &str, text: &str) -> BTreeSet<String> {
     let paths = Regex::new(&format!(r"(?:^|[^:\w]){prefix}::(\w+|\{{[^}}]*\}})")).unwrap();
     let word = Regex::new(r"\w+").unwrap();
-    paths.captures_iter(text).flat_map(|found| word.find_iter(found.get(1).unwrap().as_str())).map(|word| word.as_str().to_owned()).collect()
+    paths
+        .captures_iter(text)
+        .flat_map(|found| word.find_iter(found.get(1).unwrap().as_str()))
+        .map(|word| word.as_str().to_owned())
+        .collect()
 }
 
 #[test]
 fn imports_point_down_the_list() {
     let manual = std::fs::read_to_string(repository("docs/architecture.md")).unwrap();
     let rows: Vec<_> = manual.lines().filter(|line| line.starts_with("| `src/")).collect();
-    let rank = |name: &str| rows.iter().position(|row| row.split('|').nth(1).unwrap().contains(&format!("`src/{name}")));
-    for entry in std::fs::read_dir(repository("src")).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
+    let rank =
+        |name: &str| rows.iter().position(|row| row.split('|').nth(1).unwrap().contains(&format!("`src/{name}")));
+    for entry in
+        std::fs::read_dir(repository("src")).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir())
+    {
         let name = entry.file_name().unwrap().to_str().unwrap();
         let own = rank(name).unwrap_or_else(|| panic!("the manual does not list src/{name}"));
         for used in named_after("crate", &source(&entry)) {
@@ -58,12 +65,21 @@ fn assert_no_circle(folder: &Path, module: &str) {
     }
     // What a file takes from `super` by a type's name or a function's, it takes from mod.rs, which uses every file.
     let (files, root) = (uses.keys().cloned().collect::<BTreeSet<_>>(), std::fs::read_to_string(folder.join("mod.rs")));
-    let defined = |name: &String| root.as_ref().is_ok_and(|root| Regex::new(&format!(r"(struct|enum|fn|type|trait|const) {name}\b")).unwrap().is_match(root));
+    let defined = |name: &String| {
+        root.as_ref().is_ok_and(|root| {
+            Regex::new(&format!(r"(struct|enum|fn|type|trait|const) {name}\b")).unwrap().is_match(root)
+        })
+    };
     uses.remove("tests");
     uses.values_mut().filter(|used| used.iter().any(defined)).for_each(|used| drop(used.insert("mod".to_owned())));
-    let called = |file: &&String| root.as_ref().is_ok_and(|root| root.lines().any(|line| !line.starts_with("pub") && line.contains(&format!("{file}::"))));
+    let called = |file: &&String| {
+        root.as_ref()
+            .is_ok_and(|root| root.lines().any(|line| !line.starts_with("pub") && line.contains(&format!("{file}::"))))
+    };
     uses.insert("mod".to_owned(), files.iter().filter(called).cloned().collect());
-    while let Some(leaf) = uses.iter().find(|(_, used)| used.iter().all(|name| !uses.contains_key(name))).map(|(name, _)| name.clone()) {
+    while let Some(leaf) =
+        uses.iter().find(|(_, used)| used.iter().all(|name| !uses.contains_key(name))).map(|(name, _)| name.clone())
+    {
         uses.remove(&leaf);
     }
     assert!(uses.is_empty(), "in {}, a circle runs through some of {:?}", folder.display(), uses.keys());
