@@ -27,7 +27,8 @@ pub fn run() {
             let bytes = request.to_bytes();
             held_together(webhook, CROWD, || together(CROWD, || assert_denied(&call(sidecar, &bytes))));
         });
-        for connections in [200, 1000] {
+        // An h2 connection counts twice, so any past 512 would be spliced.
+        for connections in [200, 500] {
             scenario(
                 &format!("2,000 calls of {size} at once, over {connections} h2 connections"),
                 |sidecar, webhook| {

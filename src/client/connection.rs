@@ -32,7 +32,7 @@ impl<B: Sendable> Connection<B> {
         let heard = Arc::new(AtomicBool::new(false));
         let stream = Answers { stream: Box::new(stream), heard: heard.clone(), head: None, rewritten: Bytes::new() };
         let mut builder = Builder::new();
-        builder.max_buf_size(head::MAX_BYTES).max_headers(head::MAX_HEADERS).writev(true);
+        builder.max_buf_size(head::MAX_BYTES).writev(true);
         let opened = builder.handshake(TokioIo::new(stream)).await;
         let (sender, connection) = opened.map_err(|error| CallError::of_http(&error))?;
         tokio::spawn(connection);

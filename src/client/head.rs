@@ -11,11 +11,12 @@ use hyper::header::{HeaderName, HeaderValue};
 const MAX_READ: usize = 10 << 20;
 /// Past these, only the headers that bear on the answer's meaning are kept.
 const KEPT_BYTES: usize = 256 << 10;
-const KEPT_HEADERS: usize = 1000;
+const KEPT_HEADERS: usize = MAX_HEADERS - 10;
 const KEPT_REASON: usize = 100;
 /// What a rewritten head stays within.
 pub(super) const MAX_BYTES: usize = 2 * KEPT_BYTES;
-pub(super) const MAX_HEADERS: usize = KEPT_HEADERS + 24;
+/// What hyper has room for on its stack.
+const MAX_HEADERS: usize = 100;
 const MEANINGFUL: [&str; 7] = [
     "connection",
     "content-encoding",

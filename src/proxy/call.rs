@@ -17,7 +17,8 @@ use crate::config::values;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::policy::{Action, Choice, Finding};
 use crate::tls::Name;
-use crate::verdict::Fault;
+use crate::verdict::review::Head;
+use crate::verdict::{Fault, printable};
 
 pub(super) type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -47,7 +48,7 @@ pub(super) struct Exchange {
     pub timeout: Duration,
     /// The request's body, or its start if it is streamed.
     pub request: OnceLock<Bytes>,
-    pub span: OnceLock<Span>,
+    span: OnceLock<Span>,
     /// What the rules say, or `None` if the request is not ours to judge. The call does not wait for it.
     pub choice: SetOnce<Option<Choice>>,
     pub called: OnceLock<Instant>,
@@ -63,6 +64,17 @@ pub(super) struct Reply {
     pub finding: Finding,
     /// The webhook answered 404.
     pub has_unknown_path: bool,
+}
+
+impl Exchange {
+    /// Made when it is first needed, since most reviews log nothing.
+    pub fn span(&self) -> &Span {
+        self.span.get_or_init(|| {
+            let head = self.request.get().and_then(|request| Head::from_first_bytes(request));
+            let uid = head.map(|head| printable(&head.uid, 253));
+            tracing::error_span!("review", uid, path = printable(&self.path, 200))
+        })
+    }
 }
 
 impl Call {

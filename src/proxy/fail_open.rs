@@ -10,7 +10,7 @@ use hyper::header::{CONTENT_ENCODING, RETRY_AFTER};
 use hyper::{Method, Response, StatusCode};
 use tokio::time::Instant;
 use tower::Service;
-use tracing::{Instrument, Span};
+use tracing::{Instrument, Level, Span};
 
 use super::body::Body;
 use super::budget::{Budget, Held, Unfinished};
@@ -62,7 +62,9 @@ impl<S: Next<Answering, CallError>> Service<Call> for FailOpen<S> {
         let (state, exchange, streamed) = (self.state.clone(), call.exchange.clone(), call.streamed.take());
         let request =
             call.request.body().held().filter(|_| streamed.is_none() && call.request.method() == Method::POST);
-        let (request, span) = (request.cloned(), exchange.span.get_or_init(|| span(&exchange)).clone());
+        let request = request.cloned();
+        // The layers below log about a review only at this level.
+        let span = if tracing::enabled!(Level::DEBUG) { exchange.span().clone() } else { Span::none() };
         let answering = self.inner.call(call);
         let judged = async move {
             // The rules are applied while the webhook works, so a large review waits for no other.
@@ -86,7 +88,7 @@ impl State {
         let subject = self.checks.run(checks_end(exchange), read).await;
         let review = subject.as_ref().ok().and_then(Option::as_ref);
         if let Some(review) = review.filter(|review| Head::from_first_bytes(&review.request).is_none()) {
-            Span::current().record("uid", printable(&review.head.uid, 253));
+            exchange.span().record("uid", printable(&review.head.uid, 253));
         }
         let _ = exchange.choice.set(review.map(|review| review.choice));
         subject
@@ -132,7 +134,11 @@ impl State {
     async fn examine(&self, subject: &Subject<Bytes>, came: Came, end: Instant) -> (Finding, Option<Response<Body>>) {
         match came {
             Came::Whole(response) => {
-                let finding = self.checks.run(end, || self.judge.examine(subject, answer(&response))).await;
+                let answer = answer(&response);
+                let may_have_patch = memchr::memmem::find(&answer.body, br#""patch""#).is_some();
+                let_others_run(may_have_patch).await;
+                let finding = self.checks.run(end, || self.judge.examine(subject, answer)).await;
+                let_others_run(may_have_patch).await;
                 (finding.unwrap_or_else(Finding::Unjudged), Some(response))
             }
             Came::Streamed(response, limit) => (Finding::Unjudged(limit), Some(response)),
@@ -147,21 +153,26 @@ impl State {
     }
 }
 
+/// Goes to the back of the run queue, so that patches that came together are judged in a row, with warm caches.
+/// `yield_now` would poll the sockets first, which costs a system call.
+async fn let_others_run(is_worth_it: bool) {
+    let mut has_yielded = !is_worth_it;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 /// Under Ignore, the deadline leaves at least a quarter of a second.
 const ALLOW_GRACE: Duration = Duration::from_millis(200);
 
 /// When checks that are still waiting give way to the answer. The apiserver rounds its timeout up to a second.
 fn checks_end(exchange: &Exchange) -> Instant {
     exchange.arrived + exchange.timeout.saturating_sub(Duration::from_secs(1)).max(exchange.timeout / 2)
-}
-
-fn span(exchange: &Exchange) -> Span {
-    let head = exchange.request.get().and_then(|request| Head::from_first_bytes(request));
-    tracing::error_span!(
-        "review",
-        uid = head.map(|head| printable(&head.uid, 253)),
-        path = printable(&exchange.path, 200)
-    )
 }
 
 fn answer(response: &Response<Body>) -> Answer<Bytes> {

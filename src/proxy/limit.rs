@@ -58,7 +58,7 @@ impl Limit {
         taken.map(|_| Permit(self.clone())).map_err(|_| self.note_full()).ok()
     }
 
-    /// For a call on an h2 connection, which needs a connection to the webhook and cannot be spliced.
+    /// For what cannot be spliced, such as a call on an h2 connection, which needs a connection to the webhook.
     pub fn overdraw(self: &Arc<Self>) -> Permit {
         self.terminated.fetch_add(1, Relaxed);
         Permit(self.clone())

@@ -93,7 +93,11 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
         let Ok(hello) = hello.map_err(|error| self.note_failed_handshake(&error)) else { return };
         let name = hello.name();
         match self.route(&name) {
-            Ok((serving, _permit)) => Box::pin(self.terminate(stream, hello, &serving, name)).await,
+            Ok((serving, _permit)) => {
+                // Its buffers are as large again.
+                let _h2 = hello.offers_h2().then(|| self.limit.overdraw());
+                Box::pin(self.terminate(stream, hello, &serving, name)).await;
+            }
             Err(cause) if self.may_splice => Box::pin(self.splice(stream, hello, cause, name)).await,
             Err(_) => tracing::debug!("closed a connection: there is no certificate yet"),
         }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use hyper::{Method, Response};
 use tokio::time::Instant;
 use tower::Service;
-use tracing::Span;
 
 use super::body::Body;
 use super::call::{Call, Exchange, Next, Pending, Reply};
@@ -93,13 +92,14 @@ impl Drop for Record {
             metrics.webhook_seconds.observe((answered - called).as_secs_f64());
             metrics.own_seconds.observe((now - answered).as_secs_f64());
         }
-        let in_span = |write: &dyn Fn()| exchange.span.get().unwrap_or(&Span::none()).in_scope(write);
         if let Some(fault) = finding.fault() {
             let request = exchange.request.get().map_or(&[][..], |request| request);
             let choice = choice.unwrap_or_else(|| judge.fallback());
-            in_span(&|| faults.report(fault.reason, Incident::new(&exchange.path, request, choice, action, fault)));
+            let _span = exchange.span().enter();
+            faults.report(fault.reason, Incident::new(&exchange.path, request, choice, action, fault));
         } else if tracing::enabled!(tracing::Level::DEBUG) {
-            in_span(&|| tracing::debug!(outcome = action.outcome(), reason = finding.reason().label(), "answered"));
+            let _span = exchange.span().enter();
+            tracing::debug!(outcome = action.outcome(), reason = finding.reason().label(), "answered");
         }
     }
 }
