@@ -11,6 +11,7 @@ mod config;
 #[doc(hidden)]
 pub mod harness;
 mod inject;
+mod manifest;
 mod policy;
 mod proxy;
 mod server;

@@ -6,5 +6,4 @@ version: 0.1.0
 runtime: subprocess
 runtimeConfig:
   platformCommand:
-  - command: failopen
-    args: [inject]
+  - command: ${HELM_PLUGIN_DIR}/post-render

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
 
 /// Does what an object's `misbehave` label says: good-patch, bad-patch, duplicate-container, deny, hang or http-500.
 #[derive(Parser)]
@@ -25,5 +26,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let acceptor = misbehave::acceptor(&arguments.tls_cert, &arguments.tls_key)?;
     let listener = tokio::net::TcpListener::bind(arguments.listen).await?;
     println!("listening on {}", listener.local_addr()?);
-    match misbehave::serve(listener, acceptor).await? {}
+    // As many webhooks do, it stops at SIGTERM without a thought for its callers.
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        served = misbehave::serve(listener, acceptor) => match served? {},
+        _ = terminate.recv() => Ok(()),
+    }
 }

@@ -7,7 +7,8 @@ use clap::{Args, ValueEnum};
 
 use super::input::{Input, is_stdin};
 use super::process::{Failure, print, tell};
-use crate::inject::{self, Options, Outcome, Request, ServiceName, TlsSecret};
+use crate::inject::{self, Amounts, Options, Outcome, Request, TlsSecret, secret_name};
+use crate::manifest::ServiceName;
 use crate::yaml::{Document, Encoding};
 
 #[derive(Args)]
@@ -27,6 +28,12 @@ pub(super) struct Arguments {
     /// Also cover this Service: for a validating webhook, or one that registers itself. May be repeated
     #[arg(long, value_name = "[NAMESPACE/]NAME[:PORT]")]
     service: Vec<ServiceName>,
+    /// The workload behind a Service whose selector matches no pod template
+    #[arg(long, value_name = "NAME")]
+    workload: Option<String>,
+    /// Exit 1, with no output, if there is nothing to cover or a mutating webhook is skipped
+    #[arg(long)]
+    strict: bool,
     /// Inherit (the default), Fail, or Ignore, which applies only to paths whose hooks are all Ignore
     #[arg(long)]
     policy: Option<String>,
@@ -39,9 +46,26 @@ pub(super) struct Arguments {
     /// The port that failopen listens on [default: 19443, or the next one that is free]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
+    /// Take the webhook's port, and move the webhook by the argument or variable that states it, or by adding ARG.
+    /// This is the default on 443 and 10250
+    #[arg(long, value_name = "ARG", num_args = 0..=1, require_equals = true, default_missing_value = "")]
+    #[arg(conflicts_with_all = ["port", "standalone"])]
+    keep_port: Option<String>,
     /// Mount the certificate from this Secret, for a webhook that reads it through the API
     #[arg(long, value_name = "NAME[:CERT_KEY:KEY_KEY]")]
     tls_secret: Option<TlsSecret>,
+    /// Mount the CA that the webhook signs its own certificate from. This hands failopen that CA's key
+    #[arg(long, value_name = "NAME", value_parser = secret_name)]
+    ca_secret: Option<String>,
+    /// A Secret to pull the image with. May be repeated
+    #[arg(long, value_name = "NAME", value_parser = secret_name)]
+    image_pull_secret: Vec<String>,
+    /// The container's resource requests [default: cpu=25m,memory=32Mi]
+    #[arg(long, value_name = "cpu=N,memory=N")]
+    requests: Option<Amounts>,
+    /// Its limits [default: the memory that its settings may need]
+    #[arg(long, value_name = "cpu=N,memory=N")]
+    limits: Option<Amounts>,
     /// Add a native sidecar, which needs Kubernetes 1.33
     #[arg(long, conflicts_with = "standalone")]
     native: bool,
@@ -64,20 +88,7 @@ enum Output {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
-    let Arguments {
-        manifest,
-        image,
-        service,
-        policy,
-        rules,
-        set,
-        port,
-        tls_secret,
-        native,
-        standalone,
-        switch_service,
-        output,
-    } = arguments;
+    let Arguments { manifest, image, policy, rules, set, output, .. } = arguments;
     if image.is_empty() || image.contains(|c: char| c.is_whitespace() || c.is_control()) {
         return Err(Failure::unusable("--image must be an image's name, with no white space"));
     }
@@ -85,7 +96,17 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
         return Err(Failure::unusable("only one file can be standard input"));
     }
     let rules = rules.as_deref().map(Input::read).transpose()?.map(|rules| format!("RULES={}", rules.text));
-    let mut options = Options { port, tls_secret, native, ..Options::default() };
+    let mut options = Options {
+        port: arguments.port,
+        keep_port: arguments.keep_port,
+        tls_secret: arguments.tls_secret,
+        ca_secret: arguments.ca_secret,
+        native: arguments.native,
+        pull_secrets: arguments.image_pull_secret,
+        requests: arguments.requests,
+        limits: arguments.limits,
+        ..Options::default()
+    };
     let assignments = policy.map(|policy| format!("POLICY={policy}")).into_iter().chain(rules).chain(set);
     let mut errors: Vec<_> = assignments.filter_map(|assignment| options.set(&assignment).err()).collect();
     errors.extend(options.check().err().into_iter().flatten());
@@ -95,7 +116,8 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
 
     let (input, documents) = read(&manifest.file)?;
     let as_component = output == Output::Kustomize;
-    let request = Request { image, services: service, options, standalone, switch_service, as_component };
+    let Arguments { service: services, workload, standalone, switch_service, strict, .. } = arguments;
+    let request = Request { image, services, workload, options, standalone, switch_service, strict, as_component };
     finish(
         inject::inject(&input.text, &documents, &request),
         if as_component { Encoding::Utf8 } else { input.encoding },

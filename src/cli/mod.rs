@@ -1,5 +1,6 @@
 //! Arguments and exit codes.
 
+mod admin;
 mod check;
 mod inject;
 mod input;
@@ -26,10 +27,12 @@ struct Arguments {
 enum Command {
     /// Print the settings and the last faults of the failopen that listens on FAILOPEN_ADMIN_ADDR
     Status,
+    /// Make the failopen in this container drain and exit, as SIGTERM does. A native sidecar's preStop runs this
+    Drain,
     /// Judge an answer or a patch offline. Exits 0 if it is good, 1 for a fault, 2 for unusable input
     Check(check::Arguments),
     /// Add failopen to the webhooks in a stream of manifests. Exits 1, with no output, if it cannot
-    Inject(inject::Arguments),
+    Inject(Box<inject::Arguments>),
     /// Take failopen out of manifests again
     Uninject(inject::Manifest),
 }
@@ -39,8 +42,9 @@ pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         None => serve::run(),
         Some(Command::Status) => status::run(),
+        Some(Command::Drain) => admin::drain(),
         Some(Command::Check(arguments)) => check::run(&arguments),
-        Some(Command::Inject(arguments)) => inject::run(arguments),
+        Some(Command::Inject(arguments)) => inject::run(*arguments),
         Some(Command::Uninject(manifest)) => inject::undo(&manifest),
     };
     let (code, problems) = match result {

@@ -1,37 +1,12 @@
-//! `failopen status`: `/status` for a person, in an image that has no shell and no curl.
+//! `failopen status`: `/status` for a person.
 
-use std::error::Error;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::time::Duration;
-
-use http_body_util::{BodyExt, Limited};
-use hyper::Request;
-use tokio::net::TcpStream;
-
-use super::process::{Failure, environment, print, runtime};
-use crate::client::Connection;
-use crate::config;
+use super::admin;
+use super::process::{Failure, print};
 use crate::telemetry::admin::Status;
 use crate::telemetry::{Incident, Splicing};
 
 pub(super) fn run() -> Result<(), Failure> {
-    let admin = config::admin_address(&environment).map_err(Failure::Unusable)?;
-    let address =
-        SocketAddr::new(admin.ip.filter(|ip| !ip.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()), admin.port);
-    let status = runtime(1)?.block_on(async { tokio::time::timeout(Duration::from_secs(5), fetch(address)).await? });
-    let status = status.map_err(|error| {
-        Failure::failed(format!("cannot read the status at {address} (FAILOPEN_ADMIN_ADDR): {error}"))
-    })?;
-    print(render(&status).as_bytes())
-}
-
-async fn fetch(address: SocketAddr) -> Result<Status, Box<dyn Error + Send + Sync>> {
-    let mut connection = Connection::over(TcpStream::connect(address).await?).await?;
-    let response =
-        connection.send(Request::get("/status").header("host", address.to_string()).body(String::new())?).await?;
-    let body = Limited::new(response.into_body(), 4 << 20).collect().await?.to_bytes();
-    let status = serde_json::from_slice::<Status>(&body).ok().filter(|status| !status.state.is_empty());
-    status.ok_or_else(|| "what listens there is not failopen".into())
+    print(render(&admin::status()?).as_bytes())
 }
 
 fn render(status: &Status) -> String {

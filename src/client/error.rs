@@ -24,6 +24,8 @@ pub(crate) enum Blame {
     StaleConnection,
     /// It is up, and will not speak TLS with us. It may well with the apiserver.
     Tls,
+    /// `UPSTREAM_CA` does not vouch for its certificate.
+    Untrusted,
     /// We have no descriptor or local port at the moment.
     Shortage,
     /// Anything else, such as a name that we cannot resolve or an answer that we cannot parse.
@@ -56,7 +58,7 @@ impl CallError {
     pub(super) fn of_handshake(error: &io::Error) -> Self {
         match tls_error(error) {
             Some(error @ rustls::Error::InvalidCertificate(_)) => {
-                Self::explained(Blame::Us, Reason::Unreachable, "cannot verify the webhook's certificate", error)
+                Self::explained(Blame::Untrusted, Reason::Unreachable, "cannot verify the webhook's certificate", error)
             }
             Some(error) => Self::tls_refused(error),
             None => Self::explained(Blame::Webhook, Reason::Unreachable, "the webhook is unreachable", error),

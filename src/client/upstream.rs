@@ -1,7 +1,7 @@
 //! Opens connections to the webhook, and works out whose fault it is when that fails.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hyper::StatusCode;
 use tokio::net::TcpStream;
@@ -16,7 +16,7 @@ use super::socket::SHORTAGE_PAUSE;
 use crate::config::Settings;
 use crate::config::values::Origin;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::tls::{Name, Store};
+use crate::tls::{Name, Presented, Store};
 use crate::verdict::Reason;
 
 pub(crate) struct Upstream {
@@ -26,6 +26,7 @@ pub(crate) struct Upstream {
     name: ServerName<'static>,
     sends_callers_name: bool,
     has_client_certificate: bool,
+    unseen: Mutex<Option<Name>>,
 }
 
 /// A connection to the webhook.
@@ -52,6 +53,7 @@ impl Upstream {
             name: settings.tls.upstream_name.clone(),
             sends_callers_name: !settings.tls.sends_upstream_name,
             has_client_certificate: settings.tls.upstream_pair.is_some(),
+            unseen: Mutex::new(Some(None)),
         }
     }
 
@@ -125,6 +127,26 @@ impl Upstream {
         }
     }
 
+    /// What the webhook presents to this name could not be seen in time, and may have changed.
+    pub fn note_unseen(&self, name: &Name) {
+        *self.unseen() = Some(name.clone());
+    }
+
+    /// Looks with no caller waiting. One that is served the wrong certificate never gets as far as a call.
+    pub async fn look_at_unseen(&self) {
+        let Some(name) = self.unseen().clone() else { return };
+        let look = async { self.handshake(self.connect().await?, &name).await };
+        let _ = timeout(LONGEST_TIMEOUT, look).await;
+    }
+
+    pub fn follows_certificate(&self) -> bool {
+        self.origin.tls && self.certificates.follows_webhook()
+    }
+
+    fn unseen(&self) -> MutexGuard<'_, Option<Name>> {
+        self.unseen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Opens a connection and sends nothing. Says whether the webhook asked for a certificate.
     async fn probe(&self, name: &Name) -> Result<bool, CallError> {
         let mut secured = self.secure(self.connect().await?, name).await?;
@@ -157,8 +179,18 @@ impl Upstream {
 
     async fn handshake(&self, stream: TcpStream, name: &Name) -> Result<Secured, CallError> {
         let unusable = || CallError::new(Blame::Us, Reason::Internal, "the TLS files for the webhook are unusable");
-        let name = name.as_deref().filter(|_| self.sends_callers_name).unwrap_or(&self.name);
-        dial::handshake(stream, &*self.certificates.calling().ok_or_else(unusable)?, name.clone()).await
+        let sent = name.as_deref().filter(|_| self.sends_callers_name).unwrap_or(&self.name);
+        let secured = dial::handshake(stream, &*self.certificates.calling().ok_or_else(unusable)?, sent.clone()).await;
+        let presented = match &secured {
+            _ if !self.certificates.follows_webhook() => None,
+            Ok(secured) => secured.stream.get_ref().1.peer_certificates().map(|chain| Presented::Chain(chain.into())),
+            Err(error) => (error.blame == Blame::Untrusted).then_some(Presented::Untrusted),
+        };
+        if let Some(presented) = presented {
+            self.certificates.note_presented(name, presented);
+            self.unseen().take_if(|unseen| unseen == name);
+        }
+        secured
     }
 
     fn note(&self, name: &Name, error: &CallError) {

@@ -2,19 +2,20 @@
 
 mod reader;
 pub(crate) mod table;
+mod tls;
 pub(crate) mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tokio_rustls::rustls::pki_types::ServerName;
 use tracing_subscriber::filter::Targets;
 
 use crate::policy::deadline::Deadline;
-use crate::policy::{Codes, Judge, Policy, Rules};
+use crate::policy::{Codes, Judge, Policy, Rules, duration};
 use crate::verdict::Checks;
 use reader::{Lookup, Reader};
 use table::{PREFIX, SETTINGS};
+pub(crate) use tls::{Pair, ServingFiles, TlsFiles};
 use values::{Listen, Origin};
 
 /// The TLS and HTTP buffers of one connection. A caller has two: its own, and one to the webhook.
@@ -51,24 +52,6 @@ pub(crate) enum Kubeconfig {
     File(PathBuf),
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct TlsFiles {
-    pub serving: Pair,
-    pub client_ca: Option<PathBuf>,
-    pub upstream_ca: Option<PathBuf>,
-    /// The name to verify the webhook by.
-    pub upstream_name: ServerName<'static>,
-    /// That name was set, and so is sent in place of the caller's.
-    pub sends_upstream_name: bool,
-    pub upstream_pair: Option<Pair>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Pair {
-    pub cert: PathBuf,
-    pub key: PathBuf,
-}
-
 impl Settings {
     pub fn parse(lookup: Lookup<'_>) -> Result<Self, Vec<String>> {
         Reader::run(lookup, Self::read)
@@ -90,10 +73,10 @@ impl Settings {
         let tls = TlsFiles::read(reader, upstream.as_ref());
         let judging = Judging::read(reader);
         let (listen, admin) = (reader.get("LISTEN_ADDR", Listen::parse), reader.get("ADMIN_ADDR", Listen::parse));
-        let cap = reader.get("TIMEOUT", values::duration).filter(|cap| !cap.is_zero());
-        let margin = reader.get("TIMEOUT_MARGIN", values::duration);
-        let shutdown_delay = reader.get("SHUTDOWN_DELAY", values::duration);
-        let shutdown_timeout = reader.get("SHUTDOWN_TIMEOUT", values::duration);
+        let cap = reader.get("TIMEOUT", duration::parse).filter(|cap| !cap.is_zero());
+        let margin = reader.get("TIMEOUT_MARGIN", duration::parse);
+        let shutdown_delay = reader.get("SHUTDOWN_DELAY", duration::parse);
+        let shutdown_timeout = reader.get("SHUTDOWN_TIMEOUT", duration::parse);
         let (max_body, max_buffered) = (reader.get("MAX_BODY", values::size), reader.get("MAX_BUFFERED", values::size));
         let max_connections = reader.get("MAX_CONNECTIONS", |text| values::count(text, 1_000_000));
         let workers = reader.get("WORKERS", |text| values::count(text, 256));
@@ -159,48 +142,5 @@ impl Judging {
         let (rules, cluster) = (rules?.into(), None);
         let judge = Judge { default: default?, error_codes, rules, checks: checks?, repair: repair?, cluster };
         Some(Self { judge, kubeconfig })
-    }
-}
-
-impl TlsFiles {
-    fn read(reader: &mut Reader<'_>, upstream: Option<&Origin>) -> Option<Self> {
-        let [cert, key] = ["TLS_CERT", "TLS_KEY"].map(|name| reader.required(name, |text| Ok(PathBuf::from(text))));
-        let [client_ca, upstream_ca, upstream_cert, upstream_key] =
-            ["CLIENT_CA", "UPSTREAM_CA", "UPSTREAM_CERT", "UPSTREAM_KEY"]
-                .map(|name| reader.text(name).map(PathBuf::from));
-        let server_name =
-            |text: &str| ServerName::try_from(text.to_lowercase()).map_err(|_| format!("{text:?} is not a host name"));
-        let given_name = reader.get("UPSTREAM_SERVER_NAME", server_name);
-
-        match (&upstream_cert, &upstream_key) {
-            (Some(_), None) => reader.error("UPSTREAM_KEY", "is required with FAILOPEN_UPSTREAM_CERT"),
-            (None, Some(_)) => reader.error("UPSTREAM_CERT", "is required with FAILOPEN_UPSTREAM_KEY"),
-            _ => {}
-        }
-        if upstream_cert.is_some() && client_ca.is_none() {
-            reader.error("UPSTREAM_CERT", "needs FAILOPEN_CLIENT_CA, or anyone could borrow the certificate");
-        }
-        let upstream = upstream?;
-        if upstream.tls && upstream_ca.is_none() && !upstream.is_loopback() {
-            reader.error("UPSTREAM_CA", "is required when FAILOPEN_UPSTREAM is https and not on loopback");
-        }
-        if !upstream.tls && (upstream_ca.is_some() || upstream_cert.is_some()) {
-            reader.error(
-                "UPSTREAM",
-                "must be https for FAILOPEN_UPSTREAM_CA or FAILOPEN_UPSTREAM_CERT to have an effect",
-            );
-        }
-        let sends_upstream_name = given_name.is_some();
-        let upstream_name = given_name.map_or_else(|| server_name(&upstream.host), Ok);
-        let upstream_name = upstream_name.map_err(|error| reader.error("UPSTREAM", &error)).ok()?;
-        let upstream_pair = upstream_cert.zip(upstream_key).map(|(cert, key)| Pair { cert, key });
-        Some(Self {
-            serving: Pair { cert: cert?, key: key? },
-            client_ca,
-            upstream_ca,
-            upstream_name,
-            sends_upstream_name,
-            upstream_pair,
-        })
     }
 }

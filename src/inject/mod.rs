@@ -5,39 +5,32 @@
 
 mod certificate;
 mod container;
-mod hooks;
+mod coverage;
+mod edit;
+mod environment;
+mod keep_port;
 mod kustomize;
+mod mesh;
 mod network_policy;
-mod object;
 mod options;
+mod paths;
 mod plan;
 mod ports;
 mod record;
 mod route;
-mod service;
+mod shutdown;
 mod sidecar;
 mod standalone;
 mod stream;
 mod switch;
+mod undo;
 
+use crate::manifest::{Kind, Manifests};
 use crate::yaml::Document;
-use object::describe;
-pub(crate) use options::{Options, ServiceName, TlsSecret};
+use options::Result;
+pub(crate) use options::{Amounts, Options, Request, TlsSecret, secret_name};
 use plan::Plan;
 use route::Route;
-
-/// What cannot be done, and why.
-type Result<T> = std::result::Result<T, String>;
-
-#[derive(Default)]
-pub(crate) struct Request {
-    pub image: String,
-    pub services: Vec<ServiceName>,
-    pub options: Options,
-    pub standalone: bool,
-    pub switch_service: bool,
-    pub as_component: bool,
-}
 
 pub(crate) struct Outcome {
     pub output: String,
@@ -46,45 +39,45 @@ pub(crate) struct Outcome {
 }
 
 pub(crate) fn inject(text: &str, documents: &[Document], request: &Request) -> Result<Outcome> {
-    let given = stream::objects(documents);
-    let mut plan = Plan::new(request, &given)?;
+    let mut plan = Plan::new(request, read(documents))?;
     let routes = route::find(&mut plan)?;
     let mut workloads = routes.iter().flat_map(|route| &route.targets).map(|target| target.workload);
     plan.has_several = workloads.next().is_some_and(|first| workloads.any(|other| other != first));
 
-    let (apart, beside): (Vec<Route>, Vec<Route>) =
-        routes.into_iter().partition(|route| request.standalone || standalone::earlier(&plan, route.service).is_some());
+    let (apart, beside): (Vec<Route>, Vec<Route>) = routes
+        .iter()
+        .cloned()
+        .partition(|route| request.standalone || plan.earlier_front(route.entrance.service).is_some());
     for route in &apart {
         standalone::add(&mut plan, route)?;
     }
     sidecar::add(&mut plan, &beside)?;
-    standalone::refuse_to_drop_any(&plan, &given)?;
+    standalone::refuse_to_drop_any(&plan)?;
+    plan.write_records()?;
 
-    let Plan { mut objects, mut report, .. } = plan;
-    objects.iter_mut().try_for_each(record::write)?;
-    if objects.iter().all(|object| object.record.is_none()) {
-        let advice = "for a webhook that is validating, or registers itself, give --service NAME";
-        report.push(format!("nothing to inject; {advice}"));
-    }
+    let report = coverage::report(&plan, &routes)?;
     let output = if request.as_component {
-        kustomize::component(&given, &objects)?
+        kustomize::component(&read(documents), &plan, &routes)?
     } else {
-        stream::write(text, documents, objects)
+        stream::write(text, documents, &plan.manifests, |id| plan.has_changed(id))
     };
     Ok(Outcome { output, report })
 }
 
 pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<Outcome> {
-    let mut objects = stream::objects(documents);
-    let [mut services, mut workloads, mut policies, mut generated]: [Vec<String>; 4] = Default::default();
-    for object in &mut objects {
-        let name = describe(&object.value);
-        record::undo(object)?;
-        match object.kind.as_str() {
-            _ if object.earlier.is_none() => {}
-            _ if object.value.is_null() => generated.push(name),
-            "Service" => services.push(name),
-            "NetworkPolicy" => policies.push(name),
+    let mut manifests = read(documents);
+    let [mut services, mut workloads, mut policies, mut generated, mut unapplied]: [Vec<String>; 5] =
+        Default::default();
+    let mut undone = Vec::new();
+    for id in manifests.ids() {
+        let (name, resists_apply) = (manifests.object(id).to_string(), stream::resists_apply(manifests.object(id)));
+        let Some(record) = undo::undo(&mut manifests, id)? else { continue };
+        undone.push(id);
+        unapplied.extend((resists_apply && record.generated_for.is_none()).then(|| name.clone()));
+        match manifests.kind(id) {
+            _ if record.generated_for.is_some() => generated.push(name),
+            Some(Kind::Service) => services.push(name),
+            Some(Kind::NetworkPolicy) => policies.push(name),
             _ => workloads.push(name),
         }
     }
@@ -94,12 +87,23 @@ pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<Outcome> {
         ("apply the NetworkPolicy last", policies, "once no pod with failopen is left"),
         ("delete", generated, "which kubectl apply leaves in the cluster"),
     ];
-    let mut report = Vec::new();
-    for (action, names, why) in steps.into_iter().filter(|(_, names, _)| !names.is_empty()) {
-        report.push(format!("{}. {action}: {}, {why}", report.len() + 1, names.join(", ")));
-    }
     let heading =
-        if report.is_empty() { "nothing here was injected" } else { "restored the originals; in this order:" };
-    report.insert(0, heading.to_owned());
-    Ok(Outcome { output: stream::write(text, documents, objects), report })
+        if undone.is_empty() { "nothing here was injected" } else { "restored the originals; in this order:" };
+    let mut report = vec![heading.to_owned()];
+    for (action, names, why) in steps.into_iter().filter(|(_, names, _)| !names.is_empty()) {
+        report.push(format!("{}. {action}: {}, {why}", report.len(), names.join(", ")));
+    }
+    if !unapplied.is_empty() {
+        report.push(format!(
+            "warning: use kubectl replace -f - for {}: kubectl apply removes only what it added itself, \
+             and would leave failopen in place",
+            unapplied.join(", ")
+        ));
+    }
+    let output = stream::write(text, documents, &manifests, |id| undone.binary_search(&id).is_ok());
+    Ok(Outcome { output, report })
+}
+
+fn read(documents: &[Document]) -> Manifests {
+    Manifests::read(documents.iter().map(|document| &document.value))
 }

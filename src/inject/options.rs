@@ -1,4 +1,4 @@
-//! What the operator asks for. These are kept in the record, so that a later run need not repeat them.
+//! What the operator asks for.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -7,8 +7,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
 use crate::config::table::{self, PREFIX};
-use crate::verdict::names::{is_config_key, is_dns_label, is_dns_subdomain};
+use crate::manifest::ServiceName;
+use crate::verdict::names::{is_config_key, is_dns_subdomain};
+use crate::verdict::quantity::Quantity;
 
+/// What cannot be done, and why.
+pub(crate) type Result<T, E = String> = std::result::Result<T, E>;
+
+#[derive(Default)]
+pub(crate) struct Request {
+    pub image: String,
+    pub services: Vec<ServiceName>,
+    /// For a Service whose selector matches no template.
+    pub workload: Option<String>,
+    pub options: Options,
+    pub standalone: bool,
+    pub switch_service: bool,
+    pub strict: bool,
+    pub as_component: bool,
+}
+
+/// These are kept in the record, so that a later run need not repeat them.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Options {
@@ -17,15 +36,26 @@ pub(crate) struct Options {
     pub settings: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
+    /// The argument that states the webhook's port, or empty if it is to be found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_port: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls_secret: Option<TlsSecret>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_secret: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub native: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pull_secrets: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requests: Option<Amounts>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Amounts>,
 }
 
 impl Options {
     /// Takes `NAME=VALUE`, with or without the prefix.
-    pub fn set(&mut self, assignment: &str) -> Result<(), String> {
+    pub fn set(&mut self, assignment: &str) -> Result<()> {
         let (name, value) =
             assignment.split_once('=').ok_or_else(|| format!("--set {assignment:?} is not NAME=VALUE"))?;
         let name = name.trim().to_uppercase();
@@ -42,6 +72,10 @@ impl Options {
         }
     }
 
+    pub(super) fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
     /// Parses the settings as the server will, over `base`.
     pub(super) fn parse(&self, base: &[(&str, String)]) -> Result<Settings, Vec<String>> {
         Settings::parse(&|name| {
@@ -53,17 +87,55 @@ impl Options {
 
     /// Finds mistakes before any manifest is read.
     pub fn check(&self) -> Result<(), Vec<String>> {
-        let base = [("UPSTREAM", "https://127.0.0.1:1"), ("TLS_CERT", "-"), ("TLS_KEY", "-"), ("LISTEN_ADDR", ":0")];
-        self.parse(&base.map(|(name, value)| (name, value.to_owned()))).map(drop)
+        let mut base = vec![("UPSTREAM", "https://127.0.0.1:1"), ("LISTEN_ADDR", ":0")];
+        if self.setting("TLS_DIR").or(self.setting("TLS_CA_DIR")).is_none() {
+            base.extend([("TLS_CERT", "-"), ("TLS_KEY", "-")]);
+        }
+        self.parse(&base.into_iter().map(|(name, value)| (name, value.to_owned())).collect::<Vec<_>>()).map(drop)
     }
 
+    pub(super) fn has_secret(&self) -> bool {
+        self.tls_secret.is_some() || self.ca_secret.is_some()
+    }
+
+    /// A new Secret of either sort replaces both, and so does a new choice of port.
     pub(super) fn over(&self, earlier: Option<&Self>) -> Self {
-        let earlier = earlier.cloned().unwrap_or_default();
-        let mut settings = earlier.settings;
+        let earlier = earlier.unwrap_or(self);
+        let mut settings = earlier.settings.clone();
         settings.extend(self.settings.clone());
         settings.retain(|_, value| !value.trim().is_empty());
-        let tls_secret = self.tls_secret.clone().or(earlier.tls_secret);
-        Self { settings, port: self.port.or(earlier.port), tls_secret, native: self.native || earlier.native }
+        let secrets = if self.has_secret() { self } else { earlier };
+        let ports = if self.port.is_some() || self.keep_port.is_some() { self } else { earlier };
+        Self {
+            settings,
+            port: ports.port,
+            keep_port: ports.keep_port.clone(),
+            tls_secret: secrets.tls_secret.clone(),
+            ca_secret: secrets.ca_secret.clone(),
+            native: self.native || earlier.native,
+            pull_secrets: if self.pull_secrets.is_empty() { earlier } else { self }.pull_secrets.clone(),
+            requests: self.requests.clone().or(earlier.requests.clone()),
+            limits: self.limits.clone().or(earlier.limits.clone()),
+        }
+    }
+
+    /// As they would be typed. Of the settings, only the policy shows its value.
+    pub(super) fn flags(&self) -> Vec<String> {
+        let setting = |(name, value): (&String, &String)| match name.as_str() {
+            "POLICY" => format!("--policy {value}"),
+            _ => format!("--set {name}"),
+        };
+        let others = [
+            self.port.map(|port| format!("--port {port}")),
+            self.keep_port.as_ref().map(|_| "--keep-port".to_owned()),
+            self.tls_secret.as_ref().map(|secret| format!("--tls-secret {}", secret.name)),
+            self.ca_secret.as_ref().map(|name| format!("--ca-secret {name}")),
+            self.native.then(|| "--native".to_owned()),
+            self.pull_secrets.first().map(|_| "--image-pull-secret".to_owned()),
+            self.requests.as_ref().map(|_| "--requests".to_owned()),
+            self.limits.as_ref().map(|_| "--limits".to_owned()),
+        ];
+        self.settings.iter().map(setting).chain(others.into_iter().flatten()).collect()
     }
 }
 
@@ -89,25 +161,25 @@ impl FromStr for TlsSecret {
     }
 }
 
-/// `[NAMESPACE/]NAME[:PORT]`.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct ServiceName {
-    /// Empty for any.
-    pub namespace: String,
-    pub name: String,
-    pub port: Option<u16>,
+pub(crate) fn secret_name(text: &str) -> Result<String, &'static str> {
+    is_dns_subdomain(text).then(|| text.to_owned()).ok_or("give a Secret's name")
 }
 
-impl FromStr for ServiceName {
+/// `cpu=100m,memory=256Mi`, as `kubectl set resources` takes it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Amounts(pub(super) BTreeMap<String, String>);
+
+impl FromStr for Amounts {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "give a Service as NAME, NAMESPACE/NAME or NAME:PORT";
-        let (namespace, rest) = text.split_once('/').unwrap_or(("", text));
-        let (name, port) = rest.split_once(':').map_or((rest, None), |(name, port)| (name, Some(port)));
-        let port = port.map(str::parse).transpose().map_err(|_| EXPECTED)?;
-        is_dns_label(name)
-            .then(|| Self { namespace: namespace.to_owned(), name: name.to_owned(), port })
-            .ok_or(EXPECTED)
+        let amount = |pair: &str| {
+            let (name, value) = pair.split_once('=').map(|(name, value)| (name.trim().to_lowercase(), value.trim()))?;
+            let is_valid =
+                matches!(&*name, "cpu" | "memory" | "ephemeral-storage") && Quantity::parse(value)?.nanos()? >= 0;
+            is_valid.then(|| (name, value.to_owned()))
+        };
+        let amounts = text.split(',').map(amount).collect::<Option<_>>();
+        amounts.map(Self).ok_or("give amounts of cpu, memory or ephemeral-storage, such as cpu=100m,memory=256Mi")
     }
 }

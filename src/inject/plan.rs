@@ -1,83 +1,148 @@
 //! The objects as they are being changed, and what is to be said about them.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
 
-use super::hooks::{self, Hook};
-use super::object::{self, Object, WORKLOADS};
-use super::record::{self, Record};
-use super::{Options, Request, Result, certificate, network_policy, service, standalone};
+use serde_json::{Value, json};
 
-/// Objects are named by their index here.
+use super::options::{Request, Result};
+use super::record::{self, ANNOTATION, Record};
+use super::undo::undo;
+use crate::manifest::value::at;
+use crate::manifest::{ANNOTATIONS, Hook, Id, Kind, Manifests, NetworkPolicy, Object};
+
 pub(super) struct Plan<'r> {
     pub request: &'r Request,
-    pub objects: Vec<Object>,
+    pub manifests: Manifests,
+    /// With where their calls go before any change.
     pub hooks: Vec<Hook>,
+    /// What an earlier run did, and what this one does.
+    pub earlier: BTreeMap<Id, Record>,
+    pub records: BTreeMap<Id, Record>,
     /// More than one workload is being injected.
     pub has_several: bool,
-    pub report: Vec<String>,
+    /// What may yet keep calls from failopen in a workload's pods.
+    pub obstacles: BTreeMap<Id, String>,
+    pub notes: Vec<String>,
 }
 
 impl<'r> Plan<'r> {
     /// Starts from the objects as they were before any earlier run.
-    pub fn new(request: &'r Request, given: &[Object]) -> Result<Self> {
-        let mut objects = given.to_vec();
-        objects.iter_mut().try_for_each(record::undo)?;
-        let mut plan = Self { request, objects, hooks: Vec::new(), has_several: false, report: Vec::new() };
-        plan.keep_what_is_out_of_reach(given);
-        plan.hooks = hooks::find(&plan);
+    pub fn new(request: &'r Request, mut manifests: Manifests) -> Result<Self> {
+        let (mut earlier, mut injected) = (BTreeMap::new(), Vec::new());
+        for id in manifests.ids() {
+            let object = manifests.object(id);
+            if object.annotation(ANNOTATION).is_some() && manifests.kind(id) != Some(Kind::Workload) {
+                injected.push((id, object.0.clone()));
+            }
+            if let Some(record) = undo(&mut manifests, id)? {
+                if !record.runtime_labels.is_empty() {
+                    manifests.assume_labels(id, record.runtime_labels.clone());
+                }
+                earlier.insert(id, record);
+            }
+        }
+        let (hooks, records, obstacles, notes) = Default::default();
+        let mut plan = Self { request, manifests, hooks, earlier, records, has_several: false, obstacles, notes };
+        for (id, value) in injected {
+            if plan.is_out_of_reach(id) {
+                *plan.value_mut(id)? = value;
+                plan.earlier.remove(&id);
+            }
+        }
+        plan.hooks = plan.manifests.hooks();
         Ok(plan)
     }
 
-    pub fn value(&self, index: usize) -> &Value {
-        self.objects.get(index).map_or(&Value::Null, |object| &object.value)
-    }
-
-    /// What an earlier run did to an object.
-    pub fn earlier(&self, index: usize) -> Option<&Record> {
-        self.objects.get(index)?.earlier.as_ref()
-    }
-
-    pub fn object(&mut self, index: usize) -> Result<&mut Object> {
-        self.objects.get_mut(index).ok_or_else(|| "an object went missing".to_owned())
-    }
-
-    /// The objects of these kinds that may be in the same namespace as `near`, with their indices.
-    pub fn beside<'p>(&'p self, near: &'p Value, kinds: &'p [&str]) -> impl Iterator<Item = (usize, &'p Value)> {
-        let namespace = object::namespace(near);
-        self.objects.iter().enumerate().filter_map(move |(index, object)| {
-            let is_it = object.may_be_in(namespace) && kinds.contains(&&*object.kind) && !object.value.is_null();
-            is_it.then_some((index, &object.value))
-        })
-    }
-
-    /// The options for one webhook. Among several, `--tls-secret` is for those that mount no certificate.
-    pub fn options(&self, earlier: Option<&Record>, workload: &Value, container: &Value) -> Options {
-        let mut asked = self.request.options.clone();
-        if self.has_several && certificate::find(self, workload, container, &Options::default()).is_ok() {
-            asked.tls_secret = None;
+    /// A Service or a NetworkPolicy whose workload is not in the input cannot be planned again, so it stays injected.
+    fn is_out_of_reach(&self, id: Id) -> bool {
+        let all = &self.manifests;
+        match all.kind(id) {
+            _ if all.object(id).0.is_null() => false,
+            Some(Kind::Service) => all.selected_by(id).is_empty() && self.earlier_front(id).is_none(),
+            Some(Kind::NetworkPolicy) => {
+                let selector = NetworkPolicy(all.object(id).0).selector();
+                !all.beside(id, Kind::Workload).into_iter().any(|workload| all.selects(&selector, workload))
+            }
+            _ => false,
         }
-        asked.over(earlier.and_then(|record| record.options.as_ref()))
+    }
+
+    /// The record of the Deployment that an earlier run put in front of this Service.
+    pub fn earlier_front(&self, service: Id) -> Option<&Record> {
+        let identity = Some(record::identity(self.manifests.object(service)));
+        self.earlier.values().find(|record| record.is_deployment() && record.generated_for == identity)
+    }
+
+    pub fn has_changed(&self, id: Id) -> bool {
+        self.earlier.contains_key(&id) || self.records.contains_key(&id)
     }
 
     pub fn note(&mut self, line: String) {
-        if !self.report.contains(&line) {
-            self.report.push(line);
+        if !self.notes.contains(&line) {
+            self.notes.push(line);
         }
     }
 
-    /// A Service or a NetworkPolicy whose workload is not in the input cannot be planned again, so it stays injected.
-    fn keep_what_is_out_of_reach(&mut self, given: &[Object]) {
-        for (index, original) in given.iter().enumerate() {
-            let value = self.value(index);
-            let reaches = match object::kind(value) {
-                _ if *value == original.value => continue,
-                "Service" => !service::workloads(self, value).is_empty() || standalone::earlier(self, index).is_some(),
-                "NetworkPolicy" => self.beside(value, WORKLOADS).any(|(_, pods)| network_policy::selects(value, pods)),
-                _ => true,
-            };
-            if !reaches && let Some(object) = self.objects.get_mut(index) {
-                object.clone_from(original);
-            }
+    pub fn record(&mut self, id: Id) -> &mut Record {
+        self.records.entry(id).or_default()
+    }
+
+    pub fn value_mut(&mut self, id: Id) -> Result<&mut Value> {
+        self.manifests.value_mut(id).ok_or_else(|| "an object went missing".to_owned())
+    }
+
+    /// Appends to the list at `pointer`, which need not exist yet.
+    pub fn push(&mut self, id: Id, pointer: &str, item: Value) -> Result<()> {
+        let who = self.manifests.object(id).to_string();
+        let list = self.make(id, pointer, json!([]))?.as_array_mut();
+        list.ok_or_else(|| format!("{who}: {pointer} is not a list"))?.push(item);
+        Ok(())
+    }
+
+    /// Adds an object of our own, in the place that it had if an earlier run made it too.
+    pub fn generate(&mut self, value: Value, record: Record) -> Result<Id> {
+        let object = Object(&value);
+        let kind = object.kind().ok_or("an object has no kind")?;
+        if !self.manifests.named(object.namespace(), kind, object.name()).is_empty() {
+            return Err(format!("{object} is in the input already"));
         }
+        let is_vacant = |(id, earlier): &(&Id, &Record)| {
+            self.manifests.kind(**id) == Some(kind)
+                && earlier.generated_for == record.generated_for
+                && !self.records.contains_key(id)
+        };
+        let id = match self.earlier.iter().find(is_vacant) {
+            Some((&id, _)) => self.value_mut(id).map(|vacant| *vacant = value).map(|()| id)?,
+            None => self.manifests.add(kind, value, None),
+        };
+        self.records.insert(id, record);
+        Ok(id)
+    }
+
+    /// Puts each of this run's records on its object.
+    pub fn write_records(&mut self) -> Result<()> {
+        for id in self.records.keys().copied().collect::<Vec<_>>() {
+            // First, since the record must say whether the map was there.
+            self.make(id, ANNOTATIONS, json!({}))?;
+            let (text, who) = (self.record(id).to_text(), self.manifests.object(id).to_string());
+            let annotations = self.make(id, ANNOTATIONS, json!({}))?.as_object_mut();
+            annotations.ok_or(format!("{who}: annotations is not a map"))?.insert(ANNOTATION.to_owned(), text.into());
+        }
+        Ok(())
+    }
+
+    fn make(&mut self, id: Id, pointer: &str, empty: Value) -> Result<&mut Value> {
+        let object = self.manifests.object(id);
+        let who = object.to_string();
+        if at(object.0, pointer).is_null()
+            && let Some((parent, key)) = pointer.rsplit_once('/')
+        {
+            let map = self.make(id, parent, json!({}))?.as_object_mut();
+            let was_null =
+                map.ok_or_else(|| format!("{who}: {parent} is not a map"))?.insert(key.to_owned(), empty).is_some();
+            let record = self.record(id);
+            if was_null { &mut record.nulls } else { &mut record.created }.push(pointer.to_owned());
+        }
+        self.value_mut(id)?.pointer_mut(pointer).ok_or_else(|| format!("{who}: {pointer} cannot be set"))
     }
 }

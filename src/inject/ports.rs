@@ -2,45 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-
-use super::object::{self, Object, POD, at, containers, list};
-use super::{Plan, Result, service};
+use super::options::Result;
+use crate::manifest::{Container, ContainerPort, Id, Kind, Manifests, Pod};
 
 pub(super) const LISTEN: u16 = 19443;
 pub(super) const ADMIN: u16 = 19090;
 /// The kubelet's and kube-proxy's.
 const NODE_PORTS: [u16; 4] = [10248, 10249, 10250, 10256];
-
-/// Every port that a container declares or probes, and every number in its arguments and variables.
-pub(super) fn mentioned(container: &Value) -> BTreeSet<u16> {
-    let settings = object::settings(container);
-    let numbers = settings
-        .iter()
-        .flat_map(|(_, value)| value.split(|c: char| !c.is_ascii_digit()))
-        .filter_map(|digits| digits.parse().ok());
-    declared(container).chain(numbers).collect()
-}
-
-fn declared(container: &Value) -> impl Iterator<Item = u16> {
-    let probed = object::HANDLERS
-        .into_iter()
-        .flat_map(|handler| ["httpGet", "tcpSocket", "grpc"].map(|action| format!("/{handler}/{action}/port")));
-    let ports = list(container, "/ports").iter().filter_map(|port| object::port(port, "/containerPort"));
-    ports.chain(probed.filter_map(|pointer| object::port(container, &pointer)))
-}
-
-/// The ports that a container plainly listens on. A number in some URL of its arguments is not one.
-fn bound(container: &Value) -> BTreeSet<u16> {
-    let is_address =
-        |(name, value): &(String, &str)| !value.contains("://") && (value.contains(':') || name.contains("port"));
-    let settings = object::settings(container).into_iter().filter(is_address);
-    declared(container).chain(settings.filter_map(|(_, value)| value.rsplit(':').next()?.parse().ok())).collect()
-}
-
-pub(super) fn is_on_host_network(workload: &Value) -> bool {
-    at(workload, POD).get("hostNetwork") == Some(&Value::Bool(true))
-}
 
 #[derive(Default)]
 pub(super) struct Ports {
@@ -52,30 +20,29 @@ pub(super) struct Ports {
 
 impl Ports {
     /// On the host's network, the pod shares its ports with the kubelet and with every other such pod.
-    pub fn of(plan: &Plan<'_>, workload: &Value) -> Self {
-        let mut ports = Self::default();
-        ports.add_containers(workload);
-        if is_on_host_network(workload) {
+    pub fn of(manifests: &Manifests, workload: Id) -> Self {
+        let (mut ports, pod) = (Self::default(), manifests.workload(workload).pod());
+        ports.add_containers(pod);
+        if pod.is_on_host_network() {
             ports.bound.extend(NODE_PORTS);
-            for Object { value: other, .. } in &plan.objects {
-                let declared = containers(other).flat_map(|container| list(container, "/ports"));
-                ports.bound.extend(declared.filter_map(|port| object::port(port, "/hostPort")));
-                if is_on_host_network(other) {
+            let others = [Kind::Workload, Kind::Job].into_iter().flat_map(|kind| manifests.within("", kind));
+            for other in others.map(|other| manifests.workload(other).pod()) {
+                ports.bound.extend(other.containers().flat_map(Container::ports).filter_map(ContainerPort::host_port));
+                if other.is_on_host_network() {
                     ports.add_containers(other);
                 }
             }
         }
         // A Service can target a port that no container declares.
-        let services = plan.beside(workload, &["Service"]).filter(|(_, service)| service::selects(service, workload));
-        let served = services.flat_map(|(_, service)| list(service, "/spec/ports"));
-        ports.bound.extend(served.filter_map(|port| object::port(port, "/targetPort")));
+        let served = manifests.services_of(workload).into_iter().flat_map(|service| manifests.service(service).ports());
+        ports.bound.extend(served.filter_map(|port| u16::try_from(port.written_target().as_u64()?).ok()));
         ports
     }
 
-    fn add_containers(&mut self, workload: &Value) {
-        for container in containers(workload) {
-            self.mentioned.extend(mentioned(container));
-            self.bound.extend(bound(container));
+    fn add_containers(&mut self, pod: Pod<'_>) {
+        for container in pod.containers() {
+            self.mentioned.extend(container.mentioned_ports());
+            self.bound.extend(container.bound_ports());
         }
     }
 

@@ -1,25 +1,21 @@
-//! Which ports of which Services failopen is to serve, and why it leaves a webhook alone.
+//! Which ports of which Services failopen is to serve.
 
 use serde_json::Value;
 
-use super::hooks::Hook;
-use super::object::{self, describe};
-use super::service::{self, Entrance, Target};
-use super::{Plan, Result, standalone};
+use super::options::Result;
+use super::plan::Plan;
+use crate::manifest::{Entrance, Id, Kind, Target};
 
-const NO_WORKLOAD: &str = "selects no Deployment, StatefulSet or DaemonSet of the input";
+pub(super) const NO_WORKLOAD: &str = "selects no Deployment, StatefulSet or DaemonSet of the input; \
+                                      if one's pods label themselves at run time, give --workload NAME";
 
 /// One port of a Service that failopen is to serve.
+#[derive(Clone)]
 pub(super) struct Route {
-    pub service: usize,
-    pub port: u16,
+    pub entrance: Entrance,
     pub targets: Vec<Target>,
-}
-
-impl Route {
-    pub fn entrance(&self) -> Entrance {
-        Entrance { service: self.service, port: self.port }
-    }
+    /// By `--service`.
+    pub is_named: bool,
 }
 
 /// Whether it is an error if nothing is found behind an entrance.
@@ -31,48 +27,52 @@ enum Need {
 
 /// The routes of `--service`, of mutating webhooks, and of an earlier run.
 pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
-    let mut wanted = asked_for(plan)?;
-    let hooked = plan.hooks.iter().filter(|hook| hook.mutating).flat_map(|hook| &hook.entrances);
+    let named = asked_for(plan)?;
+    let hooked = plan.hooks.iter().filter(|hook| hook.is_mutating).flat_map(|hook| &hook.entrances);
+    let mut wanted: Vec<_> = named.iter().map(|&entrance| (entrance, Need::Required)).collect();
     wanted.extend(hooked.map(|&entrance| (entrance, Need::IfFound)));
-    if plan.objects.iter().any(|object| object.earlier.is_some()) {
-        (0..plan.objects.len()).for_each(|service| add_earlier(plan, service, &mut wanted));
+    if let Some(name) = &plan.request.workload {
+        assume_workload(plan, name, wanted.iter().map(|(entrance, _)| entrance.service))?;
+    }
+    if !plan.earlier.is_empty() {
+        plan.manifests
+            .within("", Kind::Service)
+            .into_iter()
+            .for_each(|service| add_earlier(plan, service, &mut wanted));
     }
 
     let mut routes: Vec<Route> = Vec::new();
     for (entrance, need) in wanted {
-        if routes.iter().any(|route| route.entrance() == entrance) {
+        if routes.iter().any(|route| route.entrance == entrance) {
             continue;
         }
-        let targets = service::targets(plan, entrance)?;
+        let targets = plan.manifests.targets(entrance)?;
         if !targets.is_empty() || needs_no_workload(plan, entrance.service) {
-            routes.push(Route { service: entrance.service, port: entrance.port, targets });
+            routes.push(Route { entrance, targets, is_named: named.contains(&entrance) });
         } else if need == Need::Required {
-            return Err(format!("{} {NO_WORKLOAD}", describe(plan.value(entrance.service))));
+            return Err(format!("{} {NO_WORKLOAD}", plan.manifests.object(entrance.service)));
         }
     }
-    let lines: Vec<_> = plan.hooks.iter().map(|hook| account_for(plan, &routes, hook)).collect();
-    lines.into_iter().for_each(|line| plan.note(line));
     Ok(routes)
 }
 
-fn asked_for(plan: &Plan<'_>) -> Result<Vec<(Entrance, Need)>> {
+fn asked_for(plan: &Plan<'_>) -> Result<Vec<Entrance>> {
     let mut wanted = Vec::new();
     for name in &plan.request.services {
-        let found = service::named(plan, name);
+        let found = plan.manifests.services_named(name);
         if found.is_empty() {
             return Err(format!("--service {}: the input has no such Service", name.name));
         }
         for service in found {
-            let ports = ports_to_serve(plan, service, name.port)?;
-            wanted.extend(ports.into_iter().map(|port| (Entrance { service, port }, Need::Required)));
+            wanted.extend(ports_to_serve(plan, service, name.port)?.into_iter().map(|port| Entrance { service, port }));
         }
     }
     Ok(wanted)
 }
 
-fn ports_to_serve(plan: &Plan<'_>, service: usize, given: Option<u16>) -> Result<Vec<u16>> {
-    let (who, name) = (describe(plan.value(service)), object::name(plan.value(service)));
-    let all: Vec<_> = service::tcp_ports(plan.value(service)).collect();
+fn ports_to_serve(plan: &Plan<'_>, service: Id, given: Option<u16>) -> Result<Vec<u16>> {
+    let who = plan.manifests.object(service);
+    let all: Vec<_> = plan.manifests.service(service).tcp_ports().collect();
     let hooked = plan.hooks.iter().flat_map(|hook| &hook.entrances).filter(|entrance| entrance.service == service);
     let hooked: Vec<_> = hooked.map(|entrance| entrance.port).collect();
     match given {
@@ -81,66 +81,57 @@ fn ports_to_serve(plan: &Plan<'_>, service: usize, given: Option<u16>) -> Result
         None if !hooked.is_empty() => Ok(hooked),
         None if all.len() == 1 => Ok(all),
         None if all.contains(&443) => Ok(vec![443]),
-        None => Err(format!("cannot tell which port of {who} is the webhook's: give --service {name}:PORT")),
+        None => Err(format!("cannot tell which port of {who} is the webhook's: give --service {}:PORT", who.name())),
     }
 }
 
-/// Adds the ports of this object that an earlier run served, so that `--service` need not be repeated.
-fn add_earlier(plan: &Plan<'_>, service: usize, wanted: &mut Vec<(Entrance, Need)>) {
-    let entrance = |port| Entrance { service, port };
-    let switched = plan.earlier(service).into_iter().flat_map(|record| &record.target_ports);
+/// Takes the workload's pods to have the labels of each Service that selects nothing else.
+fn assume_workload(plan: &mut Plan<'_>, name: &str, services: impl Iterator<Item = Id>) -> Result<()> {
+    let all = &mut plan.manifests;
+    // As in `kubectl`, a kind may come first.
+    let bare = name.rsplit('/').next().unwrap_or(name);
+    if all.named("", Kind::Workload, bare).is_empty() {
+        return Err(format!("--workload {name}: the input has no such Deployment, StatefulSet or DaemonSet"));
+    }
+    for service in services {
+        let labels = all.service(service).labels().as_object().into_iter().flatten();
+        let labels: Vec<_> =
+            labels.filter_map(|(key, value)| Some((key.clone(), Value::as_str(value)?.to_owned()))).collect();
+        if all.selected_by(service).is_empty() {
+            for workload in all.named(all.object(service).namespace(), Kind::Workload, bare) {
+                all.assume_labels(workload, labels.clone());
+            }
+        }
+    }
+    plan.hooks = plan.manifests.hooks();
+    Ok(())
+}
+
+/// Adds the ports of this Service that an earlier run served, so that `--service` need not be repeated.
+fn add_earlier(plan: &Plan<'_>, service: Id, wanted: &mut Vec<(Entrance, Need)>) {
+    let (all, entrance) = (&plan.manifests, |port| Entrance { service, port });
+    let switched = plan.earlier.get(&service).into_iter().flat_map(|record| &record.target_ports);
     wanted.extend(switched.map(|(port, _)| (entrance(*port), Need::Required)));
-    let fronted = standalone::earlier(plan, service).into_iter().flat_map(|record| &record.sidecars);
+    let fronted = plan.earlier_front(service).into_iter().flat_map(|record| &record.sidecars);
     wanted.extend(fronted.map(|sidecar| (entrance(sidecar.port), Need::IfFound)));
 
-    // In the first of two steps only the pods have a record, so take any port that is the only way to them.
-    let namespace = object::namespace(plan.value(service));
-    let is_near = |other: &Entrance| plan.objects.get(other.service).is_some_and(|other| other.may_be_in(namespace));
+    // Often only the pods have a record, so take any port that is the only way to them.
     let is_only_way_to_a_sidecar = |entrance: &Entrance| {
-        let targets = service::targets(plan, *entrance);
+        let targets = all.targets(*entrance);
         targets.iter().flatten().any(|target| has_sidecar(plan, target))
-            && !wanted.iter().any(|(other, _)| is_near(other) && service::targets(plan, *other) == targets)
+            && !wanted.iter().any(|(other, _)| all.targets(*other) == targets)
     };
-    let unswitched: Vec<_> =
-        service::tcp_ports(plan.value(service)).map(entrance).filter(is_only_way_to_a_sidecar).collect();
+    let unswitched: Vec<_> = all.service(service).tcp_ports().map(entrance).filter(is_only_way_to_a_sidecar).collect();
     wanted.extend(unswitched.into_iter().map(|entrance| (entrance, Need::IfFound)));
 }
 
 fn has_sidecar(plan: &Plan<'_>, target: &Target) -> bool {
-    plan.earlier(target.workload)
-        .is_some_and(|record| record.sidecars.iter().any(|sidecar| sidecar.port == target.port))
+    let record = plan.earlier.get(&target.workload);
+    record.is_some_and(|record| record.sidecars.iter().any(|sidecar| sidecar.port == target.port))
 }
 
 /// Only a standalone Deployment with a Secret of its own can do without the webhook's workload.
-fn needs_no_workload(plan: &Plan<'_>, service: usize) -> bool {
-    let earlier = standalone::earlier(plan, service).and_then(|record| record.options.as_ref());
-    (plan.request.standalone || earlier.is_some()) && plan.request.options.over(earlier).tls_secret.is_some()
-}
-
-/// The report's line for a webhook.
-fn account_for(plan: &Plan<'_>, routes: &[Route], hook: &Hook) -> String {
-    let first = hook.entrances.first().map(|entrance| describe(plan.value(entrance.service)));
-    let is_covered = hook.entrances.iter().any(|&entrance| is_covered(plan, routes, hook, entrance));
-    let what = match (&hook.service, first) {
-        (_, Some(service)) if is_covered => format!("covered, through {service}"),
-        (None, _) => "skipped: it is called by URL, and not through a Service".to_owned(),
-        (Some(name), None) => {
-            let port = name.port.unwrap_or(443);
-            format!("skipped: the input has no Service {}/{} with port {port}", name.namespace, name.name)
-        }
-        (Some(name), _) if !hook.mutating => {
-            format!("skipped: it is validating; to cover it, give --service {}", name.name)
-        }
-        (_, Some(service)) => format!("skipped: {service} {NO_WORKLOAD}"),
-    };
-    format!("webhook {} ({}, {}): {what}", hook.name, hook.path, if hook.ignores { "Ignore" } else { "Fail" })
-}
-
-/// A Service that targets the port by name follows that name to the sidecar, whether it is a route or not.
-fn is_covered(plan: &Plan<'_>, routes: &[Route], hook: &Hook, entrance: Entrance) -> bool {
-    let by_name = matches!(service::target_port(plan.value(entrance.service), entrance.port), Some(Value::String(_)));
-    let shares_target = |route: &Route| route.targets.iter().any(|target| hook.targets.contains(target));
-    routes
-        .iter()
-        .any(|route| route.entrance() == entrance || (by_name && !plan.request.standalone && shares_target(route)))
+fn needs_no_workload(plan: &Plan<'_>, service: Id) -> bool {
+    let earlier = plan.earlier_front(service).and_then(|record| record.options.as_ref());
+    (plan.request.standalone || earlier.is_some()) && plan.request.options.over(earlier).has_secret()
 }

@@ -1,62 +1,38 @@
-//! Documents to objects, and back to text.
+//! Objects back to text.
 
 use serde_json::Value;
 
-use super::object::{Object, WORKLOADS, kind, list, text};
+use super::record::ANNOTATION;
+use crate::manifest::value::set;
+use crate::manifest::{ANNOTATIONS, Id, Manifests, Object, Place, items};
 use crate::yaml::{Document, to_yaml};
 
-/// What we read or change, beside workloads.
-const OTHER_KINDS: &[&str] = &[
-    "MutatingWebhookConfiguration",
-    "ValidatingWebhookConfiguration",
-    "Service",
-    "NetworkPolicy",
-    "PodDisruptionBudget",
-    "ServiceAccount",
-    "Secret",
-    "Certificate",
-    "Job",
-];
-
-/// The objects that matter in all documents, with those inside lists.
-pub(super) fn objects(documents: &[Document]) -> Vec<Object> {
-    let mut objects = Vec::new();
-    for (index, document) in documents.iter().enumerate() {
-        collect(&document.value, (index, String::new()), &mut objects);
-    }
-    objects
-}
-
-fn collect(value: &Value, (document, pointer): (usize, String), objects: &mut Vec<Object>) {
-    if is_list(value) {
-        for (index, item) in list(value, "/items").iter().enumerate() {
-            collect(item, (document, format!("{pointer}/items/{index}")), objects);
-        }
-    } else if WORKLOADS.contains(&kind(value)) || OTHER_KINDS.contains(&kind(value)) {
-        objects.push(Object::new(value.clone(), Some((document, pointer))));
-    }
-}
-
-fn is_list(value: &Value) -> bool {
-    text(value, "/kind").ends_with("List") && value.get("items").is_some_and(Value::is_array)
-}
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// What the apiserver writes. Sent back, these make `kubectl apply` conflict, then or at some later time.
+const SERVER_FIELDS: [&str; 6] =
+    ["resourceVersion", "uid", "generation", "creationTimestamp", "managedFields", "selfLink"];
 
 /// The stream again. A document that means what it meant before comes out byte for byte.
-pub(super) fn write(stream: &str, documents: &[Document], objects: Vec<Object>) -> String {
-    let (mut values, mut added): (Vec<Option<Value>>, _) = (vec![None; documents.len()], Vec::new());
-    for Object { value, place, earlier, record, .. } in objects {
-        match place {
-            None => added.push(value),
-            Some(_) if earlier.is_none() && record.is_none() => {}
-            Some((index, pointer)) => {
-                let whole = values
-                    .get_mut(index)
-                    .zip(documents.get(index))
-                    .map(|(slot, document)| slot.get_or_insert_with(|| document.value.clone()));
-                if let Some(slot) = whole.and_then(|whole| whole.pointer_mut(&pointer)) {
-                    *slot = value;
-                }
-            }
+pub(super) fn write(
+    stream: &str,
+    documents: &[Document],
+    manifests: &Manifests,
+    has_changed: impl Fn(Id) -> bool,
+) -> String {
+    let is_live = |document: &Document| items(&document.value).iter().any(|(_, object)| object.is_live());
+    let mut values: Vec<_> =
+        documents.iter().map(|document| is_live(document).then(|| document.value.clone())).collect();
+    let mut added = Vec::new();
+    for id in manifests.ids().filter(|&id| has_changed(id)) {
+        let value = manifests.object(id).0;
+        let Some(Place { document, pointer }) = manifests.place(id) else {
+            added.push(value);
+            continue;
+        };
+        let whole = values.get_mut(*document).zip(documents.get(*document));
+        let whole = whole.map(|(slot, document)| slot.get_or_insert_with(|| document.value.clone()));
+        if let Some(slot) = whole.and_then(|whole| whole.pointer_mut(pointer)) {
+            slot.clone_from(value);
         }
     }
     let mut output = if documents.is_empty() { stream.to_owned() } else { String::with_capacity(stream.len()) };
@@ -65,7 +41,7 @@ pub(super) fn write(stream: &str, documents: &[Document], objects: Vec<Object>) 
             None => output += stream.get(document.range.clone()).unwrap_or_default(),
             Some(Value::Null) => {}
             Some(mut value) => {
-                drop_removed(&mut value);
+                tidy(&mut value);
                 output += &document.rewrite(stream, &value);
             }
         }
@@ -73,18 +49,33 @@ pub(super) fn write(stream: &str, documents: &[Document], objects: Vec<Object>) 
     let is_json = documents.iter().any(Document::is_json);
     let line_break = if stream.contains("\r\n") { "\r\n" } else { "\n" };
     for value in added {
-        let text = if is_json { format!("{value:#}\n") } else { format!("---\n{}", to_yaml(&value)) };
+        let text = if is_json { format!("{value:#}\n") } else { format!("---\n{}", to_yaml(value)) };
         output += if output.ends_with('\n') { "" } else { line_break };
         output += &text.replace('\n', line_break);
     }
     output
 }
 
-fn drop_removed(value: &mut Value) {
-    if is_list(value)
-        && let Some(Value::Array(items)) = value.get_mut("items")
-    {
+/// Whether the cluster has failopen in this object, and `kubectl apply` does not know that it put it there.
+pub(super) fn resists_apply(object: Object<'_>) -> bool {
+    object.is_live()
+        && !object.annotation(LAST_APPLIED).and_then(Value::as_str).is_some_and(|it| it.contains(ANNOTATION))
+}
+
+/// Drops the items that were removed, and makes a manifest of each object that came from a cluster.
+fn tidy(value: &mut Value) {
+    let (is_live, is_list) = (Object(value).is_live(), Object(value).kind_name().ends_with("List"));
+    if is_live || is_list {
+        set(value, "status", Value::Null);
+        if let Some(metadata) = value.get_mut("metadata") {
+            SERVER_FIELDS.into_iter().for_each(|field| set(metadata, field, Value::Null));
+        }
+        if let Some(annotations) = value.pointer_mut(ANNOTATIONS) {
+            set(annotations, LAST_APPLIED, Value::Null);
+        }
+    }
+    if let Some(Value::Array(items)) = value.get_mut("items").filter(|_| is_list) {
         items.retain(|item| !item.is_null());
-        items.iter_mut().for_each(drop_removed);
+        items.iter_mut().for_each(tidy);
     }
 }

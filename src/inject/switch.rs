@@ -2,10 +2,11 @@
 
 use serde_json::Value;
 
-use super::object::{self, Object, at, describe, list_mut};
+use super::options::Result;
+use super::plan::Plan;
 use super::route::Route;
-use super::service::{self, Target};
-use super::{Plan, Result};
+use crate::manifest::value::{list_mut, set};
+use crate::manifest::{Entrance, PortRef, SERVICE_PORTS, ServicePort, Target};
 
 /// A sidecar that has been added.
 pub(super) struct Added {
@@ -17,21 +18,25 @@ pub(super) struct Added {
 }
 
 pub(super) fn to_sidecars(plan: &mut Plan<'_>, route: &Route, added: &[Added]) -> Result<()> {
-    let service = plan.object(route.service)?;
-    let who = describe(&service.value);
-    let was_switched =
-        service.earlier.iter().flat_map(|record| &record.target_ports).any(|(port, _)| *port == route.port);
+    let Entrance { service, port } = route.entrance;
+    let who = plan.manifests.object(service).to_string();
+    let mut switched = plan.earlier.get(&service).into_iter().flat_map(|record| &record.target_ports);
+    let was_switched = switched.any(|(number, _)| *number == port);
     let behind: Vec<_> = added.iter().filter(|added| route.targets.contains(&added.target)).collect();
-    let (Some(first), Some(Value::Number(_))) = (behind.first(), service::target_port(&service.value, route.port))
+    let (Some(first), Some(PortRef::Number(number))) =
+        (behind.first(), plan.manifests.service(service).target_port(port))
     else {
         return Ok(());
     };
+    if behind.iter().all(|added| added.listen == number) {
+        return Ok(());
+    }
     let share_name = behind.iter().all(|added| added.port_name == first.port_name);
     let is_safe = share_name && behind.iter().all(|added| added.took_name);
     if !is_safe && !was_switched && !plan.request.switch_service {
         plan.note(format!(
             "{who}: not switched yet, since the webhook's port has no name that old and new pods share. \
-             Once the rollout is done, run this again with --switch-service"
+             Once the rollout is done, run this again with --switch-service; or give --keep-port, which takes one step"
         ));
         return Ok(());
     }
@@ -42,38 +47,36 @@ pub(super) fn to_sidecars(plan: &mut Plan<'_>, route: &Route, added: &[Added]) -
     } else {
         return Err(format!("{who}: its workloads' sidecars share neither a port name nor a number: give --port"));
     };
-    plan.note(format!("{who}: port {} now targets {target}", route.port));
-    retarget(plan.object(route.service)?, route.port, &target);
-    Ok(())
+    plan.note(format!("{who}: port {port} now targets {target}"));
+    retarget(plan, route.entrance, target)
 }
 
 /// Done in the same step, this could leave a Fail hook with no endpoints, rejecting failopen's own pods.
-pub(super) fn to_standalone(plan: &mut Plan<'_>, route: &Route, labels: Value, new_target: Option<u16>) -> Result<()> {
-    let asked = plan.request.switch_service;
-    let service = plan.object(route.service)?;
-    let who = describe(&service.value);
-    if !asked && service.earlier.as_ref().is_none_or(|record| record.selector.is_none()) {
-        plan.note(format!(
-            "{who}: not switched yet. Once failopen's pods are ready, run this again with --switch-service"
-        ));
+pub(super) fn to_standalone(
+    plan: &mut Plan<'_>,
+    entrance: Entrance,
+    labels: Value,
+    new_target: Option<u16>,
+) -> Result<()> {
+    let service = entrance.service;
+    if !plan.request.switch_service && plan.earlier.get(&service).is_none_or(|record| record.selector.is_none()) {
         return Ok(());
     }
-    service.record().selector = Some(at(&service.value, "/spec/selector").clone());
-    if let Some(spec) = service.value.get_mut("spec") {
-        object::set(spec, "selector", labels);
+    plan.record(service).selector = Some(plan.manifests.service(service).labels().clone());
+    if let Some(spec) = plan.value_mut(service)?.get_mut("spec") {
+        set(spec, "selector", labels);
     }
-    if let Some(port) = new_target {
-        retarget(service, route.port, &port.into());
-    }
-    plan.note(format!("{who}: now selects failopen's pods"));
-    Ok(())
+    plan.note(format!("{}: now selects failopen's pods", plan.manifests.object(service)));
+    new_target.map_or(Ok(()), |port| retarget(plan, entrance, port.into()))
 }
 
-fn retarget(service: &mut Object, number: u16, target: &Value) {
-    let Some(port) = list_mut(&mut service.value, "/spec/ports").find(|port| service::is_port(port, number)) else {
-        return;
-    };
-    let was = at(port, "/targetPort").clone();
-    object::set(port, "targetPort", target.clone());
-    service.record().target_ports.push((number, was));
+fn retarget(plan: &mut Plan<'_>, Entrance { service, port: number }: Entrance, target: Value) -> Result<()> {
+    let port =
+        list_mut(plan.value_mut(service)?, SERVICE_PORTS).find(|port| ServicePort(port).tcp_number() == Some(number));
+    if let Some(port) = port {
+        let was = ServicePort(port).written_target().clone();
+        set(port, "targetPort", target);
+        plan.record(service).target_ports.push((number, was));
+    }
+    Ok(())
 }

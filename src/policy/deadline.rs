@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::table::Policy;
 
 /// The apiserver rounds the time left up to a second, so this leaves at least a quarter of one to answer in.
-const IGNORE_MARGIN: Duration = Duration::from_millis(1250);
+pub(crate) const IGNORE_MARGIN: Duration = Duration::from_millis(1250);
 /// A client chooses its own timeout. It must not be able to cut a webhook short, and so buy an allow.
 pub(crate) const FLOOR: Duration = Duration::from_millis(1500);
 /// The longest `timeoutSeconds` that a webhook can have.

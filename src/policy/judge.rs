@@ -2,10 +2,11 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::codes::Codes;
 use super::finding::Finding;
-use super::rules::Rules;
+use super::rules::{Rule, Rules};
 use super::table::Policy;
 use super::work::{Work, is_large, is_large_patch};
 use crate::verdict::envelope::{self, Answer, Envelope};
@@ -29,6 +30,8 @@ pub(crate) struct Choice {
     pub policy: Policy,
     /// The index of the rule that decided.
     pub rule: Option<usize>,
+    /// That rule's `timeoutMargin`.
+    pub margin: Option<Duration>,
 }
 
 /// A review whose answer is to be judged.
@@ -93,14 +96,14 @@ impl Judge {
     }
 
     pub fn fallback(&self) -> Choice {
-        Choice { policy: self.default, rule: None }
+        Choice { policy: self.default, ..Choice::FORWARD }
     }
 
     /// The choice, if the path alone settles it, as it does when there are no rules.
     fn choose_by_path(&self, path: &str) -> Option<Choice> {
         match self.rules.for_path(path).next() {
             None => Some(self.fallback()),
-            Some((index, rule)) => rule.names_only_paths().then_some(Choice { policy: rule.policy, rule: Some(index) }),
+            Some((index, rule)) => rule.names_only_paths().then(|| Choice::by((index, rule))),
         }
     }
 
@@ -109,7 +112,7 @@ impl Judge {
         let review = Review::read(&text, self.rules.reach()).ok()?;
         self.cluster.iter().for_each(|cluster| cluster.notice(&review.gvk()));
         let found = self.rules.first_match(path, &review);
-        Some(found.map_or(self.fallback(), |(index, policy)| Choice { policy, rule: Some(index) }))
+        Some(found.map_or(self.fallback(), Choice::by))
     }
 
     fn check(&self, Subject { request, choice, .. }: &Subject<impl Text>, envelope: Envelope) -> Finding {
@@ -125,7 +128,11 @@ impl Judge {
 
 impl Choice {
     /// For a review that the rules could not be applied to.
-    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None };
+    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None, margin: None };
+
+    fn by((index, rule): (usize, &Rule)) -> Self {
+        Self { policy: rule.policy, rule: Some(index), margin: rule.margin }
+    }
 }
 
 /// Often only a review's first bytes have been read. Nothing is allowed for a body that merely starts like one.

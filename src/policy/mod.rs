@@ -2,6 +2,7 @@
 
 mod codes;
 pub(crate) mod deadline;
+pub(crate) mod duration;
 mod finding;
 mod judge;
 pub(crate) mod reply;

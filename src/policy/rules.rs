@@ -1,20 +1,21 @@
 //! `FAILOPEN_RULES`: a policy per request.
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
 
 use serde_json::Value;
 
 use super::codes::Codes;
-use super::selector::Selector;
 use super::table::Policy;
+use super::{duration, selector};
+use crate::verdict::Selector;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::schema::canonical;
 use crate::yaml;
 
-const FIELDS: &str =
-    "policy, errorCodes, paths, operations, apiGroups, resources, namespaces, objectSelector and finalizerRemoval";
+const FIELDS: &str = "policy, errorCodes, timeoutMargin, paths, operations, apiGroups, resources, namespaces, objectSelector and finalizerRemoval";
 
 #[derive(Debug, Default)]
 pub(crate) struct Rules {
@@ -26,7 +27,8 @@ pub(crate) struct Rules {
 #[derive(Debug)]
 pub(super) struct Rule {
     pub policy: Policy,
-    error_codes: Option<Codes>,
+    pub error_codes: Option<Codes>,
+    pub margin: Option<Duration>,
     conditions: Vec<Condition>,
 }
 
@@ -71,9 +73,9 @@ impl Rules {
         if conditions.any(reads_objects) { Reach::BothObjects } else { Reach::Attributes }
     }
 
-    pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, Policy)> {
+    pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, &Rule)> {
         let matches = |rule: &Rule| rule.conditions.iter().all(|condition| condition.holds(path, review, rule.policy));
-        self.rules.iter().enumerate().find(|(_, rule)| matches(rule)).map(|(index, rule)| (index, rule.policy))
+        self.rules.iter().enumerate().find(|(_, rule)| matches(rule))
     }
 
     /// The rules that a request on this path could match, with their indices.
@@ -100,7 +102,7 @@ impl Rule {
     }
 
     fn parse(rule: &Value, report: &mut dyn FnMut(&str, &str)) -> Option<Self> {
-        let (mut policy, mut error_codes, mut conditions) = (None, None, Vec::new());
+        let (mut policy, mut error_codes, mut margin, mut conditions) = (None, None, None, Vec::new());
         if rule.get("policy").is_none() {
             report("policy", "a rule must be a map with a policy: Ignore, Inherit or Fail");
         }
@@ -108,11 +110,12 @@ impl Rule {
             let parsed = match field.as_str() {
                 "policy" => Policy::parse(&scalar(value)).map(|parsed| policy = Some(parsed)),
                 "errorCodes" => Codes::parse(&scalar(value)).map(|parsed| error_codes = Some(parsed)),
+                "timeoutMargin" => duration::parse(&scalar(value)).map(|parsed| margin = Some(parsed)),
                 _ => Condition::parse(field, value).map(|parsed| conditions.push(parsed)),
             };
             parsed.unwrap_or_else(|error| report(field, &error));
         }
-        Some(Self { policy: policy?, error_codes, conditions })
+        Some(Self { policy: policy?, error_codes, margin, conditions })
     }
 }
 
@@ -153,7 +156,7 @@ impl Condition {
             })
             .map(Self::Resources),
             "namespaces" => list("a namespace's name", str::to_lowercase, is_dns_label).map(Self::Namespaces),
-            "objectSelector" => Selector::parse(value).map(Self::ObjectSelector),
+            "objectSelector" => selector::parse(value).map(Self::ObjectSelector),
             "finalizerRemoval" => {
                 value.as_bool().map(Self::FinalizerRemoval).ok_or_else(|| "must be true or false".to_owned())
             }
@@ -180,8 +183,10 @@ impl Condition {
                 let mut objects = objects.into_iter().filter(|object| object.exists()).peekable();
                 match policy {
                     // Adding or removing a label must not buy an allow.
-                    Policy::Ignore => objects.peek().is_some() && objects.all(|object| selector.matches(object)),
-                    _ => selector.is_empty() || objects.any(|object| selector.matches(object)),
+                    Policy::Ignore => {
+                        objects.peek().is_some() && objects.all(|object| selector::matches(selector, object))
+                    }
+                    _ => selector.is_empty() || objects.any(|object| selector::matches(selector, object)),
                 }
             }
             Self::FinalizerRemoval(wanted) => only_removes_finalizers(review) == *wanted,

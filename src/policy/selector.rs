@@ -1,15 +1,13 @@
-//! A label selector in a rule.
+//! A rule's `objectSelector`, which is read more strictly than a manifest's.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::verdict::Selector;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_label_value, is_qualified_name};
-
-#[derive(Debug)]
-pub(super) struct Selector(Vec<Requirement>);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a map with matchLabels or matchExpressions")]
@@ -37,31 +35,26 @@ enum Operator {
     DoesNotExist,
 }
 
-impl Selector {
-    pub fn parse(value: &Value) -> Result<Self, String> {
-        // serde would read a list as a struct's fields in order, and an empty one as a selector of everything.
-        let map = Some(value)
-            .filter(|value| value.is_object())
-            .ok_or("must be a map with matchLabels or matchExpressions")?;
-        let written = Written::deserialize(map).map_err(|error| error.to_string())?;
-        let labels = written.match_labels.into_iter();
-        let labels = labels.map(|(key, value)| Requirement { key, operator: Operator::In, values: vec![value] });
-        labels.chain(written.match_expressions).map(Requirement::checked).collect::<Result<_, _>>().map(Self)
-    }
+pub(super) fn parse(value: &Value) -> Result<Selector, String> {
+    // serde would read a list as a struct's fields in order, and an empty one as a selector of everything.
+    let is_map = value.is_object()
+        && value.get("matchExpressions").and_then(Value::as_array).into_iter().flatten().all(Value::is_object);
+    let map = is_map.then_some(value).ok_or("must be a map with matchLabels or matchExpressions")?;
+    let written = Written::deserialize(map).map_err(|error| error.to_string())?;
+    let labels = written.match_labels.into_iter();
+    let labels = labels.map(|(key, value)| Requirement { key, operator: Operator::In, values: vec![value] });
+    labels.chain(written.match_expressions).try_for_each(Requirement::check)?;
+    Ok(Selector::from_value(map, Selector::read))
+}
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// An object with no metadata, such as the options of a CONNECT, cannot have labels and never matches.
-    pub fn matches(&self, object: Json<'_>) -> bool {
-        let labels = object.at(&["metadata", "labels"]);
-        object.has("metadata") && self.0.iter().all(|requirement| requirement.holds(labels))
-    }
+/// An object with no metadata, such as the options of a CONNECT, cannot have labels and never matches.
+pub(super) fn matches(selector: &Selector, object: Json<'_>) -> bool {
+    let labels = object.at(&["metadata", "labels"]);
+    object.has("metadata") && selector.matches(|key| Some(labels.member(key)).filter(|it| it.exists()).map(Json::text))
 }
 
 impl Requirement {
-    fn checked(self) -> Result<Self, String> {
+    fn check(self) -> Result<(), String> {
         let Self { key, operator, values } = &self;
         if !is_qualified_name(key) {
             return Err(format!("{key:?} is not a label key"));
@@ -72,18 +65,7 @@ impl Requirement {
         match (operator, values.is_empty()) {
             (Operator::In | Operator::NotIn, true) => Err(format!("operator {operator:?} needs values")),
             (Operator::Exists | Operator::DoesNotExist, false) => Err(format!("operator {operator:?} takes no values")),
-            _ => Ok(self),
-        }
-    }
-
-    fn holds(&self, labels: Json<'_>) -> bool {
-        let label = labels.member(&self.key);
-        let listed = label.exists() && self.values.iter().any(|value| label.text() == *value);
-        match self.operator {
-            Operator::In => listed,
-            Operator::NotIn => !listed,
-            Operator::Exists => label.exists(),
-            Operator::DoesNotExist => !label.exists(),
+            _ => Ok(()),
         }
     }
 }

@@ -13,9 +13,8 @@ use tower::Service;
 use tracing::Span;
 
 use super::body::Body;
-use crate::config::values;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::policy::{Action, Choice, Finding};
+use crate::policy::{Action, Choice, Finding, duration};
 use crate::tls::Name;
 use crate::verdict::review::Head;
 use crate::verdict::{Fault, printable};
@@ -80,7 +79,7 @@ impl Exchange {
 impl Call {
     pub fn new(request: Request<Body>, server_name: Name) -> Self {
         let query = request.uri().query().unwrap_or_default();
-        let timeout = query.split('&').find_map(|pair| values::duration(pair.strip_prefix("timeout=")?).ok());
+        let timeout = query.split('&').find_map(|pair| duration::parse(pair.strip_prefix("timeout=")?).ok());
         let exchange = Exchange {
             path: request.uri().path().to_owned(),
             server_name,

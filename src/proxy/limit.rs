@@ -73,6 +73,10 @@ impl Limit {
         has_room
     }
 
+    pub fn terminated(&self) -> usize {
+        self.terminated.load(Relaxed)
+    }
+
     /// Whether idle connections should make way.
     pub fn is_contended(&self) -> bool {
         self.full_at.lock().unwrap_or_else(PoisonError::into_inner).is_some_and(|at| at.elapsed() < 2 * QUIET)

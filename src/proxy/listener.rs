@@ -24,7 +24,7 @@ use crate::config::Settings;
 use crate::policy::Judge;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::telemetry::{Cause, Occasional, Telemetry};
-use crate::tls::{Hello, Name, Serving};
+use crate::tls::{self, Hello, Name, Serving};
 
 struct Listener<S> {
     stack: S,
@@ -34,6 +34,7 @@ struct Listener<S> {
     limit: Arc<Limit>,
     drain: Arc<Drain>,
     telemetry: Telemetry,
+    refusal_warning: Occasional,
 }
 
 /// Serves until the drain has gone quiet, and every connection has closed.
@@ -48,7 +49,16 @@ pub(crate) async fn serve(
     let (pool, may_splice) = (Pool::new(upstream.clone()), settings.may_splice());
     let stack = stack::build(settings, judge, pool.clone(), drain.clone(), &telemetry);
     let limit = Arc::new(Limit::new(settings.max_connections, may_splice));
-    let listener = Arc::new(Listener { stack, may_splice, upstream, pool, limit, drain, telemetry });
+    let listener = Arc::new(Listener {
+        stack,
+        may_splice,
+        upstream,
+        pool,
+        limit,
+        drain,
+        telemetry,
+        refusal_warning: Occasional::default(),
+    });
     tokio::select! {
         () = listener.accept(socket) => {}
         _ = listener.pool.idle.sweep() => {}
@@ -92,7 +102,7 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
         };
         let Ok(hello) = hello.map_err(|error| self.note_failed_handshake(&error)) else { return };
         let name = hello.name();
-        match self.route(&name) {
+        match self.route(&name).await {
             Ok((serving, _permit)) => {
                 // Its buffers are as large again.
                 let _h2 = hello.offers_h2().then(|| self.limit.overdraw());
@@ -104,17 +114,21 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
     }
 
     /// What to terminate TLS with, or why not to.
-    fn route(&self, name: &Name) -> Result<(Arc<Serving>, Permit), Cause> {
-        let serving = self.upstream.certificates.serving().ok_or(Cause::NoCertificate)?;
+    async fn route(&self, name: &Name) -> Result<(Arc<Serving>, Permit), Cause> {
+        let permit = self.limit.try_acquire();
+        if permit.is_some() && self.upstream.follows_certificate() && !self.is_refused(name) {
+            Box::pin(self.pool.prepare(name, self.limit.terminated().saturating_sub(1))).await;
+        }
+        let serving = self.upstream.certificates.serving(name)?;
         if self.is_refused(name) {
             return Err(Cause::TlsRefused);
         }
-        Ok((serving, self.limit.try_acquire().ok_or(Cause::ConnectionLimit)?))
+        Ok((serving, permit.ok_or(Cause::ConnectionLimit)?))
     }
 
     fn holds(&self, cause: Cause, name: &Name) -> bool {
         match cause {
-            Cause::NoCertificate => self.upstream.certificates.serving().is_none(),
+            Cause::NoCertificate | Cause::NewerCertificate => self.upstream.certificates.serving(name).is_err(),
             Cause::TlsRefused => self.is_refused(name),
             Cause::ConnectionLimit => !self.limit.has_room(),
         }
@@ -166,6 +180,12 @@ impl<S: Next<Response<Body>, Infallible> + Sync> Listener<S> {
     /// TCP probes and an apiserver that gave up on a call both end here, all day long.
     fn note_failed_handshake(&self, error: &io::Error) {
         self.telemetry.metrics.handshake_failures.inc();
-        tracing::debug!(%error, "a handshake did not finish");
+        if !tls::is_refusal_of_certificate(error) {
+            return tracing::debug!(%error, "a handshake did not finish");
+        }
+        self.telemetry.metrics.certificate_refusals.inc();
+        if self.refusal_warning.is_due() {
+            tracing::warn!(%error, "a caller refused our certificate: the hook's caBundle must have its CA, and it must have the Service's name");
+        }
     }
 }

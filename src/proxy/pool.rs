@@ -1,6 +1,7 @@
 //! The bottom of the stack: calls the webhook, over a pool of HTTP/1.1 connections.
 
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::{Method, Response};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tower::Service;
 
 use super::body::Body;
@@ -21,6 +22,10 @@ type Link = client::Link<Body>;
 
 /// A Service balances connections and not requests, so new replicas get traffic only as old connections go.
 const MAX_AGE: Duration = Duration::from_secs(30);
+
+/// How long a caller's handshake waits for the webhook's. It comes out of the margin, which is a quarter of a second
+/// at least.
+const CALLER_WAITS: Duration = Duration::from_millis(150);
 
 #[derive(Clone)]
 pub(super) struct Pool {
@@ -65,10 +70,10 @@ impl Idle {
         Some(idle.remove(found))
     }
 
-    /// Closes the oldest idle connection, so that there are never more connections than there have been calls at once.
-    fn make_room(&self) {
+    /// Closes the oldest idle connection if there are more than `spare`, so that dialling does not grow the pool.
+    fn make_room(&self, spare: usize) {
         let mut idle = self.lock();
-        if !idle.is_empty() {
+        if idle.len() > spare {
             idle.remove(0);
         }
     }
@@ -83,6 +88,15 @@ impl Pool {
         Self { upstream, idle: Arc::default() }
     }
 
+    /// Opens a connection for a new caller, which shows what the webhook presents. The pool keeps one for each caller.
+    pub async fn prepare(&self, name: &Name, other_callers: usize) {
+        self.idle.make_room(other_callers);
+        match timeout(CALLER_WAITS, self.upstream.open(name, &AtomicBool::new(false), || ())).await {
+            Ok(Ok(link)) => self.idle.put(link),
+            _ => self.upstream.note_unseen(name),
+        }
+    }
+
     async fn send(
         self,
         Call { request, exchange, needs_new_connection, .. }: Call,
@@ -93,7 +107,7 @@ impl Pool {
         let (mut link, is_reused) = match may_reuse.then(|| self.idle.take(&exchange.server_name)).flatten() {
             Some(link) => (link, true),
             None => {
-                self.idle.make_room();
+                self.idle.make_room(0);
                 // Boxed, since a handshake is large and most calls need none.
                 (
                     Box::pin(upstream.open(&exchange.server_name, &exchange.delayed_by_us, || self.idle.clear()))

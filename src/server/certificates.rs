@@ -2,27 +2,65 @@
 
 use std::sync::Arc;
 
-use crate::telemetry::Metrics;
-use crate::tls::Store;
+use crate::telemetry::{Metrics, Occasional};
+use crate::tls::{self, Store};
 
-pub(super) async fn reload(certificates: &Arc<Store>, may_splice: bool, metrics: &Metrics) {
-    // A volume can be slow to read, and a key slow to check.
-    let store = certificates.clone();
-    let Ok(Some(reloaded)) = tokio::task::spawn_blocking(move || store.reload()).await else { return };
-    let expires = report(certificates, may_splice, metrics);
-    if let Err(errors) = reloaded {
-        metrics.reload_failures.inc();
-        let error = errors.join("; ");
-        tracing::warn!(error, "the TLS files changed and are unusable; keeping what was there before");
-    } else {
-        tracing::info!(expires, "loaded the TLS files");
-    }
+pub(super) struct Certificates {
+    pub store: Arc<Store>,
+    may_splice: bool,
+    metrics: Arc<Metrics>,
+    only_a_ca: Occasional,
+    expired: Occasional,
 }
 
-/// Returns when it expires.
-pub(super) fn report(certificates: &Store, may_splice: bool, metrics: &Metrics) -> i64 {
-    let expires = certificates.serving().map(|serving| serving.expires);
-    metrics.splicing.set((may_splice && expires.is_none()).into());
-    metrics.certificate_expiry.set(expires.unwrap_or(0));
-    expires.unwrap_or(0)
+impl Certificates {
+    pub fn new(store: Store, may_splice: bool, metrics: Arc<Metrics>) -> Self {
+        let this = Self {
+            store: store.into(),
+            may_splice,
+            metrics,
+            only_a_ca: Occasional::default(),
+            expired: Occasional::default(),
+        };
+        this.report();
+        this
+    }
+
+    pub async fn reload(&self) {
+        // A volume can be slow to read, and a key slow to check.
+        let store = self.store.clone();
+        let reloaded = tokio::task::spawn_blocking(move || store.reload()).await;
+        let expires = self.report();
+        match reloaded {
+            Ok(Some(Ok(()))) => tracing::info!(expires, "loaded the TLS files"),
+            Ok(Some(Err(errors))) => {
+                self.metrics.reload_failures.inc();
+                let error = errors.join("; ");
+                tracing::warn!(error, "the TLS files changed and are unusable; keeping what was there before");
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns when the certificate that we serve expires, or 0.
+    fn report(&self) -> i64 {
+        let validity = self.store.current().ok().map(|serving| serving.validity);
+        let expires = validity.map_or(0, |validity| validity.until);
+        self.metrics.splicing.set((self.may_splice && validity.is_none()).into());
+        self.metrics.certificate_start.set(validity.map_or(0, |validity| validity.from));
+        self.metrics.certificate_expiry.set(expires);
+        if validity.is_none() && self.store.has_only_a_ca() && self.only_a_ca.is_due() {
+            tracing::warn!(
+                "FAILOPEN_TLS_DIR holds only a CA, which is served only if the webhook presents it. If the webhook \
+                 signs its certificate from that CA, give inject --ca-secret, or set FAILOPEN_TLS_CA_DIR"
+            );
+        }
+        if validity.is_some() && expires < tls::now() && self.expired.is_due() {
+            tracing::warn!(
+                expires,
+                "the certificate has expired: renew it, and see that the hook's caBundle has its CA"
+            );
+        }
+        expires
+    }
 }

@@ -8,15 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
-use tokio::time::sleep;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
+use self::certificates::Certificates;
 use self::listen::listen;
 use crate::client::Upstream;
 use crate::cluster::Cluster;
 use crate::config::Settings;
 use crate::policy::Judge;
 use crate::proxy::{self, Drain};
-use crate::telemetry::admin::{self, Admin, Condition};
+use crate::telemetry::admin::{self, Admin, Condition, Phase};
 use crate::telemetry::{Cause, Telemetry};
 use crate::tls::Store;
 use crate::verdict::types::Table;
@@ -36,7 +38,7 @@ pub(crate) struct Server {
     settings: Settings,
     judge: Arc<Judge>,
     telemetry: Telemetry,
-    certificates: Arc<Store>,
+    certificates: Certificates,
     socket: TcpListener,
     admin: TcpListener,
 }
@@ -62,7 +64,7 @@ impl Server {
             ),
             None => {}
         }
-        certificates::report(&certificates, settings.may_splice(), &telemetry.metrics);
+        let certificates = Certificates::new(certificates, settings.may_splice(), telemetry.metrics.clone());
         let listen = |name, address| {
             listen(address).map_err(|error| StartError::Listen(format!("{name}: cannot listen: {error}")))
         };
@@ -71,7 +73,7 @@ impl Server {
         // Parse the table now, and not under the first patch.
         Table::embedded();
         let judge = Judge { cluster: cluster.map(|cluster| Arc::new(cluster) as _), ..settings.judging.judge.clone() };
-        Ok(Self { settings, judge: judge.into(), telemetry, certificates: certificates.into(), socket, admin })
+        Ok(Self { settings, judge: judge.into(), telemetry, certificates, socket, admin })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -83,22 +85,23 @@ impl Server {
         self.announce();
         let Self { settings, judge, telemetry, certificates, socket, admin } = self;
         let (may_splice, drain) = (settings.may_splice(), Arc::new(Drain::default()));
-        let upstream = Arc::new(Upstream::new(&settings, certificates.clone()));
+        let upstream = Arc::new(Upstream::new(&settings, certificates.store.clone()));
 
-        let (draining, calling) = (drain.clone(), upstream.clone());
+        let (phase, calling) = (watch::Sender::new(Phase::Serving), upstream.clone());
         let condition = Box::new(move || Condition {
-            is_draining: draining.has_started(),
-            has_certificate: calling.certificates.serving().is_some(),
+            has_certificate: calling.certificates.current().is_ok(),
             may_splice,
             is_unreachable: calling.health.is_unreachable(),
         });
         let (Telemetry { metrics, faults, splices }, effective) =
             (telemetry.clone(), settings.effective.iter().cloned());
-        let reports = Admin { condition, settings: effective.collect(), metrics: metrics.clone(), faults, splices };
+        let reports =
+            Admin { phase: phase.clone(), condition, settings: effective.collect(), metrics, faults, splices };
         let too_long = async {
             stop.await;
             tracing::info!("draining");
             drain.start();
+            phase.send_replace(Phase::Draining);
             sleep(settings.shutdown_timeout).await;
         };
         tokio::select! {
@@ -107,9 +110,13 @@ impl Server {
             }
             () = too_long => tracing::warn!(in_flight = drain.calls(), "stopping at FAILOPEN_SHUTDOWN_TIMEOUT"),
             () = admin::serve(admin, reports) => {}
-            _ = repeatedly(|| certificates::reload(&certificates, may_splice, &metrics)) => {}
+            _ = repeatedly(|| certificates.reload()) => {}
             _ = repeatedly(|| upstream.review_refusals()), if may_splice => {}
+            _ = repeatedly(|| upstream.look_at_unseen()), if upstream.follows_certificate() => {}
         }
+        // A preStop that is cut off counts as failed, so let those that are waiting have their answers.
+        phase.send_replace(Phase::Drained);
+        let _ = timeout(TICK, phase.closed()).await;
     }
 
     fn announce(&self) {
@@ -121,7 +128,7 @@ impl Server {
 
 async fn repeatedly<F: Future<Output = ()>>(work: impl Fn() -> F) -> ! {
     loop {
-        sleep(TICK).await;
         work().await;
+        sleep(TICK).await;
     }
 }

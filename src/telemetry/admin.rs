@@ -1,27 +1,46 @@
-//! The admin port: `/livez`, `/readyz`, `/metrics` and `/status`, over plain HTTP.
+//! The admin port: `/livez`, `/readyz`, `/metrics`, `/status` and `/drained`, over plain HTTP.
+//!
+//! The whole cluster can reach it, so no request changes anything.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::body::Incoming;
+use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Response, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::time::timeout;
 
 use super::faults::{Faults, Incident};
 use super::metrics::Metrics;
 use super::splices::{Splices, Splicing};
+
+/// Answers once the drain is over. A webhook's preStop asks for it.
+pub(crate) const DRAINED: &str = "/drained";
+/// The kubelet runs a preStop and signals the other containers at once. If no drain follows, the webhook's container
+/// is being restarted alone, and must not be held up.
+const DRAIN_STARTS_WITHIN: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Serving,
+    Draining,
+    Drained,
+}
 
 /// The body of `/status`.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Status {
     pub version: String,
+    pub pid: i32,
     /// `serving`, `splicing`, `waiting for a certificate` or `draining`.
     pub state: String,
     pub webhook_unreachable: bool,
@@ -33,6 +52,8 @@ pub(crate) struct Status {
 
 /// What the admin port reports on.
 pub(crate) struct Admin {
+    /// Whoever waits for the drain holds a receiver, until it has been answered.
+    pub phase: watch::Sender<Phase>,
     pub condition: Box<dyn Fn() -> Condition + Send + Sync>,
     pub settings: BTreeMap<String, String>,
     pub metrics: Arc<Metrics>,
@@ -41,7 +62,6 @@ pub(crate) struct Admin {
 }
 
 pub(crate) struct Condition {
-    pub is_draining: bool,
     pub has_certificate: bool,
     pub may_splice: bool,
     pub is_unreachable: bool,
@@ -50,19 +70,20 @@ pub(crate) struct Condition {
 impl Admin {
     /// An unready sidecar takes its whole pod out of every Service, so nothing else has a say.
     fn is_ready(&self) -> bool {
-        !(self.condition)().is_draining
+        *self.phase.borrow() == Phase::Serving
     }
 
     fn status(&self) -> Status {
         let (condition, splicing) = ((self.condition)(), self.splices.report());
         let state = match condition {
-            Condition { is_draining: true, .. } => "draining",
+            _ if !self.is_ready() => "draining",
             Condition { has_certificate: false, may_splice: false, .. } => "waiting for a certificate",
             _ if !condition.has_certificate || splicing.iter().any(|cause| cause.open > 0) => "splicing",
             _ => "serving",
         };
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
+            pid: rustix::process::getpid().as_raw_nonzero().get(),
             state: state.to_owned(),
             webhook_unreachable: condition.is_unreachable,
             splicing,
@@ -80,12 +101,30 @@ pub(crate) async fn serve(listener: TcpListener, admin: Admin) {
             continue;
         };
         let admin = admin.clone();
-        let service =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&admin, request.uri().path()))));
-        let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10));
-        tokio::spawn(builder.serve_connection(TokioIo::new(stream), service));
+        tokio::spawn(async move {
+            let waiting = OnceLock::new();
+            let service = service_fn(|request: Request<Incoming>| {
+                let (admin, waiting) = (&admin, &waiting);
+                async move {
+                    Ok::<_, Infallible>(match request.uri().path() {
+                        DRAINED => drained(waiting.get_or_init(|| admin.phase.subscribe()).clone()).await,
+                        path => answer(admin, path),
+                    })
+                }
+            });
+            let mut builder = http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10));
+            builder.serve_connection(TokioIo::new(stream), service).await
+        });
     }
+}
+
+async fn drained(mut phase: watch::Receiver<Phase>) -> Response<String> {
+    let has_started = timeout(DRAIN_STARTS_WITHIN, phase.wait_for(|phase| *phase != Phase::Serving)).await.is_ok();
+    let is_over = has_started && phase.wait_for(|phase| *phase == Phase::Drained).await.is_ok();
+    let mut response = Response::new(if is_over { "drained\n" } else { "not draining\n" }.to_owned());
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    response
 }
 
 fn answer(admin: &Admin, path: &str) -> Response<String> {

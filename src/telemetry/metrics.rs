@@ -44,7 +44,9 @@ pub(crate) struct Metrics {
     pub(super) dropped_lines: ByCause,
     pub buffered_bytes: Gauge,
     pub stale_retries: Counter,
+    pub certificate_start: Gauge,
     pub certificate_expiry: Gauge,
+    pub certificate_refusals: Counter,
     pub reload_failures: Counter,
     pub splicing: Gauge,
     pub handshake_failures: Counter,
@@ -73,6 +75,10 @@ impl Metrics {
             stale_retries: all.add("upstream_retries", "Requests sent again after a pooled connection closed"),
             certificate_expiry: all
                 .add("certificate_expiry_timestamp_seconds", "When the served certificate expires; 0 if there is none"),
+            certificate_start: all
+                .add("certificate_start_timestamp_seconds", "When it became valid; 0 if there is none"),
+            certificate_refusals: all
+                .add("certificate_refusals", "Handshakes in which the caller refused the certificate"),
             reload_failures: all.add("certificate_reload_failures", "Changes to the TLS files that were unusable"),
             splicing: all.add("splicing", "1 while there is no certificate, and connections pass as plain TCP"),
             handshake_failures: all.add("tls_handshake_failures", "Inbound TLS handshakes that did not finish"),

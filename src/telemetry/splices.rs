@@ -7,20 +7,23 @@ use serde::{Deserialize, Serialize};
 
 use super::log::Occasional;
 use super::metrics::Metrics;
+use crate::tls::Lack;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     NoCertificate,
+    NewerCertificate,
     TlsRefused,
     ConnectionLimit,
 }
 
 impl Cause {
-    const ALL: [Self; 3] = [Self::NoCertificate, Self::TlsRefused, Self::ConnectionLimit];
+    const ALL: [Self; 4] = [Self::NoCertificate, Self::NewerCertificate, Self::TlsRefused, Self::ConnectionLimit];
 
     fn label(self) -> &'static str {
         match self {
             Self::NoCertificate => "no_certificate",
+            Self::NewerCertificate => "newer_certificate",
             Self::TlsRefused => "tls_refused",
             Self::ConnectionLimit => "connection_limit",
         }
@@ -32,6 +35,10 @@ impl Cause {
                 "no certificate yet: splicing TCP to the webhook, unjudged. \
                  If this lasts, check that failopen can read the webhook's certificate and key"
             }
+            Self::NewerCertificate => {
+                "the webhook presents a certificate that failopen lacks: splicing TCP to it, unjudged. \
+                 A mounted Secret catches up within two minutes; if this lasts, failopen has the wrong one"
+            }
             Self::TlsRefused => {
                 "the webhook will not speak TLS with failopen: splicing TCP to it, unjudged. \
                  If it wants a client certificate, set FAILOPEN_CLIENT_CA, FAILOPEN_UPSTREAM_CERT and \
@@ -41,6 +48,15 @@ impl Cause {
                 "at FAILOPEN_MAX_CONNECTIONS: closing idle connections, and splicing new ones to the webhook, \
                  unjudged. Raise it and the memory limit, or add replicas"
             }
+        }
+    }
+}
+
+impl From<Lack> for Cause {
+    fn from(lack: Lack) -> Self {
+        match lack {
+            Lack::NoCertificate => Self::NoCertificate,
+            Lack::NewerCertificate => Self::NewerCertificate,
         }
     }
 }

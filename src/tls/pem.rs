@@ -7,35 +7,66 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::sign::CertifiedKey;
 use x509_parser::certificate::X509Certificate;
+use x509_parser::time::ASN1Time;
 
 use super::provider::provider;
 
 /// A certificate chain with the key that belongs to it.
+#[derive(Clone)]
 pub(crate) struct Identity {
     pub(super) key: CertifiedKey,
-    /// Seconds since the epoch.
-    pub expires: i64,
+    pub(super) private: Arc<PrivateKeyDer<'static>>,
+    pub validity: Validity,
+}
+
+/// In seconds since the epoch. A newer one is greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Validity {
+    pub from: i64,
+    pub until: i64,
 }
 
 impl Identity {
     pub fn from_pem(cert: &[u8], key: &[u8]) -> Result<Self, String> {
-        let chain = certificates(cert)?;
-        let key = PrivateKeyDer::from_pem_slice(without_mark(key))
-            .map_err(|_| "the key file holds no unencrypted PEM key")?;
-        let key = provider().key_provider.load_private_key(key);
+        let (chain, key) = (certificates(cert)?, PrivateKeyDer::from_pem_slice(without_mark(key)));
+        Self::new(chain, key.map_err(|_| "the key file holds no unencrypted PEM key")?)
+    }
+
+    pub(super) fn new(chain: Vec<CertificateDer<'static>>, private: PrivateKeyDer<'static>) -> Result<Self, String> {
+        let key = provider().key_provider.load_private_key(private.clone_key());
         let key = key.map_err(|_| "the key is not RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519")?;
         // rustls can compare the two itself, but refuses the version 1 certificates that some scripts make.
         let leaf = chain.first().and_then(|leaf| parse(leaf)).ok_or("the certificate is damaged")?;
         if key.public_key().is_some_and(|public| public.as_ref() != leaf.public_key().raw) {
             return Err("the key does not belong to the certificate".to_owned());
         }
-        let expires = leaf.validity().not_after.timestamp();
-        Ok(Self { key: CertifiedKey::new(chain, key), expires })
+        Ok(Self { validity: Validity::of(&leaf), key: CertifiedKey::new(chain, key), private: private.into() })
+    }
+
+    pub(super) fn leaf(&self) -> Option<&CertificateDer<'static>> {
+        self.key.cert.first()
+    }
+
+    /// The same leaf, with the intermediates of `chain`.
+    pub(super) fn with_chain(&self, chain: &[CertificateDer<'static>]) -> Self {
+        Self { key: CertifiedKey::new(chain.to_vec(), self.key.key.clone()), ..self.clone() }
     }
 }
 
+impl Validity {
+    pub(super) fn of(certificate: &X509Certificate<'_>) -> Self {
+        let validity = certificate.validity();
+        Self { from: validity.not_before.timestamp(), until: validity.not_after.timestamp() }
+    }
+}
+
+/// Seconds since the epoch.
+pub(crate) fn now() -> i64 {
+    ASN1Time::now().timestamp()
+}
+
 /// Certificates to trust.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Authority {
     pub(super) certificates: Vec<CertificateDer<'static>>,
     pub(super) roots: Arc<RootCertStore>,
@@ -63,6 +94,6 @@ fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
     if found.is_empty() { Err("the file holds no PEM certificate".to_owned()) } else { Ok(found) }
 }
 
-fn without_mark(pem: &[u8]) -> &[u8] {
+pub(super) fn without_mark(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::server::{ClientHello, NoClientAuth};
 use tokio_rustls::rustls::sign::SingleCertAndKey;
-use tokio_rustls::rustls::{NamedGroup, ServerConfig};
+use tokio_rustls::rustls::{AlertDescription, Error, NamedGroup, ServerConfig};
 
-use super::pem::{Authority, Identity};
+use super::pem::{Authority, Identity, Validity};
 use super::provider::provider;
 use super::verify::ClientVerifier;
 
@@ -18,17 +18,16 @@ use super::verify::ClientVerifier;
 pub(crate) struct Serving {
     without_p384: Arc<ServerConfig>,
     with_p384: Arc<ServerConfig>,
-    /// Seconds since the epoch.
-    pub expires: i64,
+    pub validity: Validity,
 }
 
 impl Serving {
-    pub fn new(identity: Identity, clients: Option<Authority>) -> Result<Self, String> {
+    pub fn new(identity: &Identity, clients: Option<Authority>) -> Result<Self, String> {
         let verifier: Arc<dyn ClientCertVerifier> = match clients {
             Some(clients) => Arc::new(ClientVerifier::new(clients)?),
             None => Arc::new(NoClientAuth),
         };
-        let key = Arc::new(SingleCertAndKey::from(identity.key));
+        let key = Arc::new(SingleCertAndKey::from(identity.key.clone()));
         let config = |provider| {
             let mut config = ServerConfig::builder_with_provider(provider)
                 .with_safe_default_protocol_versions()
@@ -40,7 +39,7 @@ impl Serving {
         };
         let mut narrow = Arc::unwrap_or_clone(provider());
         narrow.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
-        Ok(Self { without_p384: config(narrow.into())?, with_p384: config(provider())?, expires: identity.expires })
+        Ok(Self { without_p384: config(narrow.into())?, with_p384: config(provider())?, validity: identity.validity })
     }
 
     pub fn config(&self, hello: &ClientHello<'_>) -> Arc<ServerConfig> {
@@ -48,4 +47,22 @@ impl Serving {
         let has_quick_group = hello.named_groups().unwrap_or_default().iter().any(is_quick);
         if has_quick_group { self.without_p384.clone() } else { self.with_p384.clone() }
     }
+}
+
+/// Whether a handshake ended because the caller does not trust what we serve.
+pub(crate) fn is_refusal_of_certificate(error: &std::io::Error) -> bool {
+    use AlertDescription::{
+        BadCertificate, CertificateExpired, CertificateUnknown, DecryptError, UnknownCA, UnsupportedCertificate,
+    };
+    matches!(
+        error.get_ref().and_then(|error| error.downcast_ref()),
+        Some(Error::AlertReceived(
+            BadCertificate
+                | CertificateExpired
+                | CertificateUnknown
+                | DecryptError
+                | UnknownCA
+                | UnsupportedCertificate
+        ))
+    )
 }

@@ -13,6 +13,7 @@ pub(crate) mod quantity;
 mod reason;
 pub(crate) mod review;
 pub(crate) mod schema;
+mod selector;
 mod stages;
 pub(crate) mod types;
 mod validate;
@@ -28,6 +29,7 @@ pub(crate) use fault::{Fault, printable};
 pub(crate) use reason::Reason;
 use review::{Gvk, Reach, Review};
 use schema::Published;
+pub(crate) use selector::Selector;
 
 const SMALL_PATCH: usize = 16 * 1024;
 /// The apiserver has written a review's operation by this byte.

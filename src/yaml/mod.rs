@@ -1,36 +1,22 @@
 //! YAML and JSON as people save them, with the meaning that kubectl gives them.
 
 mod edit;
+mod error;
+mod limits;
 mod scalar;
 mod text;
 mod tree;
 mod write;
 
-use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
 use serde_json::Value;
 
+pub(crate) use error::Error;
+pub(crate) use limits::MAX_INPUT;
 pub(crate) use text::{Encoding, decode, line_at};
 pub(crate) use write::to_yaml;
-
-/// The most input that we take, as written and with its aliases expanded.
-pub(crate) const MAX_INPUT: usize = 64 * 1024 * 1024;
-
-#[derive(Debug)]
-pub(crate) struct Error {
-    /// Both count from 1.
-    pub document: usize,
-    pub line: usize,
-    pub cause: String,
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "document {}, line {}: {}", self.document, self.line, self.cause)
-    }
-}
 
 pub(crate) struct Document {
     /// Null if the document is empty.
@@ -68,6 +54,7 @@ pub(crate) fn read(text: &str) -> Result<Vec<Document>, Error> {
     if !text.trim_start().starts_with('{') {
         return read_yaml(text);
     }
+    limits::check_json(text)?;
     // A YAML flow map starts in the same way. If it is neither, the parser that got further knows better.
     read_json(text).or_else(|json| read_yaml(text).map_err(|yaml| if yaml.line > json.line { yaml } else { json }))
 }
@@ -149,7 +136,7 @@ mod tests {
         for level in 1..40 {
             text += &format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1);
         }
-        assert!(read(&text).err().unwrap().cause.contains("64 MiB"));
+        assert!(read(&text).err().unwrap().cause.starts_with("aliases"));
     }
 
     #[test]

@@ -6,7 +6,9 @@ use std::rc::Rc;
 use granit_parser::{Event, Parser, ScalarStyle, Span, StructureStyle};
 use serde_json::{Map, Value};
 
-use super::{Error, MAX_INPUT, scalar};
+use super::error::Error;
+use super::limits::{MAX_ALIASED_VALUES, MAX_ENTRIES, MAX_INPUT, MAX_VALUES, TOO_MANY_ENTRIES, TOO_MANY_VALUES};
+use super::scalar;
 
 /// The parser's own limits do not count what aliases add.
 const MAX_DEPTH: usize = 512;
@@ -17,6 +19,8 @@ pub(super) struct Node {
     pub block: bool,
     /// About how many bytes it takes when written without aliases.
     size: usize,
+    /// How many values it has then, itself included.
+    values: usize,
     depth: usize,
 }
 
@@ -91,6 +95,9 @@ struct Builder {
     anchors: HashMap<usize, Rc<Node>>,
     /// Bytes that aliases have added to the stream.
     expanded: usize,
+    /// Values that are written out, and that aliases have added.
+    values: usize,
+    aliased: usize,
     document_start: usize,
     repeated_key: Option<String>,
 }
@@ -132,7 +139,8 @@ impl Builder {
                     matches!(suffix, None | Some("str" | "binary"))
                 });
                 let scalar = if is_text { Value::from(&*value) } else { scalar::resolve(&value) };
-                let node = Node { content: Content::Scalar(scalar), block: false, size: value.len() + 8, depth: 0 };
+                let node =
+                    Node { content: Content::Scalar(scalar), block: false, size: value.len() + 8, values: 1, depth: 0 };
                 return self.place(Rc::new(node), anchor_id, (start, line), !is_text && value == "<<");
             }
             Event::Alias { anchor_id, .. } => {
@@ -140,6 +148,10 @@ impl Builder {
                 self.expanded += node.size;
                 if text.len() + self.expanded > MAX_INPUT {
                     return Err("aliases expand the input past 64 MiB");
+                }
+                self.aliased += node.values;
+                if self.aliased > MAX_ALIASED_VALUES {
+                    return Err("aliases add over 250,000 values");
                 }
                 return self.place(node, 0, (start, line), false);
             }
@@ -161,8 +173,9 @@ impl Builder {
             self.repeated_key =
                 entries.iter().filter_map(|entry| entry.key.as_ref()).find(|key| !seen.insert(*key)).cloned();
         }
+        let values = 1 + entries.iter().map(|entry| entry.node.values).sum::<usize>();
         let content = if is_map { Content::Map(entries) } else { Content::List(entries) };
-        self.place(Rc::new(Node { content, block, size, depth }), anchor, (start, line), false)
+        self.place(Rc::new(Node { content, block, size, values, depth }), anchor, (start, line), false)
     }
 
     fn place(
@@ -174,6 +187,10 @@ impl Builder {
     ) -> Result<(), &'static str> {
         if anchor != 0 {
             self.anchors.insert(anchor, node.clone());
+        }
+        self.values += usize::from(self.open.last().is_none_or(|parent| !parent.is_map || parent.key.is_some()));
+        if self.values > MAX_VALUES {
+            return Err(TOO_MANY_VALUES);
         }
         let Some(parent) = self.open.last_mut() else {
             self.roots.push(Root { node, start: self.document_start, line, repeated_key: self.repeated_key.take() });
@@ -189,6 +206,6 @@ impl Builder {
             }
             (true, None, _) => return Err("a key must be a scalar: is this a template that has not been rendered?"),
         }
-        Ok(())
+        if parent.entries.len() > MAX_ENTRIES { Err(TOO_MANY_ENTRIES) } else { Ok(()) }
     }
 }

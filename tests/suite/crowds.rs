@@ -29,8 +29,9 @@ fn start(settings: Settings<'_>) -> (Webhook, Sidecar) {
 /// Returns once the webhook has every call.
 fn crowd(sidecar: &Sidecar, webhook: &Webhook, count: usize, target: &str) -> Vec<Connection> {
     let (before, request) = (webhook.calls(), post_to(target).to_bytes());
-    let mut callers: Vec<_> = (0..count).map(|_| sidecar.connect()).collect();
-    callers.iter_mut().for_each(|caller| caller.write(&request).unwrap());
+    // Each sends at once, as the apiserver does. At the limit, an idle connection is closed.
+    let call = |mut caller: Connection| caller.write(&request).map(|()| caller).unwrap();
+    let callers = (0..count).map(|_| call(sidecar.connect())).collect();
     wait_until("the webhook to have every call", || webhook.calls() == before + count);
     callers
 }

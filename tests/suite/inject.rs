@@ -2,14 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::support::manifest::{inject, manifest, named, object, objects, setting, try_inject, uninject};
+use crate::support::manifest::{inject, manifest, named, object, objects, pod, setting, try_inject, uninject};
 use crate::support::sidecar::Volume;
 
 const GUARD: [&str; 4] = ["--service", "guard", "--tls-secret", "guard-certs:cert:key"];
-
-fn pod(text: &str, kind: &str, name: &str) -> Value {
-    object(text, kind, name)["spec"]["template"]["spec"].take()
-}
 
 fn operator(flags: &[&str]) -> Value {
     pod(&inject(&manifest("operator"), flags).stdout, "Deployment", "operator")
@@ -30,8 +26,8 @@ fn the_ports_name_moves_to_the_sidecar() {
         (&webhook["ports"][0]["name"], &webhook["readinessProbe"]["tcpSocket"]["port"]),
         (&json!("upstream"), &json!("upstream"))
     );
-    let settings = ["UPSTREAM", "TLS_KEY", "POLICY", "SHUTDOWN_TIMEOUT"].map(|name| setting(sidecar, name));
-    assert_eq!(settings, ["https://127.0.0.1:9443", "/tmp/k8s-webhook-server/serving-certs/tls.key", "Inherit", "9s"]);
+    let settings = ["UPSTREAM", "TLS_DIR", "POLICY", "SHUTDOWN_TIMEOUT"].map(|name| setting(sidecar, name));
+    assert_eq!(settings, ["https://127.0.0.1:9443", "/tmp/k8s-webhook-server/serving-certs", "Inherit", "9s"]);
     assert_eq!(
         named(&sidecar["volumeMounts"], "failopen-no-token")["mountPath"],
         "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -57,7 +53,10 @@ fn what_is_not_changed_keeps_its_bytes_and_its_meaning() {
 
 #[test]
 fn a_second_run_changes_nothing_and_uninject_restores_all() {
-    let runs: [(&str, &[&str]); 7] = [
+    let runs: [(&str, &[&str]); 10] = [
+        ("operator", &["--keep-port=--webhook-port", "--image-pull-secret", "pull", "--limits", "cpu=2"]),
+        ("operator", &["--keep-port=PORT", "--ca-secret", "authority"]),
+        ("chart", &["--keep-port"]),
         ("operator", &[]),
         ("operator", &["--policy", "Ignore", "--native", "--port", "443", "--set", "repair=true"]),
         ("operator", &["--standalone"]),
@@ -81,13 +80,17 @@ fn a_second_run_changes_nothing_and_uninject_restores_all() {
     );
 }
 
-/// Stored data: this file is never regenerated.
+/// Stored data: these files are never regenerated.
 #[test]
-fn a_record_of_format_one_is_undone() {
-    assert_eq!(
-        objects(&uninject(&manifest("injected-format-1")).stdout),
-        objects(&(manifest("operator") + &manifest("chart")))
-    );
+fn a_record_of_every_format_is_undone_and_can_be_injected_again() {
+    for (name, original) in
+        [("injected-format-1", manifest("operator") + &manifest("chart")), ("injected-format-2", manifest("meshed"))]
+    {
+        assert_eq!(objects(&uninject(&manifest(name)).stdout), objects(&original), "{name}");
+        let again = inject(&manifest(name), &[]).stdout;
+        assert!(again.contains("/drained") && !again.contains("\"version\":1"), "{name}");
+        assert_eq!(objects(&uninject(&again).stdout), objects(&original), "{name}");
+    }
     let newer = uninject(&manifest("injected-format-1").replace("\"version\":1", "\"version\":99"));
     assert!(newer.code == 1 && newer.stdout.is_empty() && newer.stderr.contains("needs a newer failopen"));
 }
@@ -136,8 +139,8 @@ fn a_port_with_no_name_takes_two_steps() {
     );
     let sidecar = &pod(&first.stdout, "StatefulSet", "injector")["containers"][2];
     assert_eq!(
-        ["LISTEN_ADDR", "TLS_CERT", "SHUTDOWN_DELAY"].map(|name| setting(sidecar, name)),
-        [":19444", "/pki/serverCert.pem", "21s"]
+        ["LISTEN_ADDR", "TLS_DIR", "SHUTDOWN_DELAY"].map(|name| setting(sidecar, name)),
+        [":19444", "/pki", "21s"]
     );
     assert_eq!(
         (&sidecar["securityContext"]["runAsUser"], &sidecar["securityContext"]["runAsGroup"]),
@@ -150,9 +153,9 @@ fn a_port_with_no_name_takes_two_steps() {
 }
 
 #[test]
-fn a_secret_of_our_own_is_optional_and_holds_only_the_leaf_pair() {
+fn a_secret_of_our_own_is_optional_and_holds_only_the_keys_that_are_named() {
     let output = inject(&manifest("chart"), &[&GUARD[..], &["--set", "KUBECONFIG=in-cluster"]].concat()).stdout;
-    assert_eq!(setting(&pod(&output, "StatefulSet", "injector")["containers"][2], "TLS_KEY"), "/pki/serverKey.pem");
+    assert_eq!(setting(&pod(&output, "StatefulSet", "injector")["containers"][2], "TLS_DIR"), "/pki");
     let pod = pod(&output, "DaemonSet", "guard");
     let items = json!([{"key": "cert", "path": "cert"}, {"key": "key", "path": "key"}]);
     assert_eq!(
@@ -161,20 +164,6 @@ fn a_secret_of_our_own_is_optional_and_holds_only_the_leaf_pair() {
     );
     assert_eq!(setting(&pod["containers"][1], "ADMIN_ADDR"), ":19091");
     assert!(named(&pod["volumes"], "failopen-token").is_object());
-}
-
-#[test]
-fn file_names_come_from_arguments_and_from_the_secret() {
-    let secret = "---\n{apiVersion: v1, kind: Secret, metadata: {name: operator-serving}, \
-                  stringData: {ca.pem: a, ca-key.pem: b, server.pem: c, server-key.pem: d}}\n";
-    let flagged = manifest("operator")
-        .replace("--health-probe", "--webhook-cert-name=a.crt, --webhook-cert-key=a.key, --health-probe");
-    for (input, expected) in
-        [(manifest("operator") + secret, ["server.pem", "server-key.pem"]), (flagged, ["a.crt", "a.key"])]
-    {
-        let sidecar = &pod(&inject(&input, &[]).stdout, "Deployment", "operator")["containers"][1];
-        assert_eq!(["TLS_CERT", "TLS_KEY"].map(|name| setting(sidecar, name).rsplit('/').next().unwrap()), expected);
-    }
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn assert_no_circle(folder: &Path, module: &str) {
         })
     };
     uses.remove("tests");
-    uses.values_mut().filter(|used| used.iter().any(defined)).for_each(|used| drop(used.insert("mod".to_owned())));
+    uses.values_mut().filter(|used| used.iter().any(defined)).for_each(|used| used.extend(["mod".to_owned()]));
     let called = |file: &&String| {
         root.as_ref()
             .is_ok_and(|root| root.lines().any(|line| !line.starts_with("pub") && line.contains(&format!("{file}::"))))

@@ -228,3 +228,12 @@ fn repair_mends_what_is_plain_and_never_guesses() {
     }
     sidecar.wait_for_metric("requests_total", "repaired", 3.0);
 }
+
+#[test]
+fn a_rules_margin_fails_a_hung_call_before_the_callers_timeout() {
+    let webhook = Webhook::start();
+    webhook.script(|_| Act::Hang(Vec::new()));
+    let sidecar = Sidecar::start(&webhook, &[("RULES", "[{paths: [/a], policy: Inherit, timeoutMargin: 29s}]")]);
+    let reply = sidecar.call(&review::post_to("/a?timeout=30s"));
+    assert!(outcome(&reply) == "errored" && reply.text().contains("within 1.5s"), "{}", reply.text());
+}

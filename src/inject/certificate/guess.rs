@@ -1,12 +1,9 @@
 //! Which of a container's files are its certificate and key, going by its arguments and its mounts.
 
-use serde_json::Value;
-
-use super::USE_THE_FLAG;
 use super::mounted::Mounted;
-use super::names::{file_name, is_ca, is_cert, is_for_others, is_key, pair_among, suggests_tls};
-use crate::inject::Result;
-use crate::inject::object::{self, text};
+use super::names::{file_name, is_ca, is_cert, is_for_others, is_key, pair_among};
+use crate::inject::options::Result;
+use crate::manifest::{Container, suggests_tls};
 
 /// Where controller-runtime looks unless it is told otherwise.
 const USUAL_DIRECTORY: &str = "/tmp/k8s-webhook-server/serving-certs";
@@ -14,8 +11,13 @@ const USUAL_DIRECTORY: &str = "/tmp/k8s-webhook-server/serving-certs";
 /// A flag or a variable in lower case, and its value.
 type Setting<'v> = (String, &'v str);
 
-pub(super) fn pair(container: &Value, mounted: &[Mounted<'_>]) -> Result<(String, String)> {
-    let settings: Vec<_> = object::settings(container).into_iter().filter(|(name, _)| !is_for_others(name)).collect();
+pub(super) fn pair(container: Container<'_>, mounted: &[Mounted<'_>]) -> Result<(String, String)> {
+    let settings: Vec<_> = container
+        .settings()
+        .into_iter()
+        .map(|it| (it.name, it.value))
+        .filter(|(name, _)| !is_for_others(name))
+        .collect();
     if let Some(pair) = named_in_full(&settings, mounted).or_else(|| mounted_one_by_one(mounted)) {
         return Ok(pair);
     }
@@ -58,20 +60,24 @@ fn mounted_one_by_one(mounted: &[Mounted<'_>]) -> Option<(String, String)> {
 fn likeliest<'m, 'v>(settings: &[Setting<'_>], mounted: &'m [Mounted<'v>]) -> Result<&'m Mounted<'v>> {
     let top = mounted.iter().map(|mounted| score(settings, mounted)).max().filter(|&top| top >= 2);
     match mounted.iter().filter(|mounted| Some(score(settings, mounted)) == top).collect::<Vec<_>>()[..] {
-        [best] => Ok(best),
-        [] => {
-            Err(format!("no certificate volume found; if the webhook reads its Secret through the API, {USE_THE_FLAG}"))
-        }
-        _ => Err(format!("several volumes could hold the certificate; {USE_THE_FLAG}")),
+        [best] => match &best.absent_secret {
+            // A chart has such volumes for those who bring a certificate of their own.
+            Some(secret) if named_directory(settings, best).is_none() && best.path != USUAL_DIRECTORY => Err(format!(
+                "its likeliest volume is the optional Secret {secret}, which is not in the input and may never exist"
+            )),
+            _ => Ok(best),
+        },
+        [] => Err("no certificate volume found".to_owned()),
+        _ => Err("several volumes could hold the certificate".to_owned()),
     }
 }
 
 /// How much a mount looks like the one with the serving certificate.
 fn score(settings: &[Setting<'_>], mounted: &Mounted<'_>) -> i32 {
-    let names = [text(mounted.mount, "/name"), mounted.path, text(mounted.volume, "/secret/secretName")];
+    let names = [mounted.mount.name(), mounted.path, mounted.volume.secrets().next().map_or("", |it| it.name())];
     let words = names.join(" ").to_lowercase();
     let has_pair = pair_among(&mounted.files).is_some();
-    let is_wrong = mounted.volume.get("configMap").is_some() || (!has_pair && !mounted.files.is_empty());
+    let is_wrong = mounted.volume.is("configMap") || (!has_pair && !mounted.files.is_empty());
     let signs = [
         (named_directory(settings, mounted).is_some(), 8),
         (mounted.path == USUAL_DIRECTORY, 6),

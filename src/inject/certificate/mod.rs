@@ -1,103 +1,90 @@
 //! Finds the certificate and key that a webhook serves with, and a user that can read them.
 
+mod advice;
 mod guess;
 mod mounted;
 mod names;
+mod secret;
+mod source;
 
-use serde_json::{Value, json};
+use super::options::{Options, Result};
+use super::plan::Plan;
+use crate::manifest::{Container, Id};
+use mounted::{Mounted, Readers};
+use names::is_ca;
+pub(super) use source::Certificate;
 
-use super::object::{POD, at, describe, free_name, list, text};
-use super::options::{Options, TlsSecret};
-use super::{Plan, Result};
-pub(super) use mounted::is_from_the_kubelet;
-use mounted::{Mounted, Readers, secret_keys};
-use names::{is_ca, pair_among, suggests_tls};
-
-const OWN_DIRECTORY: &str = "/etc/failopen/tls";
-const USE_THE_FLAG: &str = "give --tls-secret NAME[:CERT_KEY:KEY_KEY]";
-
-pub(super) struct Certificate {
-    pub cert: String,
-    pub key: String,
-    /// The issuer's certificate, where it is known to lie beside them.
-    pub ca: Option<String>,
-    pub mounts: Vec<Value>,
-    /// The volumes of those mounts.
-    pub volumes: Vec<Value>,
-    /// Only the group root can read the key.
-    pub needs_root_group: bool,
-    pub caveat: Option<&'static str>,
-}
-
-/// `container` is the webhook's.
-pub(super) fn find(plan: &Plan<'_>, workload: &Value, container: &Value, options: &Options) -> Result<Certificate> {
-    match &options.tls_secret {
-        Some(secret) => Ok(own_volume(plan, workload, secret)),
-        None => reuse(plan, workload, container, options)
-            .map_err(|problem| format!("{}, container {}: {problem}", describe(workload), text(container, "/name"))),
+pub(super) fn find(plan: &Plan<'_>, workload: Id, webhook: Container<'_>, options: &Options) -> Result<Certificate> {
+    if options.has_secret() {
+        return secret::mount(plan, workload, webhook, options);
     }
+    reuse(plan, workload, webhook, options).map_err(|problem| format!("container {}: {problem}", webhook.name()))
 }
 
-pub(super) fn looks_mounted(container: &Value) -> bool {
-    list(container, "/volumeMounts")
-        .iter()
-        .any(|mount| suggests_tls(&format!("{} {}", text(mount, "/name"), text(mount, "/mountPath"))))
-}
-
-/// Optional, since the webhook may have to start before it can make the Secret. A CA's key there stays out of reach.
-fn own_volume(plan: &Plan<'_>, workload: &Value, secret: &TlsSecret) -> Certificate {
-    let known = secret_keys(plan, workload, &secret.name);
-    let (cert, key) =
-        secret.keys.clone().or_else(|| pair_among(&known)).unwrap_or(("tls.crt".into(), "tls.key".into()));
-    let ca = known.iter().find(|name| is_ca(name) && plan.request.standalone);
-    let mut items: Vec<_> = [&cert, &key].into_iter().chain(ca).map(|key| json!({"key": key, "path": key})).collect();
-    items.dedup();
-    let volume = json!({"secretName": secret.name, "optional": true, "items": items});
-    let volumes = list(at(workload, POD), "/volumes");
-    let name = free_name("failopen-tls", |name| {
-        volumes.iter().any(|other| text(other, "/name") == name && *at(other, "/secret") != volume)
-    });
-    let path = |file: &String| format!("{OWN_DIRECTORY}/{file}");
-    Certificate {
-        cert: path(&cert),
-        key: path(&key),
-        ca: ca.map(path),
-        mounts: vec![json!({"name": name, "mountPath": OWN_DIRECTORY, "readOnly": true})],
-        volumes: vec![json!({"name": name, "secret": volume})],
-        needs_root_group: false,
-        caveat: None,
+/// The options for one webhook, over its `earlier` ones. Among several, a Secret is for those that mount none.
+pub(super) fn options_for(
+    plan: &mut Plan<'_>,
+    earlier: Option<Options>,
+    workload: Id,
+    webhook: Container<'_>,
+    who: &str,
+) -> Options {
+    let mut asked = plan.request.options.clone();
+    if plan.has_several && reuse(plan, workload, webhook, &Options::default()).is_ok() {
+        (asked.tls_secret, asked.ca_secret) = (None, None);
     }
+    let options = asked.over(earlier.as_ref());
+    let kept: Vec<_> = options.flags().into_iter().filter(|flag| !asked.flags().contains(flag)).collect();
+    if !kept.is_empty() {
+        plan.note(format!(
+            "{who}: kept from the earlier run: {}. Give a flag again to change it, as in --policy Inherit; \
+             --set NAME= takes a setting back",
+            kept.join(", ")
+        ));
+    }
+    options
 }
 
-fn reuse(plan: &Plan<'_>, workload: &Value, container: &Value, options: &Options) -> Result<Certificate> {
-    let mounted: Vec<_> =
-        list(container, "/volumeMounts").iter().filter_map(|mount| Mounted::new(plan, workload, mount)).collect();
-    let given = options.settings.get("TLS_CERT").cloned().zip(options.settings.get("TLS_KEY").cloned());
-    let (cert, key) = given.map_or_else(|| guess::pair(container, &mounted), Ok)?;
+/// Mounts the webhook's own volume.
+fn reuse(plan: &Plan<'_>, workload: Id, webhook: Container<'_>, options: &Options) -> Result<Certificate> {
+    let (all, pod) = (&plan.manifests, plan.manifests.workload(workload).pod());
+    let advise = |problem: &str| format!("{problem}; {}", advice::advice(all, workload, webhook));
+    let mounted: Vec<_> = webhook.mounts().filter_map(|mount| Mounted::new(all, workload, mount)).collect();
+    let given_folder = ["TLS_DIR", "TLS_CA_DIR"].into_iter().find_map(|name| Some((name, options.setting(name)?)));
+    let (cert, key) = match (given_folder, options.setting("TLS_CERT"), options.setting("TLS_KEY")) {
+        (Some((_, folder)), ..) => (format!("{folder}/tls.crt"), format!("{folder}/tls.key")),
+        (_, Some(cert), Some(key)) => (cert.to_owned(), key.to_owned()),
+        _ => guess::pair(webhook, &mounted).map_err(|problem| advise(&problem))?,
+    };
 
     let holder =
         |file: &str| mounted.iter().filter(|mounted| mounted.holds(file)).max_by_key(|mounted| mounted.path.len());
     let (Some(cert_holder), Some(key_holder)) = (holder(&cert), holder(&key)) else {
-        return Err(format!("its certificate is in no volume; if it is in a Secret, {USE_THE_FLAG}"));
+        return Err(advise("its certificate is in no volume"));
     };
-    let pod = at(workload, POD);
-    let readers = [cert_holder.readers(&cert, container, pod), key_holder.readers(&key, container, pod)];
+    let readers = [cert_holder.readers(&cert, webhook, pod), key_holder.readers(&key, webhook, pod)];
     if readers.contains(&Readers::Root) {
-        return Err(format!("only root can read its key; set an fsGroup, or {USE_THE_FLAG}"));
+        return Err("only root can read its key; set an fsGroup, or give --tls-secret NAME".to_owned());
     }
     let mut holders = vec![cert_holder, key_holder];
     holders.dedup_by_key(|holder| holder.path);
-    if holders.iter().any(|holder| holder.mount.get("subPathExpr").is_some()) {
-        return Err(format!("its certificate is mounted with subPathExpr; {USE_THE_FLAG}"));
+    if holders.iter().any(|holder| holder.mount.has_sub_path_expression()) {
+        return Err("its certificate is mounted with subPathExpr; give --tls-secret NAME".to_owned());
     }
     let unsure = "failopen may be unable to read a key written at run time: set runAsUser on the webhook";
-    Ok(Certificate {
-        ca: cert_holder.files.iter().find(|file| is_ca(file)).cloned(),
+    let mut certificate = Certificate {
         mounts: holders.iter().map(|holder| holder.read_only()).collect(),
-        volumes: holders.iter().map(|holder| holder.volume.clone()).collect(),
-        cert,
-        key,
+        volumes: holders.iter().map(|holder| holder.volume.0.clone()).collect(),
         needs_root_group: readers.contains(&Readers::RootGroup),
-        caveat: readers.contains(&Readers::Unknown).then_some(unsure),
-    })
+        caveats: readers.contains(&Readers::Unknown).then(|| unsure.to_owned()).into_iter().collect(),
+        ..Certificate::default()
+    };
+    // The names are a guess at best, so the server is left to find the pair, unless its files are in two places.
+    let [cert_folder, key_folder] = [&cert, &key].map(|file| file.rsplit_once('/').map(|(folder, _)| folder));
+    let names_files = options.setting("TLS_CERT").or(options.setting("TLS_KEY")).is_some();
+    match cert_folder.filter(|folder| cert_folder == key_folder && cert_holder.holds(folder) && !names_files) {
+        Some(folder) => certificate.use_folder(given_folder.map_or("TLS_DIR", |(name, _)| name), folder),
+        None => certificate.use_pair(cert, key, cert_holder.files.iter().find(|file| is_ca(file)).cloned()),
+    }
+    Ok(certificate)
 }

@@ -3,20 +3,19 @@
 use serde_json::Value;
 
 use super::names::file_name;
-use crate::inject::Plan;
-use crate::inject::object::{self, POD, at, list, text};
-
-/// The kubelet writes these from objects in the cluster, so any pod can have the same.
-const KUBELET_SOURCES: [&str; 3] = ["secret", "projected", "configMap"];
+use crate::manifest::value::set;
+use crate::manifest::{Container, Id, Kind, Manifests, Mount, Pod, Volume};
 
 /// One of the webhook's mounts.
 pub(super) struct Mounted<'v> {
-    pub mount: &'v Value,
-    pub volume: &'v Value,
+    pub mount: Mount<'v>,
+    pub volume: Volume<'v>,
     /// With no slash at its end.
     pub path: &'v str,
     /// The full paths of the files that are known to be there.
     pub files: Vec<String>,
+    /// Its Secret, if that is optional and nothing in the input makes it.
+    pub absent_secret: Option<&'v str>,
 }
 
 /// Who can read a file.
@@ -31,18 +30,15 @@ pub(super) enum Readers {
 }
 
 impl<'v> Mounted<'v> {
-    pub fn new(plan: &Plan<'_>, workload: &'v Value, mount: &'v Value) -> Option<Self> {
-        let volume =
-            list(at(workload, POD), "/volumes").iter().find(|volume| at(volume, "/name") == at(mount, "/name"))?;
-        let path = text(mount, "/mountPath").trim_end_matches('/');
-        let names = secrets(volume).flat_map(|secret| match list(secret, "/items") {
-            [] => {
-                let name = secret.get("secretName").or(secret.get("name")).and_then(Value::as_str);
-                secret_keys(plan, workload, name.unwrap_or_default())
-            }
-            items => items.iter().map(|item| text(item, "/path").to_owned()).collect(),
+    pub fn new(manifests: &'v Manifests, workload: Id, mount: Mount<'v>) -> Option<Self> {
+        let (volume, path) = (manifests.workload(workload).pod().volume(mount.name())?, mount.path());
+        let names = volume.secrets().flat_map(|secret| match secret.items().next() {
+            None => secret_keys(manifests, workload, secret.name()).unwrap_or_default(),
+            Some(_) => secret.items().map(|(path, _)| path.to_owned()).collect(),
         });
-        Some(Self { mount, volume, path, files: names.map(|name| format!("{path}/{name}")).collect() })
+        let mut optional = volume.secrets().filter(|secret| secret.is_optional()).map(|secret| secret.name());
+        let absent_secret = optional.find(|name| secret_keys(manifests, workload, name).is_none());
+        Some(Self { mount, volume, path, files: names.map(|name| format!("{path}/{name}")).collect(), absent_secret })
     }
 
     pub fn holds(&self, file: &str) -> bool {
@@ -50,54 +46,43 @@ impl<'v> Mounted<'v> {
     }
 
     pub fn is_directory(&self, path: &str) -> bool {
-        path.trim_end_matches('/') == self.path && text(self.mount, "/subPath").is_empty()
+        path.trim_end_matches('/') == self.path && self.mount.sub_path().is_empty()
     }
 
     pub fn read_only(&self) -> Value {
-        let mut mount = self.mount.clone();
-        object::set(&mut mount, "readOnly", true);
-        object::set(&mut mount, "mountPropagation", Value::Null);
+        let mut mount = self.mount.0.clone();
+        set(&mut mount, "readOnly", true);
+        set(&mut mount, "mountPropagation", Value::Null);
         mount
     }
 
-    pub fn readers(&self, file: &str, container: &Value, pod: &Value) -> Readers {
-        let user = [container, pod].into_iter().find_map(|owner| at(owner, "/securityContext/runAsUser").as_u64());
+    pub fn readers(&self, file: &str, container: Container<'_>, pod: Pod<'_>) -> Readers {
+        let user = pod.id_of(container, "runAsUser");
         match self.mode(file) {
             // With an fsGroup, the kubelet lets that group read, and puts every container in it.
-            Some(mode) if mode & 0o004 != 0 || !at(pod, "/securityContext/fsGroup").is_null() => Readers::Us,
+            Some(mode) if mode & 0o004 != 0 || pod.security().id("fsGroup").is_some() => Readers::Us,
             Some(mode) if mode & 0o040 != 0 => Readers::RootGroup,
             Some(_) => Readers::Root,
-            None if self.volume.get("hostPath").is_some() || user == Some(0) => Readers::Root,
+            None if self.volume.is("hostPath") || user == Some(0) => Readers::Root,
             None if user.is_none() => Readers::Unknown,
             None => Readers::Us,
         }
     }
 
-    /// `None` unless the kubelet writes the file, from a Secret.
+    /// `None` unless the kubelet writes the file.
     fn mode(&self, file: &str) -> Option<u64> {
-        let source = KUBELET_SOURCES.into_iter().find_map(|sort| self.volume.get(sort))?;
-        let name = Some(text(self.mount, "/subPath")).filter(|name| !name.is_empty()).unwrap_or(file_name(file));
-        let item = secrets(self.volume)
-            .flat_map(|secret| list(secret, "/items"))
-            .find(|item| file_name(text(item, "/path")) == name);
-        Some(item.and_then(|item| at(item, "/mode").as_u64()).or(at(source, "/defaultMode").as_u64()).unwrap_or(0o644))
+        let name = Some(self.mount.sub_path()).filter(|name| !name.is_empty()).unwrap_or(file_name(file));
+        let item = self.volume.secrets().flat_map(|secret| secret.items()).find(|(path, _)| file_name(path) == name);
+        item.and_then(|(_, mode)| mode).or(self.volume.default_mode())
     }
 }
 
-fn secrets(volume: &Value) -> impl Iterator<Item = &Value> {
-    [volume].into_iter().chain(list(volume, "/projected/sources")).filter_map(|holder| holder.get("secret"))
-}
-
-/// The keys of a Secret, as far as the input tells.
-pub(super) fn secret_keys(plan: &Plan<'_>, near: &Value, name: &str) -> Vec<String> {
-    if plan.beside(near, &["Certificate"]).any(|(_, certificate)| text(certificate, "/spec/secretName") == name) {
-        return ["tls.crt", "tls.key", "ca.crt"].map(str::to_owned).into();
+/// The keys of a Secret, as far as the input tells. `None` if nothing there makes it.
+pub(super) fn secret_keys(manifests: &Manifests, near: Id, name: &str) -> Option<Vec<String>> {
+    let mut certificates = manifests.beside(near, Kind::Certificate).into_iter();
+    if certificates.any(|certificate| manifests.object(certificate).issued_secret() == name) {
+        return Some(["tls.crt", "tls.key", "ca.crt"].map(str::to_owned).into());
     }
-    let secrets = plan.beside(near, &["Secret"]).filter(|(_, secret)| object::name(secret) == name);
-    let maps = secrets.flat_map(|(_, secret)| ["data", "stringData"].map(|field| secret.get(field))).flatten();
-    maps.filter_map(Value::as_object).flat_map(|map| map.keys().cloned()).collect()
-}
-
-pub(in crate::inject) fn is_from_the_kubelet(volume: &Value) -> bool {
-    KUBELET_SOURCES.iter().any(|sort| volume.get(sort).is_some())
+    let secret = *manifests.named(manifests.object(near).namespace(), Kind::Secret, name).first()?;
+    Some(manifests.object(secret).data_keys().map(str::to_owned).collect())
 }

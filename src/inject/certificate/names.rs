@@ -15,8 +15,9 @@ pub(super) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-pub(super) fn suggests_tls(words: &str) -> bool {
-    ["cert", "tls", "ssl", "pki"].iter().any(|word| words.contains(word))
+/// Of a Secret's name, or of the flag that gives it.
+pub(super) fn suggests_ca(words: &str) -> bool {
+    words.split(|c: char| !c.is_ascii_alphanumeric()).any(|part| matches!(part, "ca" | "cacerts" | "trust"))
 }
 
 pub(super) fn is_for_others(words: &str) -> bool {

@@ -1,7 +1,8 @@
 //! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
 
 use super::check::{Check, PodScope, Rule, Seen, rule};
-use super::{container, env, probe, resources, scheduling, security, update, volume};
+use super::container::{self, all_containers};
+use super::{env, probe, resources, scheduling, security, update, volume};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
 
@@ -122,10 +123,6 @@ fn check_container<'a>(check: &mut Check<'a>, container: Json<'a>, extra: &'stat
     probe::check(check, container);
     check.run(resources::RULES, container.get("resources"));
     check.run(security::CONTAINER, container.get("securityContext"));
-}
-
-pub(super) fn all_containers(spec: Json<'_>) -> impl Iterator<Item = Json<'_>> {
-    ["containers", "initContainers", "ephemeralContainers"].into_iter().flat_map(move |field| spec.get(field).items())
 }
 
 fn volume_names(spec: Json<'_>) -> impl Iterator<Item = std::borrow::Cow<'_, str>> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::check::{Check, Rule, Seen, rule};
+use super::container::all_containers;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_descending_path;
 
@@ -65,8 +66,7 @@ fn apparmor_annotation<'a>(check: &mut Check<'a>, pod: Json<'a>) {
             new.keys().eq(old.keys()) && new.values().zip(old.values()).all(|(new, old)| new.text() == old.text());
         check.require(same, pod.get("metadata"), "annotations");
     } else if !new.is_empty() && !check.is_update() {
-        let names: Seen<_> =
-            super::pod::all_containers(pod.get("spec")).map(|container| container.get("name").text()).collect();
+        let names: Seen<_> = all_containers(pod.get("spec")).map(|container| container.get("name").text()).collect();
         new.into_iter().for_each(|(name, profile)| check.require(names.contains(&name.into()), profile, ""));
     }
 }
@@ -118,7 +118,7 @@ fn windows_field<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for field in SHARED.into_iter().chain(["fsGroup", "fsGroupChangePolicy"]) {
         check.forbid(spec.get("securityContext"), field);
     }
-    for container in super::pod::all_containers(spec) {
+    for container in all_containers(spec) {
         for field in SHARED.into_iter().chain([
             "capabilities",
             "readOnlyRootFilesystem",

@@ -1,8 +1,11 @@
 //! Label maps and selectors, wherever they appear.
 
+use std::collections::HashMap;
+
 use super::check::Check;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_label_value, is_qualified_name};
+use crate::verdict::selector::Selector;
 
 pub(super) fn labels<'a>(check: &mut Check<'a>, labels: Json<'a>) {
     for (key, value) in check.each_member(labels) {
@@ -33,24 +36,14 @@ pub(super) fn requirement<'a>(check: &mut Check<'a>, expression: Json<'a>) {
 }
 
 pub(super) fn has_labels(wanted: Json<'_>, labels: Json<'_>) -> bool {
-    let labels: std::collections::HashMap<_, _> =
-        labels.members().map(|(key, value)| (key.text(), value.text())).collect();
-    wanted.members().all(|(key, value)| labels.get(&key.text()) == Some(&value.text()))
+    matches(&Selector::of_labels(wanted), labels)
 }
 
 pub(super) fn selects(selector: Json<'_>, labels: Json<'_>) -> bool {
-    // Each expression costs a pass over the labels. Real selectors have a few.
-    let mut expressions = selector.get("matchExpressions").items().take(64);
-    has_labels(selector.get("matchLabels"), labels)
-        && expressions.all(|expression| {
-            let label = labels.member(&expression.get("key").text());
-            let listed = label.exists() && expression.get("values").items().any(|value| value.text() == label.text());
-            match &*expression.get("operator").text() {
-                "In" => listed,
-                "NotIn" => !listed,
-                "Exists" => label.exists(),
-                "DoesNotExist" => !label.exists(),
-                _ => true,
-            }
-        })
+    matches(&Selector::read(selector), labels)
+}
+
+fn matches(selector: &Selector, labels: Json<'_>) -> bool {
+    let labels: HashMap<_, _> = labels.members().map(|(key, value)| (key.text(), value.text())).collect();
+    selector.matches(|key| labels.get(key))
 }

@@ -183,12 +183,60 @@ fn helm_runs_the_post_renderer() {
     std::fs::write(home.file("chart/templates/all.yaml"), manifest("operator")).unwrap();
     let helm = |arguments: &[&str]| {
         let path = Path::new(env!("CARGO_BIN_EXE_failopen")).parent().unwrap();
-        succeed(plane::tool(&assets, &home, "helm").env("PATH", path).args(arguments), "").stdout
+        run(plane::tool(&assets, &home, "helm").env("PATH", path).args(arguments), "")
     };
     helm(&["plugin", "install", repository("deploy/helm").to_str().unwrap()]);
-    let rendered =
-        helm(&["template", "chart", "--post-renderer", "failopen", "--post-renderer-args", "--image=failopen:1"]);
+    let render = |flag| helm(&["template", "chart", "--post-renderer", "failopen", "--post-renderer-args", flag]);
+    let (sidecar::Output { stdout: rendered, stderr: report, .. }, refused) =
+        (render("--image=failopen:1"), render("--image="));
+    assert!(report.contains("covered, through Service default/hook"), "{report}");
+    assert!(refused.code != 0 && refused.stderr.contains("--image must be"), "{}", refused.stderr);
     // Helm passes the objects through with an annotation of its own, so their records differ.
     let specs = |text: &str| sorted(text).iter().map(|object| object["spec"].clone()).collect::<Vec<_>>();
     assert_eq!(specs(&rendered), specs(&inject(&manifest("operator"), &[]).stdout));
+}
+
+#[test]
+#[ignore = "needs kustomize in KUBEBUILDER_ASSETS"]
+fn a_component_keeps_later_annotations_and_notices_a_changed_port() {
+    let (assets, home) = (assets("KUBEBUILDER_ASSETS"), Volume::empty());
+    std::fs::create_dir(home.file("failopen")).unwrap();
+    std::fs::write(home.file("kustomization.yaml"), "{resources: [base.yaml], components: [failopen]}").unwrap();
+    let build = |base: &str| {
+        std::fs::write(home.file("base.yaml"), base).unwrap();
+        run(plane::tool(&assets, &home, "kustomize").arg("build"), "")
+    };
+    for (name, workload, port) in [("operator", "operator", "9443"), ("meshed", "issuer", "10250")] {
+        let base = manifest(name);
+        std::fs::write(home.file("failopen/kustomization.yaml"), inject(&base, &["-o", "kustomize"]).stdout).unwrap();
+        assert_eq!(sorted(&build(&base).stdout), sorted(&inject(&base, &[]).stdout), "{}", build(&base).stderr);
+
+        let mut annotated = objects(&base);
+        annotated.iter_mut().for_each(|object| object["metadata"]["annotations"] = json!({"team": "a"}));
+        let built = build(&annotated.iter().map(|object| format!("---\n{object}\n")).collect::<String>()).stdout;
+        assert_eq!(object(&built, "Deployment", workload)["metadata"]["annotations"]["team"], "a");
+        for field in ["containerPort", "targetPort"] {
+            assert_ne!(build(&base.replace(&format!("{field}: {port}"), &format!("{field}: 8443"))).code, 0, "{field}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn what_kubectl_gets_can_be_injected_and_restored_as_the_report_says() {
+    for verb in ["apply", "create"] {
+        let plane = empty_plane();
+        let containers = || plane.get(OPERATOR).json()["spec"]["template"]["spec"]["containers"].take();
+        let live = || kubectl(&plane, &["get", "-o", "yaml"], &manifest("operator")).stdout;
+        kubectl(&plane, &["create"], &manifest("operator"));
+        let (original, injected) = (containers(), inject(&live(), &[]).stdout);
+        // As a controller's write to the status would, this makes the version that was read a stale one.
+        plane.must("PATCH", &format!("{OPERATOR}/status"), &json!({"status": {"replicas": 1}}));
+        kubectl(&plane, &[if verb == "apply" { verb } else { "replace" }], &injected);
+        assert_eq!(containers()[1]["name"], "failopen");
+        let restored = uninject(&live());
+        assert_eq!(restored.stderr.contains("kubectl replace"), verb == "create");
+        kubectl(&plane, &[if verb == "apply" { verb } else { "replace" }], &restored.stdout);
+        assert_eq!(containers(), original, "{verb}");
+    }
 }

@@ -45,3 +45,9 @@ pub fn named<'v>(list: &'v Value, name: &str) -> &'v Value {
 pub fn setting<'v>(container: &'v Value, name: &str) -> &'v str {
     named(&container["env"], &format!("FAILOPEN_{name}"))["value"].as_str().unwrap_or_default()
 }
+
+/// The spec of a workload's pods.
+#[track_caller]
+pub fn pod(text: &str, kind: &str, name: &str) -> Value {
+    object(text, kind, name)["spec"]["template"]["spec"].take()
+}

@@ -36,6 +36,10 @@ impl Authority {
         self.0.pem()
     }
 
+    pub fn key(&self) -> String {
+        self.0.key().serialize_pem()
+    }
+
     pub fn issue(&self, adjust: impl FnOnce(&mut CertificateParams)) -> Pair {
         self.issue_for(KeyPair::generate().unwrap(), adjust)
     }

@@ -1,0 +1,29 @@
+//! What the hooks on each path allow failopen to do there.
+
+use std::collections::BTreeSet;
+
+use super::record::Paths;
+use crate::manifest::Hook;
+
+/// With a shorter timeout, a margin would take too large a share of the webhook's time.
+const LEAST_TIMEOUT_FOR_MARGIN: u64 = 5;
+
+/// With no hook in the input, what an `earlier` run found still stands.
+pub(super) fn of(hooks: &[Hook], is_named: bool, earlier: Option<&Paths>) -> Paths {
+    let is_named = is_named || earlier.is_some_and(|earlier| earlier.is_named);
+    if let ([], Some(earlier)) = (hooks, earlier) {
+        return Paths { is_named, ..earlier.clone() };
+    }
+    let where_all = |holds: &dyn Fn(&Hook) -> bool| {
+        let paths: BTreeSet<_> =
+            hooks.iter().map(|hook| &hook.path).filter(|path| !path.contains(['*', '?'])).collect();
+        let all_hold = |path: &&String| hooks.iter().all(|hook| hook.path != **path || (hook.ignores && holds(hook)));
+        paths.into_iter().filter(all_hold).cloned().collect()
+    };
+    Paths {
+        // A validating hook is often installed as Ignore, and turned to Fail once its webhook is ready.
+        ignore_paths: where_all(&|hook| hook.is_mutating || is_named),
+        margin_paths: where_all(&|hook| hook.is_mutating && hook.timeout_seconds >= LEAST_TIMEOUT_FOR_MARGIN),
+        is_named,
+    }
+}

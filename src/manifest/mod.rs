@@ -1,0 +1,23 @@
+//! Typed views of hooks, Services and workloads, and the route from one to the next.
+//!
+//! A view borrows a JSON value, and assumes nothing of its shape: what is absent or of another type reads as empty.
+
+mod container;
+mod hook;
+mod network_policy;
+mod object;
+mod route;
+mod service;
+mod set;
+pub(crate) mod value;
+mod volume;
+mod workload;
+
+pub(crate) use container::{Container, ContainerPort, HANDLERS, PreStop, Setting};
+pub(crate) use network_policy::{NetworkPolicy, PodPort};
+pub(crate) use object::{ANNOTATIONS, Kind, Object};
+pub(crate) use route::{Entrance, Hook, Target, suggests_tls};
+pub(crate) use service::{PortRef, SERVICE_PORTS, Service, ServiceName, ServicePort};
+pub(crate) use set::{Id, Manifests, Place, items};
+pub(crate) use volume::{Mount, Volume};
+pub(crate) use workload::{POD, Pod, TEMPLATE_ANNOTATIONS, Workload};

@@ -1,0 +1,109 @@
+//! What every object has.
+
+use std::fmt;
+
+use serde_json::Value;
+
+use super::value::{at, text, views};
+
+pub(crate) const ANNOTATIONS: &str = "/metadata/annotations";
+
+views! {
+    /// It displays as `Kind namespace/name`.
+    Object;
+}
+
+/// The kinds that bear on a webhook.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    WebhookConfiguration,
+    Service,
+    /// A Deployment, a StatefulSet or a DaemonSet.
+    Workload,
+    Job,
+    NetworkPolicy,
+    /// A network plugin's or a mesh's own way to say who may connect.
+    ForeignPolicy,
+    DisruptionBudget,
+    ServiceAccount,
+    Secret,
+    /// cert-manager's.
+    Certificate,
+}
+
+impl<'v> Object<'v> {
+    /// A custom resource may share its kind's name with a built-in one, so the group counts too.
+    pub fn kind(self) -> Option<Kind> {
+        let group = self.api_version().split_once('/').map_or("", |(group, _)| group);
+        Some(match (group, self.kind_name()) {
+            (
+                "" | "admissionregistration.k8s.io",
+                "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration",
+            ) => Kind::WebhookConfiguration,
+            ("", "Service") => Kind::Service,
+            ("" | "apps", "Deployment" | "StatefulSet" | "DaemonSet") => Kind::Workload,
+            ("" | "batch", "Job") => Kind::Job,
+            ("" | "networking.k8s.io", "NetworkPolicy") => Kind::NetworkPolicy,
+            (_, kind) if kind.ends_with("NetworkPolicy") => Kind::ForeignPolicy,
+            ("security.istio.io", "AuthorizationPolicy" | "PeerAuthentication") | ("policy.linkerd.io", "Server") => {
+                Kind::ForeignPolicy
+            }
+            ("" | "policy", "PodDisruptionBudget") => Kind::DisruptionBudget,
+            ("", "ServiceAccount") => Kind::ServiceAccount,
+            ("", "Secret") => Kind::Secret,
+            ("cert-manager.io", "Certificate") => Kind::Certificate,
+            _ => return None,
+        })
+    }
+
+    pub fn api_version(self) -> &'v str {
+        text(self.0, "/apiVersion")
+    }
+
+    pub fn kind_name(self) -> &'v str {
+        text(self.0, "/kind")
+    }
+
+    pub fn name(self) -> &'v str {
+        text(self.0, "/metadata/name")
+    }
+
+    /// Empty if it lands in whichever one it is applied to.
+    pub fn namespace(self) -> &'v str {
+        text(self.0, "/metadata/namespace")
+    }
+
+    pub fn annotation(self, key: &str) -> Option<&'v Value> {
+        at(self.0, ANNOTATIONS).get(key)
+    }
+
+    /// Whether it was read from a cluster.
+    pub fn is_live(self) -> bool {
+        !text(self.0, "/metadata/resourceVersion").is_empty()
+    }
+
+    /// Of a Secret.
+    pub fn data_keys(self) -> impl Iterator<Item = &'v str> {
+        let maps = ["data", "stringData"].into_iter().filter_map(move |field| self.0.get(field)?.as_object());
+        maps.flat_map(|map| map.keys().map(String::as_str))
+    }
+
+    /// The Secret that a Certificate is written to.
+    pub fn issued_secret(self) -> &'v str {
+        text(self.0, "/spec/secretName")
+    }
+
+    /// Of a ServiceAccount, or of a pod's spec.
+    pub fn automounts_token(self) -> Option<bool> {
+        self.0.get("automountServiceAccountToken")?.as_bool()
+    }
+}
+
+impl fmt::Display for Object<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace() {
+            "" => write!(out, "{} {}", self.kind_name(), self.name()),
+            namespace => write!(out, "{} {namespace}/{}", self.kind_name(), self.name()),
+        }
+    }
+}

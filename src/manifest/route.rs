@@ -1,0 +1,159 @@
+//! The route from a hook to its Service, and on to the workloads, container and port behind that.
+
+use std::collections::HashMap;
+
+use super::container::Container;
+use super::hook::Webhook;
+use super::object::Kind;
+use super::service::{PortRef, ServiceName};
+use super::set::{Id, Manifests};
+
+/// A port of a Service.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Entrance {
+    pub service: Id,
+    pub port: u16,
+}
+
+/// A port that a container listens on.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Target {
+    pub workload: Id,
+    pub container: String,
+    pub port: u16,
+}
+
+/// A webhook, and where its calls go.
+#[derive(Clone)]
+pub(crate) struct Hook {
+    pub name: String,
+    pub is_mutating: bool,
+    pub ignores: bool,
+    pub timeout_seconds: u64,
+    pub has_rules: bool,
+    pub service: Option<ServiceName>,
+    pub path: String,
+    pub entrances: Vec<Entrance>,
+    pub targets: Vec<Target>,
+}
+
+impl Manifests {
+    pub fn webhooks(&self) -> impl Iterator<Item = Webhook<'_>> {
+        self.within("", Kind::WebhookConfiguration).into_iter().flat_map(|id| Webhook::all_in(self.object(id)))
+    }
+
+    /// In the order of [`Self::webhooks`].
+    pub fn hooks(&self) -> Vec<Hook> {
+        // Many hooks share a Service, which is followed only once.
+        let mut followed = HashMap::new();
+        let hook = |webhook: Webhook<'_>| {
+            let service = webhook.service();
+            let behind = service.clone().map(|name| followed.entry(name).or_insert_with_key(|name| self.follow(name)));
+            let (entrances, targets) = behind.cloned().unwrap_or_default();
+            Hook {
+                name: webhook.name().to_owned(),
+                is_mutating: webhook.is_mutating(),
+                ignores: webhook.ignores(),
+                timeout_seconds: webhook.timeout_seconds(),
+                has_rules: webhook.has_rules(),
+                service,
+                path: webhook.path(),
+                entrances,
+                targets,
+            }
+        };
+        self.webhooks().map(hook).collect()
+    }
+
+    fn follow(&self, name: &ServiceName) -> (Vec<Entrance>, Vec<Target>) {
+        let entrance = |service| {
+            let port = name.port.filter(|&port| self.service(service).target_port(port).is_some())?;
+            Some(Entrance { service, port })
+        };
+        let entrances: Vec<_> = self.services_named(name).into_iter().filter_map(entrance).collect();
+        let targets = entrances.iter().flat_map(|&entrance| self.targets(entrance).unwrap_or_default()).collect();
+        (entrances, targets)
+    }
+
+    /// A Service that names the namespace goes before one that names none.
+    pub fn services_named(&self, name: &ServiceName) -> Vec<Id> {
+        let found = self.named(&name.namespace, Kind::Service, &name.name).into_iter();
+        let (exact, other): (Vec<_>, _) = found.partition(|&id| self.object(id).namespace() == name.namespace);
+        if exact.is_empty() { other } else { exact }
+    }
+
+    /// The workloads whose pods a Service selects.
+    pub fn selected_by(&self, service: Id) -> Vec<Id> {
+        let Some(selector) = self.service(service).selector() else { return Vec::new() };
+        self.beside(service, Kind::Workload).into_iter().filter(|&workload| self.selects(&selector, workload)).collect()
+    }
+
+    pub fn services_of(&self, workload: Id) -> Vec<Id> {
+        let selects = |&service: &Id| self.service(service).selector().is_some_and(|it| self.selects(&it, workload));
+        self.beside(workload, Kind::Service).into_iter().filter(selects).collect()
+    }
+
+    pub fn targets(&self, entrance: Entrance) -> Result<Vec<Target>, String> {
+        let Some(wanted) = self.service(entrance.service).target_port(entrance.port) else { return Ok(Vec::new()) };
+        let selected = self.selected_by(entrance.service);
+        let name = match wanted {
+            PortRef::Name(name) => name,
+            PortRef::Number(number) => {
+                let target = |&id| self.declared(id, wanted).map_or_else(|| self.undeclared(id, number), Ok);
+                return selected.iter().map(target).collect();
+            }
+        };
+        // A pod that lacks the name is simply no endpoint.
+        let targets: Vec<_> = selected.iter().filter_map(|&workload| self.declared(workload, wanted)).collect();
+        if targets.is_empty() && !selected.is_empty() {
+            let service = self.object(entrance.service);
+            return Err(format!("{service} targets the port {name:?}, which none of its pods has"));
+        }
+        Ok(targets)
+    }
+
+    pub fn container(&self, target: &Target) -> Option<Container<'_>> {
+        self.workload(target.workload).pod().container(&target.container)
+    }
+
+    /// Whether there are pods behind an entrance, and failopen answers in all of them.
+    pub fn reaches_failopen(&self, entrance: Entrance) -> bool {
+        let targets = self.targets(entrance).unwrap_or_default();
+        !targets.is_empty() && targets.iter().all(|target| self.container(target).is_some_and(Container::is_failopen))
+    }
+
+    fn declared(&self, workload: Id, wanted: PortRef<'_>) -> Option<Target> {
+        let mut containers = self.workload(workload).pod().containers();
+        let (container, port) = containers.find_map(|container| Some((container, container.tcp_port(wanted)?)))?;
+        Some(Target { workload, container: container.name().to_owned(), port: port.number()? })
+    }
+
+    /// A container need not declare the port that it listens on.
+    fn undeclared(&self, workload: Id, port: u16) -> Result<Target, String> {
+        let listens = |container: Container<'_>| {
+            let address = container.failopen_setting("LISTEN_ADDR").unwrap_or(":19443");
+            !container.is_failopen() || address.ends_with(&format!(":{port}"))
+        };
+        let only = |sign: &dyn Fn(Container<'_>) -> bool| {
+            let mut found = self.workload(workload).pod().containers().filter(|&it| listens(it) && sign(it));
+            found.next().filter(|_| found.next().is_none())
+        };
+        let mounts_tls = |container: Container<'_>| {
+            container.mounts().any(|mount| suggests_tls(mount.name()) || suggests_tls(mount.path()))
+        };
+        let container = only(&|container| container.is_failopen())
+            .or_else(|| only(&|_| true))
+            .or_else(|| only(&|container| container.mentioned_ports().contains(&port)))
+            .or_else(|| only(&mounts_tls));
+        let unknown = || {
+            let who = self.object(workload);
+            format!("cannot tell which container of {who} listens on {port}: list it in that container's ports")
+        };
+        Ok(Target { workload, container: container.ok_or_else(unknown)?.name().to_owned(), port })
+    }
+}
+
+/// Of the name of a flag, a volume or a folder.
+pub(crate) fn suggests_tls(words: &str) -> bool {
+    ["cert", "tls", "ssl", "pki"].iter().any(|word| words.contains(word))
+}

@@ -1,0 +1,107 @@
+//! A Service, its ports, and its name as hooks and operators give it.
+
+use std::str::FromStr;
+
+use serde_json::Value;
+
+use super::value::{at, is_tcp, list, port, views};
+use crate::verdict::Selector;
+use crate::verdict::names::is_dns_label;
+
+pub(crate) const SERVICE_PORTS: &str = "/spec/ports";
+
+views! {
+    Service;
+    ServicePort;
+}
+
+/// A pod's port, as a Service or a probe refers to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PortRef<'v> {
+    Number(u16),
+    Name(&'v str),
+}
+
+/// `[NAMESPACE/]NAME[:PORT]`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct ServiceName {
+    /// Empty for any.
+    pub namespace: String,
+    pub name: String,
+    pub port: Option<u16>,
+}
+
+impl<'v> Service<'v> {
+    /// The selector as it is written.
+    pub fn labels(self) -> &'v Value {
+        at(self.0, "/spec/selector")
+    }
+
+    /// With none, a Service selects nothing.
+    pub fn selector(self) -> Option<Selector> {
+        Some(Selector::from_value(self.labels(), Selector::of_labels)).filter(|selector| !selector.is_empty())
+    }
+
+    pub fn ports(self) -> impl Iterator<Item = ServicePort<'v>> {
+        list(self.0, SERVICE_PORTS).map(ServicePort)
+    }
+
+    pub fn tcp_ports(self) -> impl Iterator<Item = u16> {
+        self.ports().filter_map(ServicePort::tcp_number)
+    }
+
+    pub fn target_port(self, number: u16) -> Option<PortRef<'v>> {
+        self.ports().find(|port| port.tcp_number() == Some(number))?.target()
+    }
+}
+
+impl<'v> ServicePort<'v> {
+    pub fn tcp_number(self) -> Option<u16> {
+        port(self.0, "/port").filter(|_| is_tcp(self.0))
+    }
+
+    /// As it is written, or null.
+    pub fn written_target(self) -> &'v Value {
+        at(self.0, "/targetPort")
+    }
+
+    /// It defaults to the port itself.
+    pub fn target(self) -> Option<PortRef<'v>> {
+        match self.written_target().as_str() {
+            None | Some("") => port(self.written_target(), "").or(port(self.0, "/port")).map(PortRef::Number),
+            Some(name) => Some(PortRef::Name(name)),
+        }
+    }
+}
+
+impl<'v> PortRef<'v> {
+    pub fn number(self) -> Option<u16> {
+        let Self::Number(number) = self else { return None };
+        Some(number)
+    }
+
+    pub fn name(self) -> Option<&'v str> {
+        let Self::Name(name) = self else { return None };
+        Some(name)
+    }
+}
+
+impl From<PortRef<'_>> for Value {
+    fn from(port: PortRef<'_>) -> Self {
+        port.name().map_or_else(|| port.number().into(), Value::from)
+    }
+}
+
+impl FromStr for ServiceName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "give a Service as NAME, NAMESPACE/NAME or NAME:PORT";
+        let (namespace, rest) = text.split_once('/').unwrap_or(("", text));
+        let (name, port) = rest.split_once(':').map_or((rest, None), |(name, port)| (name, Some(port)));
+        let port = port.map(str::parse).transpose().map_err(|_| EXPECTED)?;
+        is_dns_label(name)
+            .then(|| Self { namespace: namespace.to_owned(), name: name.to_owned(), port })
+            .ok_or(EXPECTED)
+    }
+}

@@ -1,0 +1,51 @@
+//! Reading and changing JSON whose shape is not known.
+
+use serde_json::Value;
+
+/// Declares views, each of which wraps a value.
+macro_rules! views {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub(crate) struct $name<'v>(pub &'v serde_json::Value);
+    )*};
+}
+pub(super) use views;
+
+/// Null if there is nothing there. The pointer has keys only, and no escapes.
+pub(crate) fn at<'v>(value: &'v Value, pointer: &str) -> &'v Value {
+    pointer.split('/').skip(1).try_fold(value, |value, key| value.get(key)).unwrap_or(&Value::Null)
+}
+
+pub(super) fn text<'v>(value: &'v Value, pointer: &str) -> &'v str {
+    at(value, pointer).as_str().unwrap_or_default()
+}
+
+pub(super) fn list<'v>(value: &'v Value, pointer: &str) -> std::slice::Iter<'v, Value> {
+    at(value, pointer).as_array().map_or(&[][..], Vec::as_slice).iter()
+}
+
+pub(super) fn texts<'v>(value: &'v Value, pointer: &str) -> impl Iterator<Item = &'v str> + Clone + use<'v> {
+    list(value, pointer).filter_map(Value::as_str)
+}
+
+pub(super) fn port(value: &Value, pointer: &str) -> Option<u16> {
+    at(value, pointer).as_u64()?.try_into().ok().filter(|&port| port != 0)
+}
+
+pub(super) fn is_tcp(port: &Value) -> bool {
+    matches!(text(port, "/protocol"), "" | "TCP")
+}
+
+pub(crate) fn list_mut<'v>(value: &'v mut Value, pointer: &str) -> impl Iterator<Item = &'v mut Value> + use<'v> {
+    value.pointer_mut(pointer).and_then(Value::as_array_mut).into_iter().flatten()
+}
+
+/// Sets a member of a map, in its old position if it has one. Null removes it.
+pub(crate) fn set(map: &mut Value, key: &str, value: impl Into<Value>) {
+    match (map.as_object_mut(), value.into()) {
+        (Some(map), Value::Null) => drop(map.shift_remove(key)),
+        (Some(map), value) => drop(map.insert(key.to_owned(), value)),
+        (None, _) => {}
+    }
+}

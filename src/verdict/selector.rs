@@ -1,0 +1,67 @@
+//! A label selector: in a workload, a rule, a Service, a NetworkPolicy or a webhook configuration.
+
+use serde_json::Value;
+
+use super::json::{Json, Scan};
+
+/// With no requirement, it selects everything.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Selector(Vec<Requirement>);
+
+#[derive(Clone, Debug)]
+struct Requirement {
+    key: String,
+    operator: String,
+    values: Vec<String>,
+}
+
+impl Selector {
+    /// From `matchLabels` and `matchExpressions`.
+    pub fn read(selector: Json<'_>) -> Self {
+        let mut this = Self::of_labels(selector.get("matchLabels"));
+        this.0.extend(selector.get("matchExpressions").items().map(|expression| Requirement {
+            key: expression.get("key").text().into(),
+            operator: expression.get("operator").text().into(),
+            values: expression.get("values").items().map(|value| value.text().into()).collect(),
+        }));
+        this
+    }
+
+    /// From a plain map, as a Service has.
+    pub fn of_labels(labels: Json<'_>) -> Self {
+        let is = |(key, value): (Json<'_>, Json<'_>)| Requirement {
+            key: key.text().into(),
+            operator: "In".to_owned(),
+            values: vec![value.text().into()],
+        };
+        Self(labels.members().map(is).collect())
+    }
+
+    /// `form` is [`Self::read`] or [`Self::of_labels`].
+    pub fn from_value(value: &Value, form: fn(Json<'_>) -> Self) -> Self {
+        Scan::TRUSTED.read(&value.to_string()).map(|tokens| form(Json(&tokens))).unwrap_or_default()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// `label` gives the value under a key.
+    pub fn matches<T: AsRef<str>>(&self, label: impl Fn(&str) -> Option<T>) -> bool {
+        self.0.iter().all(|requirement| requirement.holds(label(&requirement.key).as_ref().map(T::as_ref)))
+    }
+}
+
+impl Requirement {
+    /// An operator that we do not know rules nothing out.
+    fn holds(&self, label: Option<&str>) -> bool {
+        let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));
+        match self.operator.as_str() {
+            "In" => is_listed,
+            "NotIn" => !is_listed,
+            "Exists" => label.is_some(),
+            "DoesNotExist" => label.is_none(),
+            _ => true,
+        }
+    }
+}

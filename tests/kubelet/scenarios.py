@@ -1,0 +1,92 @@
+"""Usage: scenarios.py FAILOPEN WEBHOOK [NAME-PREFIX...]. Each scenario starts from the webhook with no sidecar."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+
+from node import isolate, load_image, node
+from plane import wait_for
+from stage import Stage
+
+
+def lifecycle(stage: Stage, *flags: str) -> None:
+    injected = stage.inject(stage.manifests(), *flags)
+    stage.apply(injected)
+    assert "failopen: the webhook sent a bad patch" in stage.write("bad-patch")
+    assert stage.exec("status").splitlines()[0].endswith(": serving")
+    with stage.losing_no_call():
+        stage.node.kubectl("rollout", "restart", "deployment/hook")
+        stage.settle()
+        stage.apply(stage.failopen(injected, "uninject"))
+    assert "doc is missing path" in stage.write("bad-patch")
+    assert not [event["message"] for event in stage.list("events") if event["reason"] == "FailedPreStopHook"]
+
+
+def sidecar(stage: Stage) -> None:
+    lifecycle(stage)
+
+
+def native(stage: Stage) -> None:
+    lifecycle(stage, "--native")
+
+
+def keep_port(stage: Stage) -> None:
+    lifecycle(stage, "--keep-port", "--ca-secret=authority")
+
+
+def in_cluster(stage: Stage) -> None:
+    stage.apply(stage.inject(stage.manifests(), "--set=KUBECONFIG=in-cluster"))
+
+    def has_schema() -> bool:
+        stage.write("good-patch")
+        proxy = "/api/v1/namespaces/default/pods/{}:19090/proxy/metrics"
+        names = [pod["metadata"]["name"] for pod in stage.list("pods")]
+        return any("failopen_schemas_loaded 1" in stage.node.kubectl("get", "--raw", proxy.format(name)) for name in names)
+
+    wait_for(has_schema, "the cluster's schema")
+
+
+def standalone(stage: Stage) -> None:
+    flags = ["--standalone", "--set=RULES=[{policy: Ignore}]"]
+    stage.apply(stage.inject(stage.manifests(), *flags))
+    # This cluster has no DNS.
+    address = stage.node.kubectl("get", "service/hook-upstream", "-o", "jsonpath={.spec.clusterIP}")
+    aliases = {"spec": {"template": {"spec": {"hostAliases": [{"ip": address, "hostnames": ["hook-upstream.default.svc"]}]}}}}
+    stage.node.kubectl("patch", "deployment/hook-failopen", "-p", json.dumps(aliases))
+    stage.settle("hook-failopen")
+    stage.apply(stage.inject(stage.manifests(), *flags, "--switch-service"))
+    stage.node.kubectl("scale", "deployment/hook", "--replicas=0")
+    stage.settle()
+    wait_for(lambda: stage.write("good-patch") == "unpatched", "an allow with the webhook gone")
+    stage.node.kubectl("scale", "deployment/hook", "--replicas=2")
+    wait_for(lambda: "denied on request" in stage.write("deny"), "the webhook's own denial")
+    stage.node.kubectl("delete", "deployment/hook-failopen")
+
+
+SCENARIOS = [sidecar, native, keep_port, in_cluster, standalone]
+
+
+def main(binary: str, webhook: str, *prefixes: str) -> None:
+    isolate()
+    with node() as cluster:
+        # As in a scratch image, there is nothing but the static binary.
+        load_image("failopen", {"/failopen": binary}, ["/failopen"])
+        load_image("webhook", {"/webhook": webhook}, ["/webhook"])
+        cluster.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
+        authority = [f"--from-file={cluster.work / name}" for name in ("ca.crt", "ca.key")]
+        cluster.kubectl("create", "secret", "generic", "authority", *authority)
+        stage = Stage(cluster, binary)
+        chosen = [scenario for scenario in SCENARIOS if scenario.__name__.startswith(prefixes or "")]
+        assert chosen, f"no scenario starts with {prefixes}"
+        for scenario in chosen:
+            started = time.monotonic()
+            stage.apply(stage.manifests())
+            wait_for(lambda: stage.write("good-patch") == "patched", "the webhook")
+            scenario(stage)
+            print(f"{scenario.__name__}: ok, in {time.monotonic() - started:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,101 @@
+"""The example webhook on a real node, under the restricted Pod Security level, and writes that go through it."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from node import Node
+from plane import Client, Json, wait_for
+
+
+@dataclass
+class Stage:
+    node: Node
+    binary: str
+
+    def manifests(self, failure_policy: str = "Fail") -> str:
+        files = {name: base64.b64encode((self.node.work / name).read_bytes()).decode() for name in ("ca.crt", "tls.crt", "tls.key")}
+        hook, labels = {"name": "hook", "namespace": "default"}, {"app": "hook"}
+        pod = {
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+            "volumes": [{"name": "tls", "secret": {"secretName": "hook"}}],
+            "containers": [{
+                "name": "webhook", "image": "localhost/webhook:test",
+                "args": ["--listen=0.0.0.0:9443", "--tls-cert=/tls/tls.crt", "--tls-key=/tls/tls.key"],
+                "ports": [{"name": "https", "containerPort": 9443}],
+                "readinessProbe": {"tcpSocket": {"port": 9443}, "periodSeconds": 1},
+                "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+                "volumeMounts": [{"name": "tls", "mountPath": "/tls"}],
+            }],
+        }
+        webhook = {
+            "name": "hook.example.test", "failurePolicy": failure_policy, "sideEffects": "None", "timeoutSeconds": 5,
+            "admissionReviewVersions": ["v1"], "objectSelector": {"matchExpressions": [{"key": "misbehave", "operator": "Exists"}]},
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps", "pods"], "operations": ["CREATE"]}],
+            "clientConfig": {"service": {**hook, "path": "/mutate"}, "caBundle": files["ca.crt"]},
+        }
+        template = {"metadata": {"labels": labels}, "spec": pod}
+        documents = [
+            ("v1", "Secret", {"data": files}),
+            ("v1", "Service", {"spec": {"selector": labels, "ports": [{"port": 443, "targetPort": "https"}]}}),
+            ("apps/v1", "Deployment", {"spec": {"replicas": 2, "selector": {"matchLabels": labels}, "template": template}}),
+            ("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", {"webhooks": [webhook]}),
+        ]
+        return "".join(json.dumps({"apiVersion": api, "kind": kind, "metadata": hook, **rest}) + "\n" for api, kind, rest in documents)
+
+    def failopen(self, text: str, *arguments: str) -> str:
+        return subprocess.run([self.binary, *arguments], input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    def inject(self, text: str, *flags: str) -> str:
+        return self.failopen(text, "inject", "--strict", "--image=localhost/failopen:test", *flags)
+
+    def apply(self, text: str) -> None:
+        self.node.kubectl("apply", "-f", "-", input=text)
+        self.settle()
+
+    def settle(self, deployment: str = "hook") -> None:
+        self.node.kubectl("rollout", "status", f"deployment/{deployment}", "--timeout=120s")
+        wait_for(lambda: not any("deletionTimestamp" in pod["metadata"] for pod in self.list("pods")), "old pods to go")
+
+    def list(self, resource: str) -> list[Json]:
+        return list(self.node.api.call("GET", f"/api/v1/namespaces/default/{resource}")[1]["items"])
+
+    def exec(self, *arguments: str, workload: str = "deployment/hook") -> str:
+        return self.node.kubectl("exec", workload, "-c", "failopen", "--", "failopen", *arguments)
+
+    def write(self, behaviour: str, api: Client | None = None) -> str:
+        """`patched`, `unpatched`, or why the write was refused."""
+        body = {"metadata": {"name": "probe", "labels": {"misbehave": behaviour}}}
+        status, answer = (api or self.node.api).call("POST", "/api/v1/namespaces/default/configmaps?dryRun=All", body)
+        if status != 201:
+            return str(answer["message"])
+        return "patched" if "patched" in answer["metadata"]["labels"] else "unpatched"
+
+    @contextlib.contextmanager
+    def losing_no_call(self) -> Iterator[None]:
+        stop, counts = threading.Event(), [Counter[str]() for _ in range(4)]
+
+        def keep_writing(count: Counter[str]) -> None:
+            api, end = Client(self.node.work), time.monotonic() + 300
+            while time.monotonic() < end and not stop.wait(0.02):
+                count[self.write("good-patch", api)] += 1
+
+        writers = [threading.Thread(target=keep_writing, args=[count]) for count in counts]
+        for writer in writers:
+            writer.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            for writer in writers:
+                writer.join()
+        seen = sum(counts, Counter[str]())
+        assert set(seen) == {"patched"}, seen

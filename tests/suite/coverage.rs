@@ -1,0 +1,142 @@
+//! What `inject` reports, and whether that is true.
+
+use serde_json::{Value, json};
+
+use crate::support::manifest::{inject, manifest, named, object, objects, pod, setting, try_inject, uninject};
+
+const MANAGER: [&str; 4] = ["--workload", "manager", "--tls-secret", "admission-tls"];
+
+#[track_caller]
+fn assert_refused(input: &str, flags: &[&str], code: i32, cause: &str) {
+    let output = try_inject(input, flags);
+    assert!(
+        output.code == code && output.bytes.is_empty() && output.stderr.contains(cause),
+        "{flags:?}: {}",
+        output.stderr
+    );
+}
+
+#[test]
+fn covered_means_that_calls_will_reach_failopen() {
+    let line = |input: &str, flags: &[&str], hook: &str| {
+        let report = inject(input, flags).stderr;
+        report.lines().find(|line| line.starts_with(&format!("webhook {hook}"))).unwrap().to_owned()
+    };
+    let cilium = "---\n{apiVersion: cilium.io/v2, kind: CiliumNetworkPolicy, metadata: {name: hook, namespace: default}, \
+                  spec: {ingress: [{toPorts: [{ports: [{port: '9443'}]}]}]}}\n";
+    let (operator, chart) = (manifest("operator"), manifest("chart"));
+    let paused =
+        operator.replace("spec:\n  selector:\n    matchLabels", "spec:\n  paused: true\n  selector:\n    matchLabels");
+    let table: [(&str, &[&str], &str, &str); 8] = [
+        (&operator, &[], "pods", ": covered, through Service default/hook"),
+        (&operator, &["--standalone"], "pods", ": pending: Service default/hook is not switched"),
+        (&operator, &["--standalone", "--switch-service"], "pods", ": covered"),
+        (&(operator.clone() + cilium), &[], "pods", ": pending: add port 19443 to CiliumNetworkPolicy default/hook"),
+        (&(operator.clone() + cilium), &["--keep-port=--port"], "pods", ": covered"),
+        (&paused, &[], "pods", "does not replace its pods by itself"),
+        (&chart, &[], "a.", ": pending: Service injector is not switched"),
+        (&chart, &["--keep-port"], "a.", ": covered"),
+    ];
+    for (input, flags, hook, expected) in table {
+        assert!(line(input, flags, hook).contains(expected), "{flags:?}: {}", line(input, flags, hook));
+    }
+    assert!(inject(&operator, &[]).stderr.contains("must admit port 19443"));
+}
+
+#[test]
+fn strict_refuses_to_leave_a_mutating_webhook_out() {
+    assert_refused(&manifest("meshed"), &["--strict"], 1, "storage.example.test (/mutate, Fail): skipped");
+    assert_refused(&manifest("chart"), &["--strict"], 1, "called by URL");
+    assert_refused("{apiVersion: v1, kind: ConfigMap}", &["--strict"], 1, "nothing to inject");
+    assert_refused("", &["--strict"], 2, "no Kubernetes object");
+    inject(&manifest("operator"), &["--strict", "--standalone"]);
+    inject(&manifest("meshed"), &[&MANAGER[..], &["--strict"]].concat());
+}
+
+#[test]
+fn a_workload_can_be_named_and_its_policies_follow() {
+    assert_refused(&manifest("meshed"), &["--service", "storage"], 1, "--workload NAME");
+    assert_refused(&manifest("meshed"), &["--workload", "absent"], 1, "no such Deployment");
+    let once = inject(&manifest("meshed"), &MANAGER).stdout;
+    assert_eq!(object(&once, "NetworkPolicy", "admission")["spec"]["ingress"][1]["ports"][0]["port"], 19443);
+    assert_eq!(inject(&once, &["--strict"]).stdout, once);
+}
+
+#[test]
+fn a_secret_that_cannot_be_the_webhooks_is_refused() {
+    let input = manifest("meshed");
+    assert_refused(&input, &MANAGER[..2], 1, "the optional Secret grpc-tls");
+    assert_refused(&input, &["--tls-secret", "issuer-root"], 1, "give --ca-secret issuer-root");
+    assert_refused(&input, &["--tls-secret", "webhook-ca"], 1, "give --ca-secret webhook-ca");
+    let secret = "---\n{apiVersion: v1, kind: Secret, metadata: {name: own}, stringData: {a.pem: a, b.pem: b}}\n";
+    assert_refused(&(input.clone() + secret), &["--tls-secret", "own:tls.crt:b.pem"], 1, "no key tls.crt");
+    let unmounted = input.replace("volumeMounts: [{name: tls, mountPath: /tls}]", "");
+    assert_refused(&unmounted, &[], 1, "give --ca-secret issuer-root");
+    assert_refused(&unmounted.replace("issuer:1", "vault-k8s:1"), &[], 1, "only in memory");
+}
+
+#[test]
+fn a_whole_secret_is_mounted_and_a_ca_is_announced() {
+    for (flag, variable, volume) in
+        [("--tls-secret", "TLS_DIR", "failopen-tls"), ("--ca-secret", "TLS_CA_DIR", "failopen-ca")]
+    {
+        let output = inject(&manifest("operator"), &[flag, "own"]);
+        let pod = pod(&output.stdout, "Deployment", "operator");
+        let sidecar = &pod["containers"][1];
+        assert_eq!(named(&pod["volumes"], volume)["secret"], json!({"secretName": "own", "optional": true}));
+        assert_eq!(named(&sidecar["volumeMounts"], volume)["mountPath"], setting(sidecar, variable));
+        assert_eq!(output.stderr.contains("hands failopen the private key of the CA"), flag == "--ca-secret");
+    }
+    let changed = inject(&inject(&manifest("operator"), &["--tls-secret", "own"]).stdout, &["--ca-secret", "own"]);
+    assert!(!changed.stdout.contains("FAILOPEN_TLS_DIR"));
+}
+
+#[test]
+fn only_mutating_ignore_paths_get_a_margin_or_an_allow() {
+    let rules = |input: &str, flags: &[&str]| -> Value {
+        let pod = pod(&inject(input, flags).stdout, "Deployment", "issuer");
+        serde_json::from_str(setting(&pod["containers"][1], "RULES")).unwrap_or_default()
+    };
+    let input = manifest("meshed");
+    assert_eq!(rules(&input, &[]), json!([{"paths": ["/mutate"], "policy": "Inherit", "timeoutMargin": "1250ms"}]));
+    assert!(inject(&input, &[]).stderr.contains("an answer in the last 1.25 s is lost"));
+    assert_eq!(
+        [rules(&input, &["--policy", "Fail"]), rules(&input, &["--set", "TIMEOUT_MARGIN=0"])],
+        [Value::Null, Value::Null]
+    );
+    assert_eq!(rules(&input, &["--policy", "Ignore"])[0]["paths"], json!(["/mutate", "/quick"]));
+    let named = inject(&input, &["--policy", "Ignore", "--service", "issuer"]).stdout;
+    assert_eq!(rules(&named, &[])[0]["paths"], json!(["/mutate", "/quick", "/validate"]));
+}
+
+#[test]
+fn a_second_run_names_what_it_keeps() {
+    let once = inject(&manifest("operator"), &["--policy", "Fail"]).stdout;
+    assert!(inject(&once, &[]).stderr.contains("kept from the earlier run: --policy Fail"));
+    assert!(!inject(&once, &["--policy", "Inherit"]).stderr.contains("kept from"));
+}
+
+#[test]
+fn objects_from_a_cluster_come_back_as_manifests() {
+    let as_live = |text: &str| {
+        let mut items = objects(text);
+        for item in &mut items {
+            (item["metadata"]["resourceVersion"], item["status"]) = (json!("7"), json!({"replicas": 1}));
+        }
+        json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()
+    };
+    let injected = inject(&as_live(&manifest("operator")), &[]).stdout;
+    assert_eq!(objects(&injected), objects(&inject(&manifest("operator"), &[]).stdout));
+    let restored = uninject(&as_live(&injected));
+    assert_eq!(objects(&restored.stdout), objects(&manifest("operator")));
+    assert!(restored.stderr.contains("use kubectl replace"), "{}", restored.stderr);
+}
+
+#[test]
+fn too_many_values_are_refused() {
+    let numbers = "0,".repeat(600_000);
+    assert_refused(&format!("{{\"kind\": \"A\", \"a\": [{numbers}0]}}"), &[], 2, "over 500,000 entries");
+    assert_refused(&format!("kind: A\na: [{numbers}0]"), &[], 2, "over 500,000 entries");
+    let nested = (1..7).map(|level| format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9)));
+    assert_refused(&format!("a0: &a0 [0]\n{}", nested.collect::<String>()), &[], 2, "aliases add over");
+}

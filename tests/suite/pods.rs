@@ -1,0 +1,116 @@
+//! The pods that `inject` writes: their ports, their shutdown, and what they take from the webhook's.
+
+use serde_json::{Value, json};
+
+use crate::support::manifest::{inject, manifest, named, object, objects, pod, setting, try_inject, uninject};
+
+fn operator(input: &str, flags: &[&str]) -> Value {
+    pod(&inject(input, flags).stdout, "Deployment", "operator")
+}
+
+#[test]
+fn on_a_port_that_firewalls_admit_the_webhook_moves() {
+    let (input, output) = (manifest("meshed"), inject(&manifest("meshed"), &[]).stdout);
+    let containers = pod(&output, "Deployment", "issuer")["containers"].take();
+    assert_eq!(
+        containers[0]["args"],
+        json!(["--service-port=10250", "--secure-port", "19443", "--ca-secret-name=issuer-root"])
+    );
+    assert_eq!(
+        (&containers[0]["ports"], &containers[0]["livenessProbe"]["tcpSocket"]["port"]),
+        (&json!([{"containerPort": 19443}]), &json!(19443))
+    );
+    assert_eq!(
+        ["LISTEN_ADDR", "UPSTREAM"].map(|name| setting(&containers[1], name)),
+        [":10250", "https://127.0.0.1:19443"]
+    );
+    assert_eq!(containers[1]["ports"][0]["hostPort"], 10250);
+    assert_eq!(object(&output, "Service", "issuer"), object(&input, "Service", "issuer"));
+
+    let unmoved = pod(&inject(&output, &["--port", "19000"]).stdout, "Deployment", "issuer");
+    assert_eq!(setting(&unmoved["containers"][1], "UPSTREAM"), "https://127.0.0.1:10250");
+}
+
+#[test]
+fn the_port_is_restated_however_it_is_written() {
+    let arguments = "args: [--metrics-cert-path=/metrics-certs,";
+    let table = [
+        ("args: [--listen=0.0.0.0:9443,", "--keep-port", "--listen=0.0.0.0:19443"),
+        ("args: [--peer=https://peer:9443, -port, '9443',", "--keep-port", r#"peer:9443","-port","19443""#),
+        (
+            "command: [sh, -c, 'exec /manager --port  9443; sleep 9443']\n        args: [",
+            "--keep-port",
+            "--port  19443; sleep 9443",
+        ),
+        ("args: [--a-port=9443, --b-port=9443,", "--keep-port=--b-port", r#"--a-port=9443","--b-port=19443"#),
+        ("args: [", "--keep-port=--bind=:", "--bind=:19443"),
+        ("args: [", "--keep-port=WEBHOOK_PORT", r#"{"name":"WEBHOOK_PORT","value":"19443"}"#),
+    ];
+    for (written, flag, expected) in table {
+        let input = manifest("operator").replace(arguments, written);
+        let webhook = operator(&input, &[flag])["containers"][0].to_string();
+        assert!(webhook.contains(expected), "{webhook}");
+        assert_eq!(objects(&uninject(&inject(&input, &[flag]).stdout).stdout), objects(&input), "{written}");
+    }
+    for (written, cause) in
+        [("args: [", "--keep-port=--webhook-port"), ("args: [--a-port=9443, --b-port=9443,", "choose one")]
+    {
+        let output = try_inject(manifest("operator").replace(arguments, written), &["--keep-port"]);
+        assert!(output.code == 1 && output.stderr.contains(cause), "{}", output.stderr);
+    }
+}
+
+#[test]
+fn the_webhook_waits_for_the_drain_unless_it_has_a_pre_stop() {
+    let waits = json!({"preStop": {"httpGet": {"path": "/drained", "port": 19090}}});
+    assert_eq!(operator(&manifest("operator"), &[])["containers"][0]["lifecycle"], waits);
+    let native = operator(&manifest("operator"), &["--native"]);
+    assert_eq!(native["containers"][0]["lifecycle"], waits);
+    assert_eq!(native["initContainers"][0]["lifecycle"]["preStop"]["exec"]["command"], json!(["failopen", "drain"]));
+    let own = inject(&manifest("chart"), &[]);
+    assert!(!own.stdout.contains("/drained") && own.stderr.contains("keeps its own preStop"));
+}
+
+#[test]
+fn a_meshs_list_of_ports_gets_the_new_one() {
+    let output = inject(&manifest("meshed"), &["--workload", "manager", "--tls-secret", "own"]).stdout;
+    let annotations = &object(&output, "DaemonSet", "manager")["spec"]["template"]["metadata"]["annotations"];
+    assert_eq!(annotations["traffic.sidecar.istio.io/excludeInboundPorts"], "80, 9500-9502,19443");
+}
+
+#[test]
+fn a_seccomp_profile_is_set_only_where_the_webhook_has_its_own() {
+    let profile = ", seccompProfile: {type: RuntimeDefault}";
+    let none = manifest("operator").replace(profile, "");
+    let own = none.replace("allowPrivilegeEscalation: false", &format!("allowPrivilegeEscalation: false{profile}"));
+    let is_set =
+        |input: &String| operator(input, &[])["containers"][1]["securityContext"].get("seccompProfile").is_some();
+    assert_eq!([manifest("operator"), none, own].each_ref().map(is_set), [false, false, true]);
+}
+
+#[test]
+fn resources_and_pull_secrets_have_flags() {
+    let flags = ["--image-pull-secret", "pull", "--requests", "cpu=1", "--limits", "memory=1Gi"];
+    let pod = operator(&manifest("operator"), &flags);
+    assert_eq!(pod["imagePullSecrets"], json!([{"name": "pull"}]));
+    assert_eq!(
+        pod["containers"][1]["resources"],
+        json!({"requests": {"cpu": "1", "memory": "32Mi"}, "limits": {"memory": "1Gi"}})
+    );
+    assert!(inject(&manifest("operator"), &["--limits", "memory=64Mi"]).stderr.contains("may need 160Mi"));
+    assert_eq!(
+        ["memory=1Gi", "memory=lots"].map(|amounts| try_inject(manifest("operator"), &["--requests", amounts]).code),
+        [1, 2]
+    );
+}
+
+#[test]
+fn standalone_runs_on_linux_and_on_the_webhooks_network() {
+    let placed =
+        "hostNetwork: true\n      nodeSelector: {kubernetes.io/os: windows, pool: win}\n      terminationGrace";
+    let output = inject(&manifest("operator").replace("terminationGrace", placed), &["--standalone"]).stdout;
+    let pod = pod(&output, "Deployment", "hook-failopen");
+    assert_eq!((&pod["nodeSelector"], &pod["hostNetwork"]), (&json!({"kubernetes.io/os": "linux"}), &json!(true)));
+    assert_eq!(pod["dnsPolicy"], "ClusterFirstWithHostNet");
+    assert_eq!(named(&pod["containers"][0]["ports"], "failopen")["containerPort"], 19443);
+}

@@ -1,0 +1,37 @@
+//! What a webhook's preStop waits for.
+
+use std::thread;
+
+use crate::support::review::{self, post, review};
+use crate::support::sidecar::{Sidecar, command, run};
+use crate::support::wait_until;
+use crate::support::webhook::Webhook;
+
+#[test]
+fn asking_starts_no_drain_and_holds_up_no_lone_restart() {
+    let sidecar = Sidecar::start(&Webhook::start(), &[]);
+    assert_eq!(sidecar.get("/drained").text(), "not draining\n");
+    assert_eq!(sidecar.get("/readyz").status(), 200);
+}
+
+#[test]
+fn the_answer_comes_after_the_last_call_and_before_the_exit() {
+    let webhook = Webhook::start();
+    let mut sidecar = Sidecar::start(&webhook, &[("SHUTDOWN_DELAY", "1s")]);
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    webhook.script(move |request| (released.lock().unwrap().recv(), review::deny(request, 403)).1);
+    thread::scope(|scope| {
+        let call = scope.spawn(|| sidecar.call(&post(&review("u"))));
+        wait_until("the call", || webhook.calls() == 1);
+        let drain = run(command(&[("ADMIN_ADDR", &format!(":{}", sidecar.admin))]).arg("drain"), "");
+        assert_eq!(drain.code, 0, "{}", drain.stderr);
+        let waiting = scope.spawn(|| sidecar.get("/drained").text());
+        wait_until("the drain", || sidecar.get("/readyz").status() == 503);
+        assert!(!waiting.is_finished());
+        drop(release);
+        assert!(review::is_denial(&call.join().unwrap()));
+        assert_eq!(waiting.join().unwrap(), "drained\n");
+    });
+    assert_eq!(sidecar.process.exit_code(), Some(0));
+}
