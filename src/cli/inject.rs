@@ -7,8 +7,8 @@ use clap::{Args, ValueEnum};
 
 use super::input::{Input, is_stdin};
 use super::process::{Failure, print, tell};
+use crate::config::ServiceName;
 use crate::inject::{self, Amounts, Options, Outcome, Request, TlsSecret, secret_name};
-use crate::manifest::ServiceName;
 use crate::yaml::{Document, Encoding};
 
 #[derive(Args)]
@@ -66,6 +66,9 @@ pub(super) struct Arguments {
     /// Its limits [default: the memory that its settings may need]
     #[arg(long, value_name = "cpu=N,memory=N")]
     limits: Option<Amounts>,
+    /// Let failopen watch the cluster, to follow each hook's failurePolicy and for CHECKS=admit. Adds a read-only role
+    #[arg(long)]
+    cluster: bool,
     /// Add a native sidecar, which needs Kubernetes 1.33
     #[arg(long, conflicts_with = "standalone")]
     native: bool,
@@ -102,6 +105,7 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
         tls_secret: arguments.tls_secret,
         ca_secret: arguments.ca_secret,
         native: arguments.native,
+        cluster: arguments.cluster,
         pull_secrets: arguments.image_pull_secret,
         requests: arguments.requests,
         limits: arguments.limits,

@@ -1,125 +1,78 @@
-//! Schemas from a cluster, loaded and refreshed in the background. No request waits for one.
+//! What the cluster tells us. All of it is loaded in the background, and no request waits for any.
 
+mod admission;
+mod connect;
 mod fetch;
-mod kubeconfig;
+mod hooks;
+mod schemas;
+mod watched;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, Semaphore};
 
-use crate::config::Kubeconfig;
+use crate::config::Judging;
 use crate::telemetry::Metrics;
+use crate::verdict::ClusterView;
+use crate::verdict::admit::Facts;
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
-use crate::verdict::types::Table;
-use crate::verdict::{Schemas, printable};
-pub(crate) use fetch::fetch;
-
-const MAX_GROUP_VERSIONS: usize = 256;
-/// A stale schema can fault a good patch, and an unchanged one costs the apiserver only a 304.
-const REFRESH: Duration = Duration::from_secs(10);
-/// However often a schema is doubted.
-const PAUSE: Duration = Duration::from_secs(1);
+pub(crate) use admission::Admission;
+pub(crate) use connect::Connector;
+use hooks::Hooks;
+use schemas::Schemas;
 
 pub(crate) struct Cluster {
-    shared: Arc<Shared>,
-    entries: Mutex<HashMap<(String, String), Arc<Entry>>>,
-    runtime: Handle,
-}
-
-struct Shared {
-    source: Kubeconfig,
+    connector: Arc<Connector>,
     metrics: Arc<Metrics>,
-    /// Documents are large, so few are in memory at once.
-    turns: Semaphore,
-}
-
-#[derive(Default)]
-struct Entry {
-    published: RwLock<Option<Arc<Published>>>,
-    doubted: Notify,
+    runtime: Handle,
+    schemas: Schemas,
+    hooks: Option<Hooks>,
+    /// Started when it is first asked for, which a rule may do at any time.
+    admission: OnceLock<Admission>,
 }
 
 impl Cluster {
-    /// Fails if the credentials are unusable. Whether the cluster can be reached shows only later.
-    pub fn new(source: Kubeconfig, metrics: Arc<Metrics>) -> Result<Self, String> {
-        kubeconfig::Access::load(&source).map_err(|error| format!("FAILOPEN_KUBECONFIG: {error}"))?;
-        let shared = Arc::new(Shared { source, metrics, turns: Semaphore::new(2) });
-        Ok(Self { shared, entries: Mutex::default(), runtime: Handle::current() })
+    /// Call this inside a runtime. `None` with no `KUBECONFIG`.
+    pub fn new(judging: &Judging, metrics: &Arc<Metrics>) -> Result<Option<Self>, String> {
+        let Some(source) = judging.kubeconfig.clone() else { return Ok(None) };
+        let connector = Arc::new(Connector::new(source)?);
+        let this = Self {
+            schemas: Schemas::new(connector.clone(), metrics.clone()),
+            hooks: judging.service.as_ref().map(|service| Hooks::start(&connector, metrics, service)),
+            connector,
+            metrics: metrics.clone(),
+            runtime: Handle::current(),
+            admission: OnceLock::new(),
+        };
+        judging.judge.may_admit().then(|| this.admission());
+        Ok(Some(this))
     }
 
-    fn entry(&self, gvk: &Gvk<'_>) -> Option<Arc<Entry>> {
-        let key = (gvk.group.to_string(), gvk.version.to_string());
-        let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
-        if !entries.contains_key(&key) && entries.len() < MAX_GROUP_VERSIONS && key.0.len() + key.1.len() < 320 {
-            let entry = entries.entry(key.clone()).or_default();
-            self.runtime.spawn(keep_current(self.shared.clone(), entry.clone(), key.clone()));
-        }
-        entries.get(&key).cloned()
+    fn admission(&self) -> &Admission {
+        let _inside = self.runtime.enter();
+        self.admission.get_or_init(|| Admission::start(&self.connector, &self.metrics))
     }
 }
 
-impl Schemas for Cluster {
-    /// Starts on a custom resource's schema before its first patch. Built-in kinds have the embedded table till then.
+impl ClusterView for Cluster {
     fn notice(&self, gvk: &Gvk<'_>) {
-        if !Table::embedded().has_group(&gvk.group) {
-            self.entry(gvk);
-        }
+        self.schemas.notice(gvk);
     }
 
-    fn lookup(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
-        let published =
-            self.entry(gvk).and_then(|entry| entry.published.read().unwrap_or_else(PoisonError::into_inner).clone());
-        let found = published.filter(|published| published.has(gvk));
-        if found.is_none() {
-            self.shared.metrics.schema_fallbacks.inc();
-            self.doubt(gvk);
-        }
-        found
+    fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
+        self.schemas.lookup(gvk)
     }
 
     fn doubt(&self, gvk: &Gvk<'_>) {
-        self.entry(gvk).inspect(|entry| entry.doubted.notify_one());
+        self.schemas.doubt(gvk);
     }
-}
 
-async fn keep_current(shared: Arc<Shared>, entry: Arc<Entry>, (group, version): (String, String)) {
-    let (mut etag, mut failing) = (None, false);
-    let store = |published: Option<Published>| {
-        let mut held = entry.published.write().unwrap_or_else(PoisonError::into_inner);
-        shared.metrics.schemas_loaded.inc_by(i64::from(published.is_some()) - i64::from(held.is_some()));
-        *held = published.map(Arc::new);
-    };
-    loop {
-        let turn = shared.turns.acquire().await;
-        let fetched = fetch(&shared.source, &group, &version, etag.as_ref()).await;
-        drop(turn);
-        let was_failing = std::mem::replace(&mut failing, fetched.is_err());
-        match fetched {
-            Ok(None) => {}
-            Ok(Some(fetched)) => {
-                etag = fetched.etag;
-                store(Some(fetched.published));
-            }
-            // What we hold may be out of date, and when in doubt we forward.
-            Err(error) => {
-                etag = None;
-                store(None);
-                shared.metrics.schema_fetch_failures.inc();
-                if !was_failing {
-                    let [group, version, error] =
-                        [&group, &version, &error.to_string()].map(|text| printable(text, 253));
-                    tracing::warn!(group, version, error, "cannot read the cluster's schema; using the embedded table");
-                }
-            }
-        }
-        tokio::time::sleep(PAUSE).await;
-        // A new CustomResourceDefinition takes a moment to be published, so try again at once the first time.
-        if was_failing || !failing {
-            let _ = tokio::time::timeout(REFRESH - PAUSE, entry.doubted.notified()).await;
-        }
+    fn facts(&self, namespace: &str) -> Option<Facts> {
+        Some(self.admission().facts(namespace))
+    }
+
+    fn all_hooks_ignore(&self, path: &str) -> bool {
+        self.hooks.as_ref().is_some_and(|hooks| hooks.all_ignore(path))
     }
 }

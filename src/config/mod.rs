@@ -1,6 +1,7 @@
 //! A lookup function in; typed settings, or every mistake, out. No file is read here.
 
 mod reader;
+mod service;
 pub(crate) mod table;
 mod tls;
 pub(crate) mod values;
@@ -11,9 +12,10 @@ use std::time::Duration;
 use tracing_subscriber::filter::Targets;
 
 use crate::policy::deadline::Deadline;
-use crate::policy::{Codes, Judge, Policy, Rules, duration};
-use crate::verdict::Checks;
+use crate::policy::{Codes, Errors, Judge, Policy, Rules, duration};
+use crate::verdict::{Checks, Keep};
 use reader::{Lookup, Reader};
+pub(crate) use service::ServiceName;
 use table::{PREFIX, SETTINGS};
 pub(crate) use tls::{Pair, ServingFiles, TlsFiles};
 use values::{Listen, Origin};
@@ -44,6 +46,7 @@ pub(crate) struct Settings {
 pub(crate) struct Judging {
     pub judge: Judge,
     pub kubeconfig: Option<Kubeconfig>,
+    pub service: Option<ServiceName>,
 }
 
 #[derive(Clone, Debug)]
@@ -132,15 +135,22 @@ impl Judging {
         // Untrimmed, since the first line of an indented list must keep its indentation.
         let rules = Rules::parse(&reader.given("RULES").unwrap_or_default());
         let rules = rules.map_err(|errors| errors.iter().for_each(|error| reader.error("RULES", error))).ok();
-        let error_codes = reader.get("ERROR_CODES", Codes::parse).unwrap_or_default();
-        let levels = [("apply", Checks::Apply), ("decode", Checks::Decode), ("validate", Checks::Validate)];
-        let checks = reader.choice("CHECKS", &levels);
+        let codes = reader.get("ERROR_CODES", Codes::parse).unwrap_or_default();
+        let errors = Errors { codes, messages: reader.get("ERROR_MESSAGES", Errors::parse_messages) };
+        let (checks, keep) = (reader.get("CHECKS", Checks::parse), reader.get("KEEP", Keep::parse).unwrap_or_default());
+        let service = reader.get("SERVICE", ServiceName::parse_in_full);
         let repair = reader.get("REPAIR", values::boolean);
         let kubeconfig = reader.text("KUBECONFIG").map(|text| {
             if text.eq_ignore_ascii_case("in-cluster") { Kubeconfig::InCluster } else { Kubeconfig::File(text.into()) }
         });
         let (rules, cluster) = (rules?.into(), None);
-        let judge = Judge { default: default?, error_codes, rules, checks: checks?, repair: repair?, cluster };
-        Some(Self { judge, kubeconfig })
+        let judge = Judge { default: default?, errors, rules, checks: checks?, keep, repair: repair?, cluster };
+        if kubeconfig.is_none() && judge.may_admit() {
+            reader.error("CHECKS", "admit, here or in a rule, needs FAILOPEN_KUBECONFIG");
+        }
+        if kubeconfig.is_none() && service.is_some() {
+            reader.error("SERVICE", "needs FAILOPEN_KUBECONFIG");
+        }
+        Some(Self { judge, kubeconfig, service })
     }
 }

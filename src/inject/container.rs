@@ -9,7 +9,7 @@ use super::environment::{self, Environment};
 use super::options::{Amounts, Options, Result};
 use super::plan::Plan;
 use super::record::{PORT_SYSCTL, Sidecar};
-use super::shutdown;
+use super::{rbac, shutdown};
 use crate::config::Kubeconfig;
 use crate::manifest::value::set;
 use crate::manifest::{Container, Hook, Id, POD, Pod, Volume};
@@ -38,7 +38,7 @@ pub(super) struct Blueprint<'b> {
 
 /// Puts the container, and what it needs, into a workload.
 pub(super) fn install(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result<()> {
-    let (container, volumes) = build(plan, blueprint)?;
+    let (container, volumes) = build(plan, workload, blueprint)?;
     let field = if blueprint.options.native { "initContainers" } else { "containers" };
     plan.push(workload, &format!("{POD}/{field}"), container)?;
     for volume in volumes {
@@ -73,18 +73,23 @@ pub(super) fn needs_sysctl(pod: Pod<'_>, port: u16) -> Result<bool> {
 }
 
 /// The container, and the volumes that it mounts.
-fn build(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>) -> Result<(Value, Vec<Value>)> {
+fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result<(Value, Vec<Value>)> {
     let Blueprint { sidecar, options, certificate, pod, webhook, hooks, .. } = *blueprint;
     let (delay, timeout) = shutdown::delay_and_timeout(pod, blueprint.is_beside.then_some(webhook));
-    let own = vec![
+    let mut own = vec![
         ("LISTEN_ADDR", format!(":{}", sidecar.listen)),
         ("ADMIN_ADDR", format!(":{}", sidecar.admin)),
         ("SHUTDOWN_DELAY", format!("{delay}s")),
         ("SHUTDOWN_TIMEOUT", format!("{timeout}s")),
     ];
+    own.extend(options.cluster.then(|| ("KUBECONFIG", "in-cluster".to_owned())));
+    own.extend(sidecar.service.clone().map(|service| ("SERVICE", service)));
     let ours = [blueprint.upstream.clone(), certificate.settings.clone(), own].concat();
     let Environment { variables, settings, notes } = environment::build(ours, options, &sidecar.paths, hooks)?;
     notes.into_iter().for_each(|line| plan.note(line));
+    if options.cluster {
+        rbac::grant(plan, workload, hooks, &settings.judging)?;
+    }
 
     let (mut mounts, mut volumes) = (certificate.mounts.clone(), certificate.volumes.clone());
     let needs_token = matches!(settings.judging.kubeconfig, Some(Kubeconfig::InCluster));

@@ -40,7 +40,9 @@ pub(super) fn build(
     hooks: &[Hook],
 ) -> Result<Environment> {
     let expanded: Vec<_> = ours.iter().map(|(name, value)| (*name, value.replace(OWN_NAMESPACE, "default"))).collect();
-    let settings = options.parse(&expanded).map_err(|errors| errors.join("; "))?;
+    let settings = options
+        .parse(&expanded)
+        .map_err(|errors| errors.join("; ").replace("needs FAILOPEN_KUBECONFIG", "needs --cluster"))?;
     ours.retain(|(name, _)| !options.settings.contains_key(*name));
 
     let mut variables = Vec::new();

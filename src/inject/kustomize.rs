@@ -16,8 +16,7 @@ use crate::yaml::to_yaml;
 
 pub(super) fn component(given: &Manifests, plan: &Plan<'_>, routes: &[Route]) -> Result<String> {
     if plan.records.values().any(|record| record.generated_for.is_some()) {
-        let problem =
-            "a component is one file of patches, and cannot hold the objects of --standalone: use --output yaml";
+        let problem = "a component is one file of patches, and cannot hold the objects of --standalone or --cluster: use --output yaml";
         return Err(problem.to_owned());
     }
     let mut patches = String::new();

@@ -16,6 +16,7 @@ mod options;
 mod paths;
 mod plan;
 mod ports;
+mod rbac;
 mod record;
 mod route;
 mod shutdown;

@@ -5,9 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Settings;
 use crate::config::table::{self, PREFIX};
-use crate::manifest::ServiceName;
+use crate::config::{ServiceName, Settings};
 use crate::verdict::names::{is_config_key, is_dns_subdomain};
 use crate::verdict::quantity::Quantity;
 
@@ -45,6 +44,8 @@ pub(crate) struct Options {
     pub ca_secret: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub native: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cluster: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pull_secrets: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -87,7 +88,7 @@ impl Options {
 
     /// Finds mistakes before any manifest is read.
     pub fn check(&self) -> Result<(), Vec<String>> {
-        let mut base = vec![("UPSTREAM", "https://127.0.0.1:1"), ("LISTEN_ADDR", ":0")];
+        let mut base = vec![("UPSTREAM", "https://127.0.0.1:1"), ("LISTEN_ADDR", ":0"), ("KUBECONFIG", "-")];
         if self.setting("TLS_DIR").or(self.setting("TLS_CA_DIR")).is_none() {
             base.extend([("TLS_CERT", "-"), ("TLS_KEY", "-")]);
         }
@@ -113,6 +114,7 @@ impl Options {
             tls_secret: secrets.tls_secret.clone(),
             ca_secret: secrets.ca_secret.clone(),
             native: self.native || earlier.native,
+            cluster: self.cluster || earlier.cluster,
             pull_secrets: if self.pull_secrets.is_empty() { earlier } else { self }.pull_secrets.clone(),
             requests: self.requests.clone().or(earlier.requests.clone()),
             limits: self.limits.clone().or(earlier.limits.clone()),
@@ -131,6 +133,7 @@ impl Options {
             self.tls_secret.as_ref().map(|secret| format!("--tls-secret {}", secret.name)),
             self.ca_secret.as_ref().map(|name| format!("--ca-secret {name}")),
             self.native.then(|| "--native".to_owned()),
+            self.cluster.then(|| "--cluster".to_owned()),
             self.pull_secrets.first().map(|_| "--image-pull-secret".to_owned()),
             self.requests.as_ref().map(|_| "--requests".to_owned()),
             self.limits.as_ref().map(|_| "--limits".to_owned()),

@@ -53,10 +53,13 @@ impl<'r> Plan<'r> {
         Ok(plan)
     }
 
-    /// A Service or a NetworkPolicy whose workload is not in the input cannot be planned again, so it stays injected.
+    /// A Service, a policy or a role whose workload is not in the input cannot be planned again, so it stays injected.
     fn is_out_of_reach(&self, id: Id) -> bool {
         let all = &self.manifests;
         match all.kind(id) {
+            Some(Kind::ClusterRole | Kind::ClusterRoleBinding) => {
+                !self.earlier.values().any(|record| record.options.as_ref().is_some_and(|options| options.cluster))
+            }
             _ if all.object(id).0.is_null() => false,
             Some(Kind::Service) => all.selected_by(id).is_empty() && self.earlier_front(id).is_none(),
             Some(Kind::NetworkPolicy) => {

@@ -73,6 +73,9 @@ pub(super) struct Sidecar {
     /// The pod's annotations whose list of ports got `listen`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mesh_lists: Vec<String>,
+    /// The value of `SERVICE`, for a later run that is not given the Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
     #[serde(flatten)]
     pub paths: Paths,
 }

@@ -13,13 +13,14 @@ use super::ports::{self, Ports};
 use super::record::Sidecar;
 use super::route::Route;
 use super::switch::{self, Added};
-use super::{environment, mesh, network_policy, paths, shutdown};
+use super::{environment, mesh, network_policy, paths, rbac, shutdown};
 use crate::manifest::{Container, Entrance, Hook, Id, Kind, Pod, PodPort, PortRef, Target, Workload};
 
 /// A port that is to get a sidecar, and who reaches it now.
 struct Site {
     target: Target,
     hooks: Vec<Hook>,
+    entrances: Vec<Entrance>,
     is_named: bool,
     /// Some Service will go on dialling the webhook's port by number.
     is_dialled_directly: bool,
@@ -38,6 +39,7 @@ pub(super) fn add(plan: &mut Plan<'_>, routes: &[Route]) -> Result<()> {
     // Who reaches which port must be settled before any name moves.
     let site = |target: Target| Site {
         hooks: plan.hooks.iter().filter(|hook| hook.targets.contains(&target)).cloned().collect(),
+        entrances: routes.iter().filter(|route| route.targets.contains(&target)).map(|route| route.entrance).collect(),
         is_named: routes.iter().any(|route| route.is_named && route.targets.contains(&target)),
         is_dialled_directly: has_direct_service(plan, routes, &target),
         target,
@@ -87,6 +89,11 @@ fn add_one(plan: &mut Plan<'_>, site: &Site, who: &str) -> Result<Added> {
         certificate::options_for(plan, plan.earlier.get(&id).and_then(|it| it.options.clone()), id, webhook, who);
     let Layout { mut sidecar, port_name, admin_name, moving } = lay_out(plan, site, pod, webhook, &options)?;
     let certificate = certificate::find(plan, id, webhook, &options)?;
+    if options.cluster {
+        let mut earlier = plan.earlier.get(&id).into_iter().flat_map(|record| &record.sidecars);
+        let earlier = earlier.find(|it| it.port == target.port).and_then(|it| it.service.clone());
+        sidecar.service = rbac::service(plan, &site.entrances, &site.hooks, earlier.as_deref())?;
+    }
 
     let workload = plan.value_mut(id)?;
     sidecar.mesh_lists = mesh::extend(workload, target.port, sidecar.listen);

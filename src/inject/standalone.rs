@@ -11,7 +11,7 @@ use super::plan::Plan;
 use super::ports::{self, Ports};
 use super::record::{Record, Sidecar, identity};
 use super::route::Route;
-use super::{paths, switch};
+use super::{paths, rbac, switch};
 use crate::manifest::value::set;
 use crate::manifest::{Container, Hook, Id, Object, Pod, PodPort, PortRef, Service, Volume, Workload};
 
@@ -107,7 +107,7 @@ fn add_deployment(
     let earlier = plan.earlier_front(route.entrance.service).and_then(|record| record.sidecars.first());
     let paths = paths::of(&hooks, route.is_named, earlier.map(|sidecar| &sidecar.paths));
     let port = route.entrance.port;
-    let sidecar = Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, ..Sidecar::default() };
+    let mut sidecar = Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, ..Sidecar::default() };
     if on_host {
         plan.note(format!("{name} is on the host's network, as the webhook is: firewalls must admit port {listen}"));
     }
@@ -118,7 +118,12 @@ fn add_deployment(
         ));
     }
 
-    let pod = pod_spec(backend.pod, &labels);
+    let mut pod = pod_spec(backend.pod, &labels);
+    if options.cluster {
+        sidecar.service = rbac::service(plan, &[route.entrance], &hooks, None)?;
+        generate(plan, service, ("v1", "ServiceAccount", &name), Value::Null)?;
+        set(&mut pod, "serviceAccountName", name.clone());
+    }
     // A new pod on the host's network may need the ports of the one that it replaces.
     let pace = json!({"maxUnavailable": u8::from(on_host), "maxSurge": u8::from(!on_host)});
     let spec = json!({
@@ -216,6 +221,7 @@ fn generate(
     let (namespace, generated_for) = (Object(service.0).namespace(), Some(identity(Object(service.0))));
     let mut metadata = json!({"name": name, "labels": {"app.kubernetes.io/name": "failopen"}});
     set(&mut metadata, "namespace", Some(namespace).filter(|namespace| !namespace.is_empty()));
-    let value = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
+    let mut value = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
+    set(&mut value, "spec", spec);
     plan.generate(value, Record { generated_for, ..Record::default() })
 }

@@ -27,6 +27,8 @@ pub(crate) enum Kind {
     DisruptionBudget,
     ServiceAccount,
     Secret,
+    ClusterRole,
+    ClusterRoleBinding,
     /// cert-manager's.
     Certificate,
 }
@@ -51,6 +53,8 @@ impl<'v> Object<'v> {
             ("" | "policy", "PodDisruptionBudget") => Kind::DisruptionBudget,
             ("", "ServiceAccount") => Kind::ServiceAccount,
             ("", "Secret") => Kind::Secret,
+            ("rbac.authorization.k8s.io", "ClusterRole") => Kind::ClusterRole,
+            ("rbac.authorization.k8s.io", "ClusterRoleBinding") => Kind::ClusterRoleBinding,
             ("cert-manager.io", "Certificate") => Kind::Certificate,
             _ => return None,
         })

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use super::container::Container;
 use super::hook::Webhook;
 use super::object::Kind;
-use super::service::{PortRef, ServiceName};
+use super::service::PortRef;
 use super::set::{Id, Manifests};
+use crate::config::ServiceName;
 
 /// A port of a Service.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,12 +1,9 @@
-//! A Service, its ports, and its name as hooks and operators give it.
-
-use std::str::FromStr;
+//! A Service and its ports.
 
 use serde_json::Value;
 
 use super::value::{at, is_tcp, list, port, views};
 use crate::verdict::Selector;
-use crate::verdict::names::is_dns_label;
 
 pub(crate) const SERVICE_PORTS: &str = "/spec/ports";
 
@@ -20,15 +17,6 @@ views! {
 pub(crate) enum PortRef<'v> {
     Number(u16),
     Name(&'v str),
-}
-
-/// `[NAMESPACE/]NAME[:PORT]`.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct ServiceName {
-    /// Empty for any.
-    pub namespace: String,
-    pub name: String,
-    pub port: Option<u16>,
 }
 
 impl<'v> Service<'v> {
@@ -89,19 +77,5 @@ impl<'v> PortRef<'v> {
 impl From<PortRef<'_>> for Value {
     fn from(port: PortRef<'_>) -> Self {
         port.name().map_or_else(|| port.number().into(), Value::from)
-    }
-}
-
-impl FromStr for ServiceName {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "give a Service as NAME, NAMESPACE/NAME or NAME:PORT";
-        let (namespace, rest) = text.split_once('/').unwrap_or(("", text));
-        let (name, port) = rest.split_once(':').map_or((rest, None), |(name, port)| (name, Some(port)));
-        let port = port.map(str::parse).transpose().map_err(|_| EXPECTED)?;
-        is_dns_label(name)
-            .then(|| Self { namespace: namespace.to_owned(), name: name.to_owned(), port })
-            .ok_or(EXPECTED)
     }
 }

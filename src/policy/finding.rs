@@ -1,13 +1,17 @@
 //! What the webhook did: a row of the policy table.
 
-use super::codes::Codes;
+use regex_lite::Regex;
+
+use super::errors::Codes;
 use crate::verdict::envelope::Envelope;
-use crate::verdict::{Fault, Reason, Verdict};
+use crate::verdict::{Fault, Reason, Removed, Verdict};
 
 #[derive(Debug)]
 pub(crate) enum Finding {
     /// A good answer, a denial, or something that is not ours to judge.
     Sound(Reason),
+    /// A good patch that takes fields away.
+    Lossy(Vec<Removed>),
     /// We could not judge the answer.
     Unjudged(Fault),
     /// A bad patch or a listed error code, which would block the request whatever its `failurePolicy`.
@@ -23,15 +27,25 @@ pub(crate) enum Finding {
 
 impl Finding {
     /// What an answer comes to. `judge` is asked only if there is a patch.
-    pub(super) fn of(envelope: Envelope, error_codes: &Codes, judge: impl FnOnce(&[u8]) -> Verdict) -> Self {
+    pub(super) fn of(
+        envelope: Envelope,
+        (codes, messages): (&Codes, Option<&Regex>),
+        judge: impl FnOnce(&[u8]) -> Verdict,
+    ) -> Self {
         match envelope {
             Envelope::Allowed { patch } if patch.is_empty() => Self::Sound(Reason::Ok),
             Envelope::Allowed { patch } => Self::of_verdict(judge(&patch)),
-            Envelope::Denied { code: Some(code) } if error_codes.contains(code) => {
-                let fault = Fault::plain(Reason::ErrorCode, format!("the webhook reported an error, with code {code}"));
-                Self::BadAnswer { fault: fault.hint("Look for the error in the webhook's log."), mended: None }
+            Envelope::Denied { code, message } => {
+                let problem = match code.filter(|&code| codes.contains(code)) {
+                    Some(code) => format!("the webhook reported an error, with code {code}"),
+                    None if messages.is_some_and(|it| it.is_match(&message)) => {
+                        "the webhook reported an error".to_owned()
+                    }
+                    None => return Self::Sound(Reason::Denied),
+                };
+                let fault = Fault::plain(Reason::ErrorCode, problem).hint("Look for the error in the webhook's log.");
+                Self::BadAnswer { fault: fault.quoting(message), mended: None }
             }
-            Envelope::Denied { .. } => Self::Sound(Reason::Denied),
             Envelope::Opaque => Self::Sound(Reason::Opaque),
             Envelope::Failed(fault) => Self::FailedCall(fault),
             Envelope::Limit => Self::of_verdict(Verdict::Limit),
@@ -40,7 +54,8 @@ impl Finding {
 
     fn of_verdict(verdict: Verdict) -> Self {
         match verdict {
-            Verdict::Good => Self::Sound(Reason::Ok),
+            Verdict::Good { removed } if removed.is_empty() => Self::Sound(Reason::Ok),
+            Verdict::Good { removed } => Self::Lossy(removed),
             Verdict::Bad { fault, mended } => Self::BadAnswer { fault: *fault, mended },
             Verdict::Limit => Self::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")),
         }
@@ -48,13 +63,17 @@ impl Finding {
 
     pub fn fault(&self) -> Option<&Fault> {
         match self {
-            Self::Sound(_) => None,
+            Self::Sound(_) | Self::Lossy(_) => None,
             Self::Unjudged(fault)
             | Self::BadAnswer { fault, .. }
             | Self::FailedCall(fault)
             | Self::NoAnswer(fault)
             | Self::Unanswerable(fault) => Some(fault),
         }
+    }
+
+    pub fn removed(&self) -> &[Removed] {
+        if let Self::Lossy(removed) = self { removed } else { &[] }
     }
 
     pub fn mended(&self) -> Option<&str> {
@@ -67,6 +86,7 @@ impl Finding {
     pub fn reason(&self) -> Reason {
         match self {
             Self::Sound(reason) => *reason,
+            Self::Lossy(_) => Reason::Ok,
             other => other.fault().map_or(Reason::Internal, |fault| fault.reason),
         }
     }

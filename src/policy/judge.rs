@@ -4,34 +4,35 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::codes::Codes;
+use super::errors::Errors;
 use super::finding::Finding;
 use super::rules::{Rule, Rules};
 use super::table::Policy;
 use super::work::{Work, is_large, is_large_patch};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::review::{Head, Reach, Review};
-use crate::verdict::{self, Checks, Fault, Options, Reason, Schemas, json};
+use crate::verdict::{self, Checks, ClusterView, Fault, Keep, Options, Reason, json};
 
 /// The settings that say how to treat a request, and what the cluster tells us.
 #[derive(Clone)]
 pub(crate) struct Judge {
     pub default: Policy,
-    pub error_codes: Codes,
+    pub errors: Errors,
     pub rules: Arc<Rules>,
     pub checks: Checks,
+    pub keep: Keep,
     pub repair: bool,
-    pub cluster: Option<Arc<dyn Schemas>>,
+    pub cluster: Option<Arc<dyn ClusterView>>,
 }
 
 /// How to treat one request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Choice {
     pub policy: Policy,
     /// The index of the rule that decided.
     pub rule: Option<usize>,
-    /// That rule's `timeoutMargin`.
-    pub margin: Option<Duration>,
+    /// That rule, for the settings that it replaces.
+    settings: Option<Arc<Rule>>,
 }
 
 /// A review whose answer is to be judged.
@@ -50,14 +51,14 @@ impl Judge {
     /// All of it at once, for a caller that has both sides and time to spare. `None` if the request is no review.
     pub fn judge(self: &Arc<Self>, path: &str, request: &[u8], answer: Answer<&[u8]>) -> Option<(Choice, Finding)> {
         let subject = self.read(path, request).finish()?;
-        Some((subject.choice, self.examine(&subject, answer).finish()))
+        Some((subject.choice.clone(), self.examine(&subject, answer).finish()))
     }
 
     /// Applies the rules to a request. `None` if it is no review.
     pub fn read<'a, B: Text + 'a>(self: &Arc<Self>, path: &str, request: B) -> Work<'a, Option<Subject<B>>> {
         let (head, by_path) = (Head::from_first_bytes(&request), self.choose_by_path(path));
-        if let (Some(head), Some(choice), None) = (&head, by_path, &self.cluster) {
-            return Work::Done(Some(Subject { request, head: head.clone(), choice }));
+        if let (Some(head), Some(choice), None) = (&head, &by_path, &self.cluster) {
+            return Work::Done(Some(Subject { request, head: head.clone(), choice: choice.clone() }));
         }
         let (judge, path) = (self.clone(), path.to_owned());
         Work::new(is_large(&request), move || {
@@ -95,6 +96,10 @@ impl Judge {
         })
     }
 
+    pub fn may_admit(&self) -> bool {
+        self.checks == Checks::Admit || self.rules.may_admit()
+    }
+
     pub fn fallback(&self) -> Choice {
         Choice { policy: self.default, ..Choice::FORWARD }
     }
@@ -112,14 +117,26 @@ impl Judge {
         let review = Review::read(&text, self.rules.reach()).ok()?;
         self.cluster.iter().for_each(|cluster| cluster.notice(&review.gvk()));
         let found = self.rules.first_match(path, &review);
-        Some(found.map_or(self.fallback(), Choice::by))
+        let choice = found.map_or(self.fallback(), Choice::by);
+        let is_known_to_ignore = || self.cluster.as_ref().is_some_and(|cluster| cluster.all_hooks_ignore(path));
+        Some(if choice.policy == Policy::Inherit && is_known_to_ignore() {
+            Choice { policy: Policy::Ignore, ..choice }
+        } else {
+            choice
+        })
     }
 
     fn check(&self, Subject { request, choice, .. }: &Subject<impl Text>, envelope: Envelope) -> Finding {
-        let error_codes = choice.rule.and_then(|index| self.rules.error_codes(index)).unwrap_or(&self.error_codes);
-        let repair = self.repair && choice.policy != Policy::Fail;
-        let options = Options { checks: self.checks, repair, schemas: self.cluster.as_deref() };
-        match Finding::of(envelope, error_codes, |patch| verdict::judge(request, patch, options)) {
+        let rule = choice.settings.as_deref();
+        let codes = rule.and_then(|rule| rule.error_codes.as_ref()).unwrap_or(&self.errors.codes);
+        let messages = rule.and_then(|rule| rule.error_messages.as_ref()).or(self.errors.messages.as_ref());
+        let options = Options {
+            checks: rule.and_then(|rule| rule.checks).unwrap_or(self.checks),
+            keep: &self.keep,
+            repair: self.repair && choice.policy != Policy::Fail,
+            cluster: self.cluster.as_deref(),
+        };
+        match Finding::of(envelope, (codes, messages), |patch| verdict::judge(request, patch, options)) {
             Finding::FailedCall(_) if !is_review(request) => Finding::Sound(Reason::NotReview),
             finding => finding,
         }
@@ -128,10 +145,14 @@ impl Judge {
 
 impl Choice {
     /// For a review that the rules could not be applied to.
-    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None, margin: None };
+    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None, settings: None };
 
-    fn by((index, rule): (usize, &Rule)) -> Self {
-        Self { policy: rule.policy, rule: Some(index), margin: rule.margin }
+    pub fn margin(&self) -> Option<Duration> {
+        self.settings.as_ref()?.margin
+    }
+
+    fn by((index, rule): (usize, &Arc<Rule>)) -> Self {
+        Self { policy: rule.policy, rule: Some(index), settings: Some(rule.clone()) }
     }
 }
 
@@ -147,9 +168,9 @@ mod tests {
     #[test]
     fn a_large_review_is_scanned_only_if_a_rule_for_its_path_looks_further() {
         let rules = "[{paths: [/a], operations: [CREATE], policy: Fail}, {paths: [/a, /b/*], policy: Ignore}]";
-        let (rules, error_codes) = (Rules::parse(rules).unwrap().into(), Codes::default());
+        let (rules, (errors, keep)) = (Rules::parse(rules).unwrap().into(), Default::default());
         let (default, checks) = (Policy::Inherit, Checks::Validate);
-        let judge = Arc::new(Judge { default, error_codes, rules, checks, repair: false, cluster: None });
+        let judge = Arc::new(Judge { default, errors, rules, checks, keep, repair: false, cluster: None });
         let start = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"u""#;
         let review = format!(r#"{start},"operation":"CREATE","object":["{}"]}}}}"#, "x".repeat(200_000));
         let chosen = |path| {

@@ -1,8 +1,8 @@
 //! Request and answer in, finding and action out.
 
-mod codes;
 pub(crate) mod deadline;
 pub(crate) mod duration;
+mod errors;
 mod finding;
 mod judge;
 pub(crate) mod reply;
@@ -11,7 +11,7 @@ mod selector;
 mod table;
 mod work;
 
-pub(crate) use codes::Codes;
+pub(crate) use errors::{Codes, Errors};
 pub(crate) use finding::Finding;
 pub(crate) use judge::{Choice, Judge, Subject};
 pub(crate) use rules::Rules;

@@ -11,6 +11,7 @@ use crate::verdict::{Fault, Reason, printable};
 
 /// The apiserver may cut a longer warning short.
 const MAX_WARNING: usize = 256;
+const MAX_QUOTE: usize = 3000;
 
 /// An allow in place of an answer, with its `remarks`, and with a mended patch or none.
 pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option<&str>) -> Response<String> {
@@ -21,7 +22,7 @@ pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option
         _ => "allowed without the webhook's answer",
     };
     let Remarks { mut warnings, audit_annotations } = remarks;
-    warnings.push(printable(&format!("failopen: {did}: {fault}"), MAX_WARNING));
+    warnings.push(printable(&format!("failopen: {did}: {fault}"), MAX_WARNING) + &quote(fault));
     let mut annotations: Map<_, _> = audit_annotations.into_iter().map(|(key, value)| (key, value.into())).collect();
     annotations.insert("failopen-reason".to_owned(), fault.reason.label().into());
 
@@ -42,7 +43,7 @@ pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option
 /// A failed call, whose message the apiserver shows word for word. `Retry-After` would make it try again.
 pub(crate) fn error(fault: &Fault) -> Response<String> {
     let about = if is_about_patch(fault.reason) { "the webhook sent a bad patch: " } else { "" };
-    let message = format!("failopen: {about}{fault}");
+    let message = format!("failopen: {about}{fault}{}", quote(fault));
     let status = json!({
         "kind": "Status",
         "apiVersion": "v1",
@@ -52,6 +53,13 @@ pub(crate) fn error(fault: &Fault) -> Response<String> {
         "code": 502,
     });
     reply(StatusCode::BAD_GATEWAY, &status)
+}
+
+/// The apiserver discards a warning that has a line break, and cuts all of them short past 4,096 characters in all.
+fn quote(fault: &Fault) -> String {
+    let message = fault.for_requester.as_deref().unwrap_or_default().trim();
+    let line: String = message.chars().take(MAX_QUOTE).map(|c| if c.is_control() { ' ' } else { c }).collect();
+    if line.is_empty() { line } else { format!(": {line}") }
 }
 
 fn is_about_patch(reason: Reason) -> bool {

@@ -1,25 +1,27 @@
 //! `FAILOPEN_RULES`: a policy per request.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use regex_lite::Regex;
 use serde_json::Value;
 
-use super::codes::Codes;
+use super::errors::{Codes, Errors};
 use super::table::Policy;
 use super::{duration, selector};
-use crate::verdict::Selector;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::schema::canonical;
+use crate::verdict::{Checks, Selector};
 use crate::yaml;
 
-const FIELDS: &str = "policy, errorCodes, timeoutMargin, paths, operations, apiGroups, resources, namespaces, objectSelector and finalizerRemoval";
+const FIELDS: &str = "policy, errorCodes, errorMessages, timeoutMargin, checks, paths, operations, apiGroups, resources, namespaces, objectSelector and finalizerRemoval";
 
 #[derive(Debug, Default)]
 pub(crate) struct Rules {
-    rules: Vec<Rule>,
+    rules: Vec<Arc<Rule>>,
     /// The rules as they were given.
     pub written: Vec<Value>,
 }
@@ -28,7 +30,9 @@ pub(crate) struct Rules {
 pub(super) struct Rule {
     pub policy: Policy,
     pub error_codes: Option<Codes>,
+    pub error_messages: Option<Regex>,
     pub margin: Option<Duration>,
+    pub checks: Option<Checks>,
     conditions: Vec<Condition>,
 }
 
@@ -60,7 +64,7 @@ impl Rules {
         for (index, rule) in written.iter().enumerate() {
             let mut report =
                 |field: &str, error: &str| errors.push(format!("rule {index}: {}: {error}", field.escape_debug()));
-            rules.extend(Rule::parse(rule, &mut report));
+            rules.extend(Rule::parse(rule, &mut report).map(Arc::new));
         }
         if errors.is_empty() { Ok(Self { rules, written }) } else { Err(errors) }
     }
@@ -73,20 +77,20 @@ impl Rules {
         if conditions.any(reads_objects) { Reach::BothObjects } else { Reach::Attributes }
     }
 
-    pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, &Rule)> {
+    pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, &Arc<Rule>)> {
         let matches = |rule: &Rule| rule.conditions.iter().all(|condition| condition.holds(path, review, rule.policy));
         self.rules.iter().enumerate().find(|(_, rule)| matches(rule))
     }
 
     /// The rules that a request on this path could match, with their indices.
-    pub(super) fn for_path(&self, path: &str) -> impl Iterator<Item = (usize, &Rule)> {
+    pub(super) fn for_path(&self, path: &str) -> impl Iterator<Item = (usize, &Arc<Rule>)> {
         let rules_out =
             move |condition: &Condition| matches!(condition, Condition::Paths(paths) if !has_path(paths, path));
         self.rules.iter().enumerate().filter(move |(_, rule)| !rule.conditions.iter().any(rules_out))
     }
 
-    pub(super) fn error_codes(&self, index: usize) -> Option<&Codes> {
-        self.rules.get(index)?.error_codes.as_ref()
+    pub(super) fn may_admit(&self) -> bool {
+        self.rules.iter().any(|rule| rule.checks == Some(Checks::Admit))
     }
 
     /// The first rule that can give a request on this path the policy Ignore.
@@ -102,20 +106,26 @@ impl Rule {
     }
 
     fn parse(rule: &Value, report: &mut dyn FnMut(&str, &str)) -> Option<Self> {
-        let (mut policy, mut error_codes, mut margin, mut conditions) = (None, None, None, Vec::new());
+        let (error_codes, error_messages, margin, checks, conditions) = Default::default();
+        let mut this = Self { policy: Policy::Inherit, error_codes, error_messages, margin, checks, conditions };
         if rule.get("policy").is_none() {
             report("policy", "a rule must be a map with a policy: Ignore, Inherit or Fail");
         }
         for (field, value) in rule.as_object()? {
             let parsed = match field.as_str() {
-                "policy" => Policy::parse(&scalar(value)).map(|parsed| policy = Some(parsed)),
-                "errorCodes" => Codes::parse(&scalar(value)).map(|parsed| error_codes = Some(parsed)),
-                "timeoutMargin" => duration::parse(&scalar(value)).map(|parsed| margin = Some(parsed)),
-                _ => Condition::parse(field, value).map(|parsed| conditions.push(parsed)),
+                "policy" => Policy::parse(&scalar(value)).map(|parsed| this.policy = parsed),
+                "errorCodes" => Codes::parse(&scalar(value)).map(|parsed| this.error_codes = Some(parsed)),
+                "errorMessages" => {
+                    let text = value.as_str().ok_or_else(|| "must be one regular expression".to_owned());
+                    text.and_then(Errors::parse_messages).map(|parsed| this.error_messages = Some(parsed))
+                }
+                "timeoutMargin" => duration::parse(&scalar(value)).map(|parsed| this.margin = Some(parsed)),
+                "checks" => Checks::parse(&scalar(value)).map(|parsed| this.checks = Some(parsed)),
+                _ => Condition::parse(field, value).map(|parsed| this.conditions.push(parsed)),
             };
             parsed.unwrap_or_else(|error| report(field, &error));
         }
-        Some(Self { policy: policy?, error_codes, margin, conditions })
+        Some(this)
     }
 }
 

@@ -27,7 +27,7 @@ impl Policy {
 
     pub fn action(self, finding: &Finding) -> Action {
         match (finding, self) {
-            (Finding::Sound(_) | Finding::Unjudged(_), _) => Action::Forward,
+            (Finding::Sound(_) | Finding::Lossy(_) | Finding::Unjudged(_), _) => Action::Forward,
             (Finding::BadAnswer { .. }, Self::Fail) => Action::Forward,
             (Finding::BadAnswer { mended: Some(_), .. }, _) => Action::Repair,
             (Finding::BadAnswer { .. } | Finding::FailedCall(_) | Finding::NoAnswer(_), Self::Ignore) => Action::Allow,

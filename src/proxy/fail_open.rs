@@ -90,7 +90,7 @@ impl State {
         if let Some(review) = review.filter(|review| Head::from_first_bytes(&review.request).is_none()) {
             exchange.span().record("uid", printable(&review.head.uid, 253));
         }
-        let _ = exchange.choice.set(review.map(|review| review.choice));
+        let _ = exchange.choice.set(review.map(|review| review.choice.clone()));
         subject
     }
 

@@ -81,7 +81,7 @@ impl Drop for Record {
     fn drop(&mut self) {
         let (action, finding) = self.ending.take().unwrap_or_else(|| (Action::Abandon, self.abandoned()));
         let (State { metrics, faults, judge }, exchange) = (&*self.state, &*self.exchange);
-        let choice = exchange.choice.get().copied().flatten();
+        let choice = exchange.choice.get().and_then(Option::as_ref);
         let is_hook = self.may_be_hook && (choice.is_some() || matches!(finding, Finding::Unjudged(_)));
 
         metrics.in_flight.dec();
@@ -92,9 +92,13 @@ impl Drop for Record {
             metrics.webhook_seconds.observe((answered - called).as_secs_f64());
             metrics.own_seconds.observe((now - answered).as_secs_f64());
         }
-        if let Some(fault) = finding.fault() {
-            let request = exchange.request.get().map_or(&[][..], |request| request);
-            let choice = choice.unwrap_or_else(|| judge.fallback());
+        let request = exchange.request.get().map_or(&[][..], |request| request);
+        if let removed @ [_, ..] = finding.removed() {
+            let _span = exchange.span().enter();
+            metrics.count_removed(&exchange.path, removed);
+            faults.report_removed(&exchange.path, request, removed);
+        } else if let Some(fault) = finding.fault() {
+            let choice = &choice.cloned().unwrap_or_else(|| judge.fallback());
             let _span = exchange.span().enter();
             faults.report(fault.reason, Incident::new(&exchange.path, request, choice, action, fault));
         } else if tracing::enabled!(tracing::Level::DEBUG) {

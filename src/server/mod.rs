@@ -46,8 +46,8 @@ pub(crate) struct Server {
 impl Server {
     /// Call this inside a runtime.
     pub fn bind(settings: Settings) -> Result<Self, StartError> {
-        let (telemetry, source) = (Telemetry::new(), settings.judging.kubeconfig.clone());
-        let cluster = source.map(|source| Cluster::new(source, telemetry.metrics.clone())).transpose();
+        let telemetry = Telemetry::new();
+        let cluster = Cluster::new(&settings.judging, &telemetry.metrics);
         let ((certificates, missing), cluster) = match (Store::load(settings.tls.clone()), cluster) {
             (Ok(certificates), Ok(cluster)) => (certificates, cluster),
             (certificates, cluster) => {

@@ -12,7 +12,7 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use super::metrics::Metrics;
 use crate::policy::{Action, Choice};
 use crate::verdict::review::Review;
-use crate::verdict::{Fault, Reason, json, printable};
+use crate::verdict::{Fault, Reason, Removed, json, printable};
 
 /// The apiserver writes what names a review before its object, so this much is enough, and quick to read.
 const DESCRIBED_FROM: usize = 128 * 1024;
@@ -41,7 +41,7 @@ pub(crate) struct Incident {
 
 impl Incident {
     /// `request` is the review, or as much of its start as there is.
-    pub fn new(path: &str, request: &[u8], choice: Choice, action: Action, fault: &Fault) -> Self {
+    pub fn new(path: &str, request: &[u8], choice: &Choice, action: Action, fault: &Fault) -> Self {
         let text = json::lossy(request.get(..DESCRIBED_FROM).unwrap_or(request));
         let review = Review::read_start(&text);
         let field = |name| printable(&review.field(name).text(), 253);
@@ -90,9 +90,7 @@ impl Faults {
     pub fn report(&self, reason: Reason, mut incident: Incident) {
         let _ = SystemTime.format_time(&mut Writer::new(&mut incident.time));
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let window =
-            state.windows.entry(reason).or_insert_with(|| Window { opened: Instant::now(), lines: 0, suppressed: 0 });
-        if let Some(suppressed) = window.admit() {
+        if let Some(suppressed) = state.admit(reason) {
             let Incident {
                 path,
                 outcome,
@@ -131,9 +129,39 @@ impl Faults {
         state.last.push_back(incident);
     }
 
+    /// No fault, since the patch is forwarded. But the object has lost something, and nobody else will say so.
+    pub fn report_removed(&self, path: &str, request: &[u8], removed: &[Removed]) {
+        let Some(suppressed) = self.state.lock().unwrap_or_else(PoisonError::into_inner).admit(Reason::Ok) else {
+            self.suppressed.inc();
+            return;
+        };
+        let pointers: Vec<_> = removed.iter().map(|removed| removed.pointer.as_str()).collect();
+        let fault = Fault::plain(Reason::Ok, "");
+        let Incident { uid, operation, resource, namespace, name, path, .. } =
+            Incident::new(path, request, &Choice::FORWARD, Action::Forward, &fault);
+        let (removed, suppressed) = (pointers.join(", "), (suppressed > 0).then_some(suppressed));
+        tracing::warn!(
+            uid,
+            operation,
+            resource,
+            namespace,
+            name,
+            path,
+            removed,
+            suppressed,
+            "the webhook's patch removes fields"
+        );
+    }
+
     /// Oldest first.
     pub fn last(&self) -> Vec<Incident> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner).last.iter().cloned().collect()
+    }
+}
+
+impl State {
+    fn admit(&mut self, reason: Reason) -> Option<u64> {
+        self.windows.entry(reason).or_insert_with(|| Window { opened: Instant::now(), lines: 0, suppressed: 0 }).admit()
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
@@ -18,6 +18,8 @@ pub(crate) fn start(filter: Targets, as_json: bool) -> WorkerGuard {
     let _ = DROPPED.set(writer.error_counter());
     let lines = fmt::layer().with_writer(writer).with_target(false);
     let lines = if as_json { lines.json().flatten_event(true).with_span_list(false).boxed() } else { lines.boxed() };
+    // The apiserver's client logs each error that it also returns, and we report those ourselves.
+    let filter = filter.with_targets([("kube", LevelFilter::OFF), ("tower_http", LevelFilter::OFF)]);
     let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
     // A panic's message can quote the text that was being read.
     std::panic::set_hook(Box::new(|panic| {

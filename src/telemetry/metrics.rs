@@ -1,7 +1,7 @@
 //! Every metric. Their names are a promise: see `docs/metrics.md`.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{OnceLock, PoisonError, RwLock};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 
 use prometheus_client::encoding::{EncodeLabelSet, prometheus_text};
 use prometheus_client::metrics::counter::Counter;
@@ -11,10 +11,11 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 use super::log;
-use crate::verdict::{Reason, printable};
+use crate::verdict::{Reason, Removed, printable};
 
 const MAX_PATHS: usize = 64;
-const OTHER_PATH: &str = "other";
+const MAX_FIELDS: usize = 64;
+const OTHER: &str = "other";
 
 #[derive(Clone, Debug, Hash, PartialEq, Eq, EncodeLabelSet)]
 struct RequestLabels {
@@ -23,7 +24,7 @@ struct RequestLabels {
     reason: &'static str,
 }
 
-type ByCause = Family<[(&'static str, &'static str); 1], Counter>;
+type ByOneLabel = Family<[(&'static str, &'static str); 1], Counter>;
 
 /// A path that has a label of its own.
 struct Path {
@@ -40,8 +41,8 @@ pub(crate) struct Metrics {
     pub own_seconds: Histogram,
     pub in_flight: Gauge,
     connections: Gauge,
-    pub(super) spliced: ByCause,
-    pub(super) dropped_lines: ByCause,
+    pub(super) spliced: ByOneLabel,
+    pub(super) dropped_lines: ByOneLabel,
     pub buffered_bytes: Gauge,
     pub stale_retries: Counter,
     pub certificate_start: Gauge,
@@ -53,6 +54,10 @@ pub(crate) struct Metrics {
     pub schema_fallbacks: Counter,
     pub schema_fetch_failures: Counter,
     pub schemas_loaded: Gauge,
+    pub watch_current: Family<[(&'static str, &'static str); 1], Gauge>,
+    pub watch_failures: ByOneLabel,
+    removed: Family<[(&'static str, &'static str); 2], Counter>,
+    removed_fields: Mutex<Vec<&'static str>>,
 }
 
 impl Metrics {
@@ -85,6 +90,10 @@ impl Metrics {
             schema_fallbacks: all.add("schema_fallbacks", "Patches checked without the cluster's schema"),
             schema_fetch_failures: all.add("schema_fetch_failures", "Failed reads of the cluster's schemas"),
             schemas_loaded: all.add("schemas_loaded", "Group versions whose schema we hold"),
+            watch_current: all.add("watch_current", "1 while what we hold of a resource is the cluster's"),
+            watch_failures: all.add("watch_failures", "Lists and watches that were refused or broke"),
+            removed: all.add("removed_fields", "Good patches that removed a field"),
+            removed_fields: Mutex::default(),
             registry: all.0,
         }
     }
@@ -98,9 +107,21 @@ impl Metrics {
             Some(known) => series(known.label).inc(),
             None => {
                 drop(paths);
-                series(if is_hook { self.add_path(path) } else { OTHER_PATH }).inc()
+                series(if is_hook { self.add_path(path) } else { OTHER }).inc()
             }
         };
+    }
+
+    pub fn count_removed(&self, path: &str, removed: &[Removed]) {
+        let (path, mut known) =
+            (self.add_path(path), self.removed_fields.lock().unwrap_or_else(PoisonError::into_inner));
+        for Removed { field, .. } in removed {
+            if !known.contains(&field.as_str()) && known.len() < MAX_FIELDS {
+                known.push(field.clone().leak());
+            }
+            let field = known.iter().find(|known| *known == field).unwrap_or(&OTHER);
+            self.removed.get_or_create(&[("path", path), ("field", field)]).inc();
+        }
     }
 
     /// Returns the path's label.
@@ -110,7 +131,7 @@ impl Metrics {
         if find(&paths).is_none() && paths.len() < MAX_PATHS && printable(path, 200) == path {
             paths.push(Path { label: path.to_owned().leak(), ok: OnceLock::new() });
         }
-        find(&paths).unwrap_or(OTHER_PATH)
+        find(&paths).unwrap_or(OTHER)
     }
 
     pub fn count_connection(&self) -> Counted {

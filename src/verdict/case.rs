@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::json::Step;
 use super::review::{Gvk, Review};
 use super::schema::Published;
 use super::types::{Form, Table, Type};
@@ -12,6 +13,16 @@ pub(crate) enum Checks {
     Apply,
     Decode,
     Validate,
+    Admit,
+}
+
+impl Checks {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let levels =
+            [("apply", Self::Apply), ("decode", Self::Decode), ("validate", Self::Validate), ("admit", Self::Admit)];
+        let found = levels.into_iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+        found.map(|(_, level)| level).ok_or_else(|| format!("{text:?} is not one of apply, decode, validate, admit"))
+    }
 }
 
 /// One review, and what is known of its kind.
@@ -37,6 +48,35 @@ impl<'a> Case<'a> {
         let ty = table.kind(&gvk);
         let is_built_in = ty.is_some() || Table::embedded().has_group(&gvk.group);
         Self { review, gvk, published, checks, table, ty, is_built_in }
+    }
+
+    /// The same steps, with `*` for each index, and for each key of a map whose keys users choose.
+    pub fn generalise<'s>(&self, steps: &[Step<'s>]) -> Vec<Step<'s>> {
+        let (mut table, mut ty) = (self.table, self.ty);
+        let mut shape =
+            self.published.and_then(|published| published.custom(&self.gvk.kind)).map(|custom| &custom.shape);
+        let step = |(depth, step): (usize, &Step<'s>)| {
+            let key = if let Step::Key(key) = step { &**key } else { "" };
+            let is_chosen = matches!(ty, Some(Type::Map(_))) || shape.is_some_and(|shape| shape.each.is_some());
+            (ty, shape) = (ty.and_then(|ty| table.child(ty, key)), shape.and_then(|shape| shape.child(key)));
+            if depth == 0 && key == "metadata" {
+                (table, ty, shape) = (Table::embedded(), Some(Table::embedded().object_meta()), None);
+            }
+            // Where no type says which they are, a field's name is at least a plain word.
+            if is_chosen || key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+                Step::Key("*".into())
+            } else {
+                step.clone()
+            }
+        };
+        steps.iter().enumerate().map(step).collect()
+    }
+
+    /// With `matchPolicy: Equivalent`, the result is converted back, and validated in the version that was asked for.
+    pub fn is_converted(&self) -> bool {
+        let asked = self.review.field("requestKind");
+        asked.has("version")
+            && !(asked.get("version").is(&self.gvk.version) && asked.get("group").text() == self.gvk.group)
     }
 
     pub fn form_at(&self, keys: &[Cow<'_, str>]) -> Option<Form> {

@@ -41,8 +41,8 @@ impl<B: std::ops::Deref<Target = [u8]>> Answer<B> {
 pub(crate) enum Envelope {
     /// The patch is empty if there is none.
     Allowed { patch: Vec<u8> },
-    /// Anything that can be read as a no, with its `status.code`.
-    Denied { code: Option<i64> },
+    /// Anything that can be read as a no, with its `status.code` and the text that the requester is shown.
+    Denied { code: Option<i64>, message: String },
     /// A redirect, a request to retry, or a form that only the apiserver reads.
     Opaque,
     /// What the apiserver counts as a failed call.
@@ -62,10 +62,10 @@ pub(crate) fn read(head: &Head, answer: Answer<&[u8]>) -> Envelope {
         return Envelope::Limit;
     }
     if response.present && !response.allowed {
-        return Envelope::Denied { code: response.code };
+        return Envelope::Denied { code: response.code, message: response.message.text().into() };
     }
     if is_json && !response.present && (response.withdrawn_no || says_no(answer.body) || starts_as_denial(&text)) {
-        return Envelope::Denied { code: None };
+        return Envelope::Denied { code: None, message: String::new() };
     }
     let answered = (200..=206).contains(&answer.status);
     if (300..400).contains(&answer.status) || (!answered && answer.retry_after) || (!is_json && is_opaque(answer)) {
@@ -138,6 +138,7 @@ struct Response<'a> {
     /// Some field has a type that Go cannot decode.
     mistyped: bool,
     code: Option<i64>,
+    message: Json<'a>,
     uid: Json<'a>,
     patch: Json<'a>,
     patch_type: Json<'a>,
@@ -180,6 +181,8 @@ impl<'a> Response<'a> {
             }
             "status" => {
                 self.code = value.last_member("code").int().or(self.code).filter(|_| !value.is_null());
+                let mut texts = ["message", "reason"].into_iter().map(|field| value.last_member(field));
+                self.message = texts.find(|text| !text.is_empty()).unwrap_or_default();
                 is_status(value)
             }
             // The last one is decoded later, and only once.

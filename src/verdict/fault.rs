@@ -18,11 +18,22 @@ pub(crate) struct Fault {
     /// Index of the patch operation to blame.
     pub operation: Option<usize>,
     pub pointer: Option<String>,
+    stage: Option<LateStage>,
+    /// The message of a denial that counts as an error. It may quote the object, so it is never displayed or logged.
+    pub for_requester: Option<Box<str>>,
+}
+
+/// The stages after `validate`, which share its reason.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum LateStage {
+    Admit,
+    Keep,
 }
 
 impl Fault {
     pub fn new(reason: Reason, rule: &'static str, problem: impl Into<Cow<'static, str>>) -> Self {
-        Self { reason, rule, problem: problem.into(), hint: "", operation: None, pointer: None }
+        let (problem, stage) = (problem.into(), None);
+        Self { reason, rule, problem, hint: "", operation: None, pointer: None, stage, for_requester: None }
     }
 
     /// A fault that has no rule beyond its reason.
@@ -34,8 +45,24 @@ impl Fault {
         Self { hint, ..self }
     }
 
+    pub(super) fn in_stage(self, stage: LateStage) -> Self {
+        Self { stage: Some(stage), ..self }
+    }
+
+    pub fn stage(&self) -> &'static str {
+        match self.stage {
+            Some(LateStage::Admit) => "admit",
+            Some(LateStage::Keep) => "keep",
+            None => self.reason.stage(),
+        }
+    }
+
     pub fn at(self, pointer: &str) -> Self {
         Self { pointer: Some(printable(pointer, MAX_POINTER)), ..self }
+    }
+
+    pub fn quoting(self, message: String) -> Self {
+        Self { for_requester: Some(message.into()), ..self }
     }
 
     pub fn by(self, operation: Option<usize>) -> Self {

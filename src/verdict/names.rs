@@ -69,3 +69,8 @@ fn is_word(text: &str, edge: impl Fn(u8) -> bool, inner: impl Fn(u8) -> bool) ->
         && text.bytes().next_back().is_some_and(&edge)
         && text.bytes().all(|byte| edge(byte) || inner(byte))
 }
+
+/// Whether this could be a value of an enum in some later version, all of which start with a capital.
+pub(crate) fn may_be_enum_value(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_uppercase()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}

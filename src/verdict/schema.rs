@@ -3,9 +3,8 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use regex_lite::Regex;
-
 use super::json::{Json, Kind, Scan, ScanError};
+use super::pattern::Pattern;
 use super::review::Gvk;
 use super::types::{self, Form, Table};
 
@@ -87,8 +86,7 @@ pub(crate) struct Shape {
     /// Of characters, items or properties.
     pub min_size: Option<usize>,
     pub max_size: Option<usize>,
-    /// Absent too if it uses syntax that only Go has.
-    pub pattern: Option<Regex>,
+    pub pattern: Option<Pattern>,
     pub required: Vec<String>,
     pub properties: HashMap<String, Shape>,
     /// Of a list's items, or a map's values.
@@ -153,7 +151,7 @@ impl Shape {
             maximum: bound("maximum", "exclusiveMaximum"),
             min_size: size("min"),
             max_size: size("max"),
-            pattern: schema.has("pattern").then(|| Regex::new(&schema.get("pattern").text()).ok()).flatten(),
+            pattern: schema.has("pattern").then(|| Pattern::new(&schema.get("pattern").text())).flatten(),
             required: strings("required"),
             properties: properties.map(|(name, schema)| (name.text().into_owned(), Shape::read(schema))).collect(),
             each: each.into_iter().find(|each| each.kind() == Kind::Map).map(|each| Box::new(Shape::read(each))),

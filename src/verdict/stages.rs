@@ -7,14 +7,24 @@ use super::decode::{self, Identity};
 use super::fault::{Fault, Located, Stop};
 use super::json::{self, Json, Scan, Step};
 use super::reason::Reason;
+use super::removal::{self, Keep, Removed};
 use super::types::Table;
-use super::{apply, validate};
+use super::{admit, apply, validate};
 
-pub(super) fn run(case: &Case<'_>, patch: &str) -> Result<(), Stop> {
+/// What a patch is held to, beyond what is known of its kind.
+#[derive(Clone, Copy)]
+pub(super) struct Demands<'a> {
+    pub keep: &'a Keep,
+    /// Only for a pod, and only under `admit`.
+    pub facts: Option<&'a admit::Facts>,
+}
+
+/// A good patch comes back with what it removes.
+pub(super) fn run(case: &Case<'_>, demands: Demands<'_>, patch: &str) -> Result<Vec<Removed>, Stop> {
     let patch = apply::read(patch)?;
     let (patch, before) = (Json(&patch), case.review.field("object"));
     if patch.is_empty() {
-        return Ok(());
+        return Ok(Vec::new());
     }
     if !before.exists() {
         let fault = Fault::new(Reason::PatchApply, "no-object", "this request has no object to patch");
@@ -22,26 +32,37 @@ pub(super) fn run(case: &Case<'_>, patch: &str) -> Result<(), Stop> {
     }
     let arena = Bump::new();
     let document = apply::apply(before, patch, &arena)?;
-    if case.checks == Checks::Apply {
-        return Ok(());
-    }
     let after = document.tokens()?;
     let after = Json(&after);
-    let located = match check_types(case, after) {
-        Err(located) => located,
-        Ok(Identity::Same) if case.checks == Checks::Validate => match validate::check(case, after)? {
-            Some(located) => located,
-            None => return Ok(()),
+    let fault = match first_fault(case, demands, after)? {
+        Some(located) => {
+            let field = (!located.field.is_empty()).then_some(Step::Key(located.field.into()));
+            let pointer = json::pointer(after.steps_to(located.value).into_iter().chain(field));
+            located.fault.by(apply::blame(patch, located.value, &pointer)).at(&pointer)
+        }
+        None => match removal::find(case, demands.keep, after) {
+            Ok(removed) => return Ok(removed),
+            Err(fault) => {
+                fault.clone().by(apply::blame(patch, Json::ABSENT, fault.pointer.as_deref().unwrap_or_default()))
+            }
         },
-        Ok(_) => return Ok(()),
     };
     // Go decodes each value of a repeated key, and then merges them, which the rules do not follow.
-    if located.fault.rule != decode::FIELD_TYPE && patch.repeats_a_key() {
-        return Ok(());
+    if fault.rule != decode::FIELD_TYPE && patch.repeats_a_key() { Ok(Vec::new()) } else { Err(fault.into()) }
+}
+
+fn first_fault<'j>(case: &'j Case<'j>, demands: Demands<'_>, after: Json<'j>) -> Result<Option<Located<'j>>, Stop> {
+    if case.checks == Checks::Apply {
+        return Ok(None);
     }
-    let field = (!located.field.is_empty()).then_some(Step::Key(located.field.into()));
-    let pointer = json::pointer(after.steps_to(located.value).into_iter().chain(field));
-    Err(located.fault.by(apply::blame(patch, located.value, &pointer)).at(&pointer).into())
+    match check_types(case, after) {
+        Err(located) => Ok(Some(located)),
+        Ok(Identity::Same) if case.checks >= Checks::Validate => match (validate::check(case, after)?, demands.facts) {
+            (None, Some(facts)) => Ok(admit::check(case, facts, after)?),
+            (located, _) => Ok(located),
+        },
+        Ok(_) => Ok(None),
+    }
 }
 
 fn check_types<'j>(case: &Case<'_>, after: Json<'j>) -> Result<Identity, Located<'j>> {

@@ -14,13 +14,13 @@ from stage import Stage
 def lifecycle(stage: Stage, *flags: str) -> None:
     injected = stage.inject(stage.manifests(), *flags)
     stage.apply(injected)
-    assert "failopen: the webhook sent a bad patch" in stage.write("bad-patch")
+    stage.expect("bad-patch", "failopen: the webhook sent a bad patch")
     assert stage.exec("status").splitlines()[0].endswith(": serving")
     with stage.losing_no_call():
         stage.node.kubectl("rollout", "restart", "deployment/hook")
         stage.settle()
         stage.apply(stage.failopen(injected, "uninject"))
-    assert "doc is missing path" in stage.write("bad-patch")
+    stage.expect("bad-patch", "doc is missing path")
     assert not [event["message"] for event in stage.list("events") if event["reason"] == "FailedPreStopHook"]
 
 
@@ -59,9 +59,9 @@ def standalone(stage: Stage) -> None:
     stage.apply(stage.inject(stage.manifests(), *flags, "--switch-service"))
     stage.node.kubectl("scale", "deployment/hook", "--replicas=0")
     stage.settle()
-    wait_for(lambda: stage.write("good-patch") == "unpatched", "an allow with the webhook gone")
+    stage.expect("good-patch", "unchanged")
     stage.node.kubectl("scale", "deployment/hook", "--replicas=2")
-    wait_for(lambda: "denied on request" in stage.write("deny"), "the webhook's own denial")
+    stage.expect("deny", "denied on request")
     stage.node.kubectl("delete", "deployment/hook-failopen")
 
 
@@ -83,7 +83,7 @@ def main(binary: str, webhook: str, *prefixes: str) -> None:
         for scenario in chosen:
             started = time.monotonic()
             stage.apply(stage.manifests())
-            wait_for(lambda: stage.write("good-patch") == "patched", "the webhook")
+            stage.expect("good-patch", "patched")
             scenario(stage)
             print(f"{scenario.__name__}: ok, in {time.monotonic() - started:.0f} s", flush=True)
 

@@ -72,12 +72,18 @@ class Stage:
         return self.node.kubectl("exec", workload, "-c", "failopen", "--", "failopen", *arguments)
 
     def write(self, behaviour: str, api: Client | None = None) -> str:
-        """`patched`, `unpatched`, or why the write was refused."""
+        """`patched`, `unchanged`, or why the write was refused."""
         body = {"metadata": {"name": "probe", "labels": {"misbehave": behaviour}}}
         status, answer = (api or self.node.api).call("POST", "/api/v1/namespaces/default/configmaps?dryRun=All", body)
         if status != 201:
             return str(answer["message"])
-        return "patched" if "patched" in answer["metadata"]["labels"] else "unpatched"
+        return "patched" if "patched" in answer["metadata"]["labels"] else "unchanged"
+
+    def expect(self, behaviour: str, outcome: str) -> None:
+        """kube-proxy follows a rollout by up to a second, so the first writes may go astray."""
+        with contextlib.suppress(TimeoutError):
+            return wait_for(lambda: outcome in self.write(behaviour), outcome, 20)
+        raise AssertionError(f"expected {outcome!r}, and got {self.write(behaviour)!r}")
 
     @contextlib.contextmanager
     def losing_no_call(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ fn recorded_answers_get_what_each_policy_owes_them() {
     let needs_cluster = |case: &Value| case["name"].as_str().unwrap().starts_with("schema-custom/");
     let recorded: Vec<_> =
         lines("tests/cases/recorded.jsonl").into_iter().filter(|case| !needs_cluster(case)).collect();
-    assert_eq!(recorded.len(), 263);
+    assert_eq!(recorded.len(), 262);
     for policy in ["Ignore", "Inherit", "Fail"] {
         let sidecar = Sidecar::start(&webhook, &[("POLICY", policy)]);
         let mut connection = sidecar.connect();

@@ -53,7 +53,9 @@ fn what_is_not_changed_keeps_its_bytes_and_its_meaning() {
 
 #[test]
 fn a_second_run_changes_nothing_and_uninject_restores_all() {
-    let runs: [(&str, &[&str]); 10] = [
+    let runs: [(&str, &[&str]); 12] = [
+        ("operator", &["--cluster", "--set", "CHECKS=admit"]),
+        ("operator", &["--cluster", "--standalone"]),
         ("operator", &["--keep-port=--webhook-port", "--image-pull-secret", "pull", "--limits", "cpu=2"]),
         ("operator", &["--keep-port=PORT", "--ca-secret", "authority"]),
         ("chart", &["--keep-port"]),

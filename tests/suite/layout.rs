@@ -66,9 +66,10 @@ fn assert_no_circle(folder: &Path, module: &str) {
     // What a file takes from `super` by a type's name or a function's, it takes from mod.rs, which uses every file.
     let (files, root) = (uses.keys().cloned().collect::<BTreeSet<_>>(), std::fs::read_to_string(folder.join("mod.rs")));
     let defined = |name: &String| {
-        root.as_ref().is_ok_and(|root| {
-            Regex::new(&format!(r"(struct|enum|fn|type|trait|const) {name}\b")).unwrap().is_match(root)
-        })
+        !files.contains(name)
+            && root.as_ref().is_ok_and(|root| {
+                Regex::new(&format!(r"(struct|enum|fn|type|trait|const) {name}\b")).unwrap().is_match(root)
+            })
     };
     uses.remove("tests");
     uses.values_mut().filter(|used| used.iter().any(defined)).for_each(|used| used.extend(["mod".to_owned()]));

@@ -114,3 +114,14 @@ fn standalone_runs_on_linux_and_on_the_webhooks_network() {
     assert_eq!(pod["dnsPolicy"], "ClusterFirstWithHostNet");
     assert_eq!(named(&pod["containers"][0]["ports"], "failopen")["containerPort"], 19443);
 }
+
+#[test]
+fn cluster_adds_only_the_rights_that_the_checks_need() {
+    let role = |text: &str| object(text, "ClusterRole", "failopen-default-operator")["rules"].as_array().unwrap().len();
+    let plain = inject(&manifest("operator"), &["--cluster"]);
+    let sidecar = &pod(&plain.stdout, "Deployment", "operator")["containers"][1];
+    assert_eq!(["KUBECONFIG", "SERVICE"].map(|name| setting(sidecar, name)), ["in-cluster", "default/hook:443"]);
+    assert!(plain.stderr.contains("The webhook shares that account"));
+    assert_eq!([role(&plain.stdout), role(&inject(&plain.stdout, &["--set", "CHECKS=admit"]).stdout)], [1, 4]);
+    assert!(try_inject(manifest("operator"), &["--set", "CHECKS=admit"]).stderr.contains("needs --cluster"));
+}

@@ -2,23 +2,43 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
 - target:
+    kind: Service
+    name: example-webhook
+    namespace: failopen-example
+  patch: |
+    - op: test
+      path: /spec/ports/0/targetPort
+      value: https
+- target:
     kind: Deployment
     name: example-webhook
     namespace: failopen-example
   patch: |
-    - op: add
-      path: /metadata/annotations
-      value:
-        failopen/record: '{"version":1,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":19443,"admin":19090,"renamed":["https","upstream"],"ignorePaths":["/mutate"]}],"created":["/metadata/annotations"]}'
     - op: test
       path: /spec/template/spec/containers/0/name
       value: webhook
+    - op: test
+      path: /spec/template/spec/containers/0/ports/0/containerPort
+      value: 9443
+    - op: test
+      path: /spec/template/spec/containers/0/args/0
+      value: "--listen=0.0.0.0:9443"
     - op: test
       path: /spec/template/spec/containers/0/ports/0/name
       value: https
     - op: replace
       path: /spec/template/spec/containers/0/ports/0/name
       value: upstream
+    - op: test
+      path: /spec/template/spec/containers/0/lifecycle
+      value: null
+    - op: add
+      path: /spec/template/spec/containers/0/lifecycle
+      value:
+        preStop:
+          httpGet:
+            path: /drained
+            port: 19090
     - op: add
       path: /spec/template/spec/containers/-
       value:
@@ -27,16 +47,14 @@ patches:
         env:
         - name: FAILOPEN_UPSTREAM
           value: https://127.0.0.1:9443
-        - name: FAILOPEN_TLS_CERT
-          value: /tls/tls.crt
-        - name: FAILOPEN_TLS_KEY
-          value: /tls/tls.key
+        - name: FAILOPEN_TLS_DIR
+          value: /tls
         - name: FAILOPEN_LISTEN_ADDR
           value: ":19443"
         - name: FAILOPEN_ADMIN_ADDR
           value: ":19090"
         - name: FAILOPEN_SHUTDOWN_DELAY
-          value: "5s"
+          value: "2s"
         - name: FAILOPEN_SHUTDOWN_TIMEOUT
           value: "25s"
         - name: FAILOPEN_POLICY
@@ -54,9 +72,9 @@ patches:
           httpGet:
             path: /readyz
             port: 19090
-          periodSeconds: 2
+          periodSeconds: 1
           timeoutSeconds: 3
-          failureThreshold: 3
+          failureThreshold: 6
         livenessProbe:
           httpGet:
             path: /livez
@@ -83,3 +101,14 @@ patches:
         - mountPath: /tls
           name: tls
           readOnly: true
+- target:
+    kind: Deployment
+    name: example-webhook
+    namespace: failopen-example
+  patch: |
+    apiVersion: apps/v1
+    kind: Deployment
+    metadata:
+      name: example-webhook
+      annotations:
+        failopen/record: '{"version":2,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":19443,"admin":19090,"renamed":["https","upstream"],"preStop":"absent","ignorePaths":["/mutate"],"marginPaths":["/mutate"]}],"created":["/metadata/annotations"]}'

@@ -1,5 +1,6 @@
 //! `failopen check`: the server's verdict, on files.
 
+mod cluster;
 mod report;
 mod subject;
 
@@ -8,20 +9,19 @@ use std::sync::Arc;
 use clap::{ArgGroup, Args, ValueEnum};
 use serde_json::json;
 
-use super::process::{Failure, environment, print, runtime, tell, unknown_variables};
-use crate::cluster;
-use crate::config::{Judging, Kubeconfig};
+use super::process::{Failure, environment, print, tell, unknown_variables};
+use crate::config::Judging;
 use crate::policy::Finding;
-use crate::verdict::Schemas;
 use crate::verdict::envelope::Answer;
-use crate::verdict::review::{Gvk, Reach, Review};
-use crate::verdict::schema::Published;
+use crate::verdict::review::{Reach, Review};
 use crate::verdict::types::Table;
+use cluster::OnDemand;
 use report::Report;
 
 const AFTER_HELP: &str = "\
 A FILE is JSON or YAML, or - for standard input. FAILOPEN_POLICY, FAILOPEN_RULES, FAILOPEN_ERROR_CODES,
-FAILOPEN_CHECKS, FAILOPEN_REPAIR and FAILOPEN_KUBECONFIG apply as they do when serving.";
+FAILOPEN_ERROR_MESSAGES, FAILOPEN_CHECKS, FAILOPEN_KEEP, FAILOPEN_REPAIR and FAILOPEN_KUBECONFIG apply
+as they do when serving.";
 
 #[derive(Args)]
 #[command(
@@ -46,38 +46,23 @@ enum Output {
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     unknown_variables().iter().for_each(|warning| tell(&format!("failopen: warning: {warning}")));
-    let Judging { mut judge, kubeconfig } = Judging::parse(&environment).map_err(Failure::Unusable)?;
+    let Judging { mut judge, kubeconfig, .. } = Judging::parse(&environment).map_err(Failure::Unusable)?;
     let (request, answer) = subject::read(&arguments.files)?;
     let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
     if kubeconfig.is_none() && Table::embedded().kind(&review.gvk()).is_none() {
         tell("failopen: warning: this kind is not built in: without FAILOPEN_KUBECONFIG, only its metadata is checked");
     }
-    judge.cluster = kubeconfig.map(|source| Arc::new(OnDemand(source)) as _);
+    judge.cluster = kubeconfig.map(OnDemand::new).transpose()?.flatten().map(|cluster| Arc::new(cluster) as _);
     let judged = Arc::new(judge).judge(&arguments.path, request.as_bytes(), Answer::ok(answer.as_bytes()));
     let (choice, finding) = judged.ok_or_else(too_large)?;
     if matches!(finding, Finding::Unjudged(_)) {
         return Err(too_large());
     }
-    let report = Report::new(&finding, choice);
+    let report = Report::new(&finding, &choice);
     match arguments.output {
         Output::Text => print(report.text(choice.policy.action(&finding)).as_bytes())?,
         Output::Json => print(format!("{:#}\n", json!(report)).as_bytes())?,
     }
     finding.fault().map_or(Ok(()), |_| Err(Failure::Failed(Vec::new())))
-}
-
-/// Fetches the one schema that a check needs, when it needs it.
-struct OnDemand(Kubeconfig);
-
-impl Schemas for OnDemand {
-    fn lookup(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
-        let fetched = runtime(1).ok()?.block_on(cluster::fetch(&self.0, &gvk.group, &gvk.version, None));
-        let warn = |error| {
-            tell(&format!("failopen: warning: FAILOPEN_KUBECONFIG: {error}; checking without the cluster's schema"));
-        };
-        Some(Arc::new(fetched.map_err(warn).ok()??.published))
-    }
-
-    fn doubt(&self, _: &Gvk<'_>) {}
 }

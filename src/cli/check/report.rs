@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::policy::{Action, Choice, Finding};
-use crate::verdict::Reason;
+use crate::verdict::{Fault, Reason};
 
 /// The fields of `--output json`.
 #[derive(Serialize)]
@@ -20,10 +20,12 @@ pub(super) struct Report<'a> {
     policy: &'static str,
     policy_rule: Option<usize>,
     outcome: &'static str,
+    /// Pointers to what a good patch takes away.
+    removed: Vec<&'a str>,
 }
 
 impl<'a> Report<'a> {
-    pub fn new(finding: &'a Finding, choice: Choice) -> Self {
+    pub fn new(finding: &'a Finding, choice: &Choice) -> Self {
         let fault = finding.fault();
         Self {
             verdict: match finding.reason() {
@@ -32,7 +34,7 @@ impl<'a> Report<'a> {
                 _ => "good",
             },
             reason: finding.reason().label(),
-            stage: fault.map(|fault| fault.reason.stage()),
+            stage: fault.map(Fault::stage),
             operation: fault.and_then(|fault| fault.operation),
             pointer: fault.and_then(|fault| fault.pointer.as_deref()),
             rule: fault.map(|fault| fault.rule),
@@ -41,6 +43,7 @@ impl<'a> Report<'a> {
             policy: choice.policy.name(),
             policy_rule: choice.rule,
             outcome: choice.policy.action(finding).outcome(),
+            removed: finding.removed().iter().map(|removed| removed.pointer.as_str()).collect(),
         }
     }
 
@@ -64,8 +67,8 @@ impl<'a> Report<'a> {
             ("policy", Some(&policy)),
             ("outcome", Some(does)),
         ];
-        let rows =
-            rows.into_iter().filter_map(|(name, value)| Some(format!("  {:11}{}\n", format!("{name}:"), value?)));
+        let rows = self.removed.iter().map(|pointer| ("removes", Some(*pointer))).chain(rows);
+        let rows = rows.filter_map(|(name, value)| Some(format!("  {:11}{}\n", format!("{name}:"), value?)));
         let heading =
             self.message.map_or_else(|| format!("{}\n", self.verdict), |message| format!("fault: {message}\n"));
         heading + &rows.collect::<String>()

@@ -54,7 +54,8 @@ pub(super) fn step<'a>(document: &mut Document<'a>, operation: &Operation<'a>) -
         Verb::Test => {
             let found = if path.is_empty() { document.peek_root()? } else { document.peek(path)? };
             match (&found, operation.value) {
-                (_, value) if !value.exists() => Err(Failure::NoValue),
+                // Older versions of the library panic here, and newer ones let it pass.
+                (found, value) if !value.exists() => document.leaves.null(found).map(drop).ok_or(Failure::NoValue),
                 (found, value)
                     if value.is_null() && matches!(document.leaves.null(found), Some(Null::Plain | Null::Added)) =>
                 {

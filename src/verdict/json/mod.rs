@@ -19,6 +19,7 @@ pub(crate) use token::{Keys, Kind, Token};
 pub(crate) struct Json<'a>(pub &'a [Token<'a>]);
 
 /// One step from a container to a value in it.
+#[derive(Clone)]
 pub(crate) enum Step<'a> {
     Key(Cow<'a, str>),
     Index(usize),

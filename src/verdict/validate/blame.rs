@@ -11,8 +11,19 @@ use crate::verdict::json::{Json, Step};
 type Identity = (&'static str, Vec<String>);
 
 pub(super) fn first_new<'a>(case: &'a Case<'a>, after: Json<'a>, old: Json<'a>) -> Option<Finding<'a>> {
-    let mut excused = excused(case, old)?;
+    let before = case.review.field("object");
+    let stored = if old.exists() { findings(case, old, old, Extent::Everything) } else { Vec::new() };
+    let given = findings(case, before, old, Extent::Everything);
+    // With this many, some have gone uncounted.
+    if stored.len().max(given.len()) >= MAX_FINDINGS {
+        return None;
+    }
+    // What the request already had is not the patch's doing.
+    let mut excused: HashMap<Identity, usize> = HashMap::new();
+    given.iter().for_each(|finding| *excused.entry(identity(before, finding)).or_default() += 1);
+
     let mut found = findings(case, after, old, Extent::Everything);
+    found.retain(|finding| !is_waived(case, &stored, finding, after));
     // Excuses go first to what the patch left alone.
     found.sort_by_key(|finding| finding.value.touched());
     found.into_iter().find(|finding| match excused.get_mut(&identity(after, finding)) {
@@ -24,25 +35,12 @@ pub(super) fn first_new<'a>(case: &'a Case<'a>, after: Json<'a>, old: Json<'a>) 
     })
 }
 
-/// What the request already had is not the patch's doing, and what is already stored is often let through.
-/// `None` if there is too much of either to count.
-fn excused<'a>(case: &'a Case<'a>, old: Json<'a>) -> Option<HashMap<Identity, usize>> {
-    let mut excused = HashMap::new();
-    for object in [case.review.field("object"), old].into_iter().filter(|object| object.exists()) {
-        let found = findings(case, object, old, Extent::Everything);
-        if found.len() >= MAX_FINDINGS {
-            return None;
-        }
-        let mut counts: HashMap<_, usize> = HashMap::new();
-        for finding in &found {
-            *counts.entry(identity(object, finding)).or_default() += 1;
-        }
-        for (identity, count) in counts {
-            let most = excused.entry(identity).or_insert(0);
-            *most = count.max(*most);
-        }
-    }
-    Some(excused)
+/// For an object that was stored under looser rules, the apiserver turns off a rule that it breaks, wherever that
+/// applies. For a StatefulSet, it then does not look at the pod spec at all.
+fn is_waived(case: &Case<'_>, stored: &[Finding<'_>], finding: &Finding<'_>, after: Json<'_>) -> bool {
+    let is_in_pod_spec = || identity(after, finding).1.iter().take(3).eq(["spec", "template", "spec"]);
+    stored.iter().any(|old| old.rule.name == finding.rule.name)
+        || (!stored.is_empty() && case.gvk.kind == "StatefulSet" && is_in_pod_spec())
 }
 
 fn identity(object: Json<'_>, finding: &Finding<'_>) -> Identity {

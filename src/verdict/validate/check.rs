@@ -7,6 +7,7 @@ use std::ops::RangeBounds;
 
 use crate::verdict::case::Case;
 use crate::verdict::json::{Json, Kind};
+use crate::verdict::names::may_be_enum_value;
 
 /// Each finding costs a walk to its pointer, and only one is reported.
 pub(super) const MAX_FINDINGS: usize = 128;
@@ -170,6 +171,12 @@ impl<'a> Check<'a> {
     /// An enum. List `""` if the field may be left out.
     pub fn one_of(&mut self, value: Json<'a>, field: &'static str, values: &[&str]) {
         self.text(value, field, |text| values.contains(&text));
+    }
+
+    /// An enum that is still growing, or may be left out. A known value in the wrong case is no new one.
+    pub fn open_enum(&mut self, value: Json<'a>, field: &'static str, known: &[&str]) {
+        let is_new = |text: &str| may_be_enum_value(text) && !known.iter().any(|it| it.eq_ignore_ascii_case(text));
+        self.optional_text(value, field, |text| known.contains(&text) || is_new(text));
     }
 
     /// An integer field that may be absent.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::check::{Check, Rule, rule};
+use super::plugins;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_descending_path, is_dns_label, is_port_name};
 
@@ -15,7 +16,9 @@ pub(super) const RULES: &[Rule] = &[
     }),
     rule("container-image", "a container needs an image", |check, container| check.present(container, "image")),
     rule("pull-policy", "imagePullPolicy must be Always, IfNotPresent or Never", |check, container| {
-        check.one_of(container, "imagePullPolicy", &["", "Always", "IfNotPresent", "Never"]);
+        let is_known = matches!(&*container.get("imagePullPolicy").text(), "" | "Always" | "IfNotPresent" | "Never");
+        let is_mended = || check.case.review.field("subResource").is_empty() && plugins::may_set_pull_policy(check);
+        check.require(is_known || is_mended(), container, "imagePullPolicy");
     }),
     rule(
         "termination-message-policy",

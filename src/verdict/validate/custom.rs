@@ -24,7 +24,8 @@ pub(super) const RULES: &[Rule] = &[TYPE, REQUIRED, ENUM, BOUNDS, SIZE, PATTERN,
 
 /// A write to `status` keeps only that field. Where there is such a subresource, any other write discards it.
 pub(super) fn check<'a>(check: &mut Check<'a>, object: Json<'a>, status_only: bool) {
-    let Some(custom) = check.case.published.and_then(|published| published.custom(check.kind())) else { return };
+    let published = check.case.published.filter(|_| !check.case.is_converted());
+    let Some(custom) = published.and_then(|published| published.custom(check.kind())) else { return };
     let kept = |name: &str| match name {
         "metadata" | "kind" | "apiVersion" => false,
         "status" => status_only || !custom.has_status_subresource,
@@ -69,7 +70,10 @@ fn value<'a>(check: &mut Check<'a>, shape: &Shape, json: Json<'a>) {
         (&ENUM, is_scalar && !shape.one_of.is_empty() && !shape.one_of.contains(&canonical(json))),
         (&BOUNDS, json.float().is_some_and(|number| is_out_of_bounds(shape, number))),
         (&SIZE, has_wrong_size(shape, json)),
-        (&PATTERN, json.kind() == Kind::String && misses_pattern(shape, &json.text())),
+        (
+            &PATTERN,
+            json.kind() == Kind::String && shape.pattern.as_ref().is_some_and(|it| it.surely_misses(&json.text())),
+        ),
         (&UNIQUE, repeats(shape, json)),
     ];
     for (rule, _) in broken.into_iter().filter(|(_, broken)| *broken) {
@@ -99,14 +103,6 @@ fn has_wrong_size(shape: &Shape, json: Json<'_>) -> bool {
         _ => return false,
     };
     shape.min_size.is_some_and(|min| size < min) || shape.max_size.is_some_and(|max| size > max)
-}
-
-/// Our engine folds case in ASCII only, and costs time in proportion to both the pattern and the text.
-fn misses_pattern(shape: &Shape, text: &str) -> bool {
-    shape.pattern.as_ref().is_some_and(|pattern| {
-        let comparable = text.is_ascii() || !pattern.as_str().contains("(?");
-        comparable && text.len() * pattern.as_str().len() < 1 << 22 && !pattern.is_match(text)
-    })
 }
 
 fn repeats(shape: &Shape, list: Json<'_>) -> bool {

@@ -60,6 +60,10 @@ pub(super) fn apply<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning<'a> {
         _ if is_pointer(place) => value,
         _ => value.or_zero(),
     };
+    if place.field == "terminationGracePeriodSeconds" && matches!(value, Meaning::Number(..0)) {
+        // A Pod's becomes 1.
+        return Meaning::Unknown;
+    }
     if value != Meaning::Absent {
         return value;
     }
@@ -70,7 +74,7 @@ pub(super) fn apply<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning<'a> {
         ("PodSpec", "schedulerName") => text("default-scheduler"),
         ("PodSpec", "terminationGracePeriodSeconds") => Meaning::Number(30),
         ("PodSpec", "enableServiceLinks") => Meaning::Number(1),
-        (_, "imagePullPolicy") => text(pull_policy(&place.owner.get("image").text())),
+        (_, "imagePullPolicy") => pull_policy(&place.owner.get("image").text()),
         (_, "terminationMessagePath") => text("/dev/termination-log"),
         (_, "terminationMessagePolicy") => text("File"),
         ("ContainerPort", "protocol") => text("TCP"),
@@ -88,7 +92,7 @@ pub(super) fn apply<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning<'a> {
         ("PersistentVolumeClaimSpec", "volumeMode") => text("Filesystem"),
         ("StatefulSetSpec", "podManagementPolicy") => text("OrderedReady"),
         ("JobSpec", "completionMode") => text("NonIndexed"),
-        ("ImageVolumeSource", "pullPolicy") => text(pull_policy(&place.owner.get("reference").text())),
+        ("ImageVolumeSource", "pullPolicy") => pull_policy(&place.owner.get("reference").text()),
         ("ISCSIVolumeSource" | "RBDVolumeSource" | "AzureDiskVolumeSource" | "ScaleIOVolumeSource", _) => {
             Meaning::Unknown
         }
@@ -151,12 +155,18 @@ pub(super) fn is_gated(place: &Place<'_>) -> bool {
     )
 }
 
-/// An image with no tag or digest means `latest`. Go cannot parse one with capitals or spaces, and finds no tag.
-fn pull_policy(image: &str) -> &'static str {
+/// It is Always for `latest`, stated or implied, but only if Go can parse the name. We are sure of that for plain ones.
+fn pull_policy(image: &str) -> Meaning<'static> {
     let (name, digest) = image.split_once('@').map_or((image, None), |(name, digest)| (name, Some(digest)));
-    let last = name.rsplit('/').next().unwrap_or(name);
-    let (repository, tag) = last.split_once(':').map_or((last, None), |(repository, tag)| (repository, Some(tag)));
-    let parses = !repository.is_empty()
-        && repository.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-'));
-    if parses && tag.map_or(digest.is_none(), |tag| tag == "latest") { "Always" } else { "IfNotPresent" }
+    let tag = name.rsplit('/').next().and_then(|last| last.split_once(':')).map(|(_, tag)| tag);
+    let is_word = |word: &str| {
+        (1..64).contains(&word.len()) && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'))
+    };
+    let is_plain =
+        image.len() < 200 && image.strip_suffix(":latest").unwrap_or(image).split(['/', '.', '-']).all(is_word);
+    match tag.map_or(digest.is_none(), |tag| tag == "latest") {
+        true if is_plain => Meaning::Text("Always".into()),
+        true => Meaning::Unknown,
+        _ => Meaning::Text("IfNotPresent".into()),
+    }
 }

@@ -23,14 +23,14 @@ pub(super) fn differences<'a>(check: &mut Check<'a>, comparison: &Comparison<'_>
     if let (Some(ty), true) = (ty, check.old.exists()) {
         let old = check.old.get("spec");
         let host_network = comparison.of_pod && spec.get("hostNetwork").is_true();
-        Walk { check, comparison, host_network }.fields(ty, spec, old, spec);
+        Walk { check, comparison, host_network, is_recent: false }.fields(ty, spec, old, spec);
     }
 }
 
 pub(super) fn container_differences<'a>(check: &mut Check<'a>, container: Json<'a>, old: Json<'a>) {
     if let Some(ty) = Table::embedded().struct_named("EphemeralContainer") {
         let comparison = &Comparison { exempt: &|_, _| false, of_pod: true };
-        Walk { check, comparison, host_network: false }.fields(ty, container, old, container);
+        Walk { check, comparison, host_network: false, is_recent: false }.fields(ty, container, old, container);
     }
 }
 
@@ -38,6 +38,8 @@ struct Walk<'w, 'a> {
     check: &'w mut Check<'a>,
     comparison: &'w Comparison<'w>,
     host_network: bool,
+    /// We are inside a field that the oldest supported Kubernetes lacks, whose defaults we do not list.
+    is_recent: bool,
 }
 
 /// Where to report a difference: the nearest value that exists, and the field under it.
@@ -54,7 +56,20 @@ impl<'a> Walk<'_, 'a> {
                 continue;
             }
             let site = (near, &*field.name);
+            let was_recent = self.is_recent;
+            self.is_recent |= field.recent;
             match &field.ty {
+                // These are made up from the containers' own.
+                Type::Struct(_)
+                    if self.comparison.of_pod && place(new).is("PodSpec", "resources") && new_value.exists() =>
+                {
+                    for (name, amount) in ["limits", "requests"]
+                        .into_iter()
+                        .flat_map(|it| new_value.get(it).members().map(move |(key, amount)| ((it, key), amount)))
+                    {
+                        self.value(&Type::Quantity, amount, old_value.get(name.0).member(&name.1.text()), (amount, ""));
+                    }
+                }
                 Type::Map(_) if self.comparison.of_pod && place(new).is("ResourceRequirements", "requests") => {
                     let with_limits =
                         |owner: Json<'a>| owner.get("limits").members().chain(owner.get("requests").members());
@@ -64,12 +79,22 @@ impl<'a> Walk<'_, 'a> {
                 Type::List(_) | Type::Map(_) if new_value.is_empty() && defaults::may_be_refilled(&place(old)) => {}
                 Type::List(_) | Type::Map(_) => self.value(&field.ty, new_value, old_value, site),
                 scalar => {
-                    let [new, old] =
+                    let [now, stored] =
                         [new, old].map(|owner| defaults::apply(&place(owner), meaning(scalar, owner.get(&field.name))));
-                    self.check.require(new.may_equal(&old), site.0, site.1);
+                    let is_default = now == Meaning::Absent && !new_value.exists() && self.may_be_default(new, &stored);
+                    self.check.require(now.may_equal(&stored) || is_default, site.0, site.1);
                 }
             }
+            self.is_recent = was_recent;
         }
+    }
+
+    /// Whether a stored scalar that `owner` now lacks may be a default that we do not know. Each release adds some.
+    ///
+    /// A webhook that sends on an update what it sent on the create writes the owner whole, without its defaults.
+    fn may_be_default(&self, owner: Json<'a>, stored: &Meaning<'a>) -> bool {
+        let is_written_whole = owner.touched() && owner.members().all(|(_, value)| value.touched());
+        is_written_whole || (self.is_recent && stored.clone().or_zero() == Meaning::Absent)
     }
 
     fn nested(&mut self, field: &'static Field, (new, old): (&Place<'a>, &Place<'a>), site: Site<'a>) {

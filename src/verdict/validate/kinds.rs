@@ -1,7 +1,7 @@
 //! Which tables apply to which kind and subresource.
 
 use super::check::{Check, Extent, Finding};
-use super::{config, custom, metadata, pod, service, workload};
+use super::{claim, config, custom, metadata, pod, service, workload};
 use crate::verdict::case::Case;
 use crate::verdict::json::Json;
 
@@ -22,7 +22,13 @@ pub(super) fn findings<'a>(case: &'a Case<'a>, object: Json<'a>, old: Json<'a>, 
             match (group, kind) {
                 ("", "Pod") => pod::check_pod(&mut check, object),
                 ("", "ConfigMap" | "Secret") => check.run(config::RULES, object),
-                ("", "Service") => check.run(service::RULES, object.get("spec")),
+                ("", "Service") => {
+                    [service::RULES, service::TYPE].into_iter().for_each(|rules| check.run(rules, object.get("spec")))
+                }
+                ("", "PersistentVolumeClaim") => {
+                    check.run(claim::RULES, object);
+                    check.run(claim::UPDATE, object.get("spec"));
+                }
                 _ if case.is_built_in => workload::check(&mut check, object),
                 _ => custom::check(&mut check, object, false),
             }

@@ -5,6 +5,7 @@
 
 mod blame;
 mod check;
+mod claim;
 mod config;
 mod container;
 mod custom;
@@ -13,6 +14,7 @@ mod difference;
 mod env;
 mod kinds;
 mod metadata;
+mod plugins;
 mod pod;
 mod probe;
 mod resources;
@@ -60,6 +62,8 @@ mod tests {
     fn every_rule_has_a_case() {
         let cases = include_str!("../../../tests/cases/rules.txt");
         let tables = [
+            claim::RULES,
+            claim::UPDATE,
             config::RULES,
             container::RULES,
             container::EPHEMERAL,
@@ -80,6 +84,7 @@ mod tests {
             security::CONTAINER,
             security::POD,
             service::RULES,
+            service::TYPE,
             update::EPHEMERAL,
             update::POD,
             volume::RULES,

@@ -198,6 +198,12 @@ fn dns_config<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     check.require((fewest..=3).contains(&servers.clone().count()), spec, "dnsConfig");
     servers.for_each(|server| check.require(may_be_ip(&server.text()), server, ""));
     check.require(config.get("searches").items().count() <= 32, config, "searches");
+    for search in check.each(config.get("searches")) {
+        let is_name = |text: &str| {
+            !text.is_empty() && text.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-' | b'_'))
+        };
+        check.require(is_name(&search.text()), search, "");
+    }
     check.each(config.get("options")).for_each(|option| check.present(option, "name"));
 }
 

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::check::{Check, Rule, rule};
+use super::plugins;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_qualified_name;
 use crate::verdict::quantity::Quantity;
@@ -18,6 +19,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("request-above-limit", "a request may not exceed its limit", request_above_limit)
         .hint("When the webhook sets one of the two, have it look at the other."),
     rule("resource-overcommit", "huge pages and extended resources need a limit equal to the request", overcommit),
+    rule("huge-pages-alone", "a container with huge pages needs cpu or memory too", huge_pages_alone),
 ];
 
 /// Names and amounts, of both requests and limits.
@@ -72,7 +74,15 @@ fn overcommit<'a>(check: &mut Check<'a>, resources: Json<'a>) {
     for (name, request, limit) in requests(resources) {
         if is_extended(&name) || name.starts_with("hugepages-") {
             let equal = |limit| millis(limit).zip(millis(request)).is_none_or(|(limit, request)| limit == request);
-            check.require(limit.is_some_and(equal), request, "");
+            check.require(limit.map_or_else(|| plugins::may_default(check, "limits", &name), equal), request, "");
         }
+    }
+}
+
+fn huge_pages_alone<'a>(check: &mut Check<'a>, resources: Json<'a>) {
+    let has = |is_it: fn(&str) -> bool| entries(resources).any(|(name, _)| is_it(&name));
+    if has(|name| name.starts_with("hugepages-")) && !has(|name| matches!(name, "cpu" | "memory")) {
+        let is_mended = ["cpu", "memory"].iter().any(|name| plugins::may_default(check, "requests", name));
+        check.require(is_mended, resources, "");
     }
 }

@@ -19,6 +19,11 @@ pub(super) const RULES: &[Rule] = &[
         "effect must be NoSchedule, PreferNoSchedule or, with tolerationSeconds, NoExecute",
         effect,
     ),
+    rule("scheduling-gate", "each scheduling gate needs a qualified name of its own", |check, spec| {
+        check.each(spec.get("schedulingGates")).for_each(|gate| check.text(gate, "name", is_qualified_name));
+        check.unique(spec.get("schedulingGates").items(), "name");
+    })
+    .on_repeat(),
     rule("node-affinity", "node affinity needs terms with valid expressions, and weights of 1 to 100", node_affinity),
     rule("pod-affinity", "pod affinity needs a topologyKey, valid selectors, and weights of 1 to 100", pod_affinity),
     rule(
@@ -42,16 +47,14 @@ fn toleration_key<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     }
 }
 
-/// Operators are still being added, so only a wrong case of the two old ones is known to be wrong.
+/// Operators are still being added.
 fn toleration_value<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for toleration in check.each(spec.get("tolerations")) {
         match &*toleration.get("operator").text() {
             "" | "Equal" => check.text(toleration, "value", is_label_value),
             "Exists" => check.text(toleration, "value", str::is_empty),
-            other => {
-                let miswritten = ["Equal", "Equals", "Exists"].iter().any(|known| other.eq_ignore_ascii_case(known));
-                check.require(!miswritten, toleration, "operator");
-            }
+            "Equals" => check.require(false, toleration, "operator"),
+            _ => check.open_enum(toleration, "operator", &["Equal", "Exists"]),
         }
     }
 }

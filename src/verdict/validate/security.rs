@@ -17,12 +17,8 @@ const SECCOMP: Rule =
 pub(super) const CONTAINER: &[Rule] = &[
     USER_ID,
     SECCOMP,
-    rule(
-        "privilege-escalation",
-        "allowPrivilegeEscalation cannot be false with privileged or CAP_SYS_ADMIN",
-        escalation,
-    )
-    .hint("Leave privileged containers out of what the webhook hardens."),
+    rule("privilege-escalation", "allowPrivilegeEscalation cannot be false with privileged", escalation)
+        .hint("Leave privileged containers out of what the webhook hardens."),
 ];
 
 /// These take the pod spec.
@@ -85,16 +81,19 @@ fn user_id<'a>(check: &mut Check<'a>, context: Json<'a>) {
 
 fn seccomp<'a>(check: &mut Check<'a>, context: Json<'a>) {
     let profile = context.get("seccompProfile");
-    check.one_of(profile, "type", &["RuntimeDefault", "Unconfined", "Localhost"]);
-    check.require(profile.get("type").is("Localhost") == profile.has("localhostProfile"), profile, "localhostProfile");
+    let (known, sort) = (["RuntimeDefault", "Unconfined", "Localhost"], profile.get("type").text());
+    check.present(profile, "type");
+    check.open_enum(profile, "type", &known);
+    let fits = (sort == "Localhost") == profile.has("localhostProfile");
+    check.require(fits || !known.contains(&&*sort), profile, "localhostProfile");
     check.pointer_text(profile, "localhostProfile", is_descending_path);
 }
 
+/// The same holds for CAP_SYS_ADMIN, but is being relaxed.
 fn escalation<'a>(check: &mut Check<'a>, context: Json<'a>) {
     let escalation = context.get("allowPrivilegeEscalation");
     if escalation.exists() && !escalation.is_true() {
-        let is_admin = context.at(&["capabilities", "add"]).items().any(|capability| capability.is("CAP_SYS_ADMIN"));
-        check.require(!is_admin && !context.get("privileged").is_true(), context, "allowPrivilegeEscalation");
+        check.require(!context.get("privileged").is_true(), context, "allowPrivilegeEscalation");
     }
 }
 

@@ -1,4 +1,4 @@
-//! A Service's ports and selector.
+//! A Service's ports, selector and type.
 
 use super::check::{Check, Rule, Seen, rule};
 use super::container::{PROTOCOLS, is_port, protocol};
@@ -16,6 +16,46 @@ pub(super) const RULES: &[Rule] = &[
         selector::labels(check, spec.get("selector"));
     }),
 ];
+
+/// A Service arrives with the defaults of the type that it had, so a webhook that changes the type must clear them.
+pub(super) const TYPE: &[Rule] = &[
+    rule("service-type", "type must be ClusterIP, NodePort, LoadBalancer or, with an externalName, ExternalName", sort),
+    rule("service-type-field", "a Service of this type may not have this field", dependent_fields)
+        .hint("When the webhook changes a Service's type, have it remove the fields that only the old type takes."),
+];
+
+fn sort<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    check.one_of(spec, "type", &["", "ClusterIP", "NodePort", "LoadBalancer", "ExternalName"]);
+    if spec.get("type").is("ExternalName") {
+        check.present(spec, "externalName");
+    }
+}
+
+/// On an update, the apiserver itself drops what the stored Service had and the new type does not take.
+fn dependent_fields<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let (sort, stored) = (spec.get("type").text(), check.old.get("spec"));
+    let (is_balanced, is_name) = (sort == "LoadBalancer", sort == "ExternalName");
+    let has_node_ports = is_balanced || sort == "NodePort";
+    let is_external = has_node_ports || (!is_name && !spec.get("externalIPs").is_empty());
+    let takes = [
+        ("allocateLoadBalancerNodePorts", is_balanced),
+        ("loadBalancerClass", is_balanced),
+        ("loadBalancerSourceRanges", is_balanced),
+        ("healthCheckNodePort", is_balanced && spec.get("externalTrafficPolicy").is("Local")),
+        ("externalTrafficPolicy", is_external),
+        ("clusterIP", !is_name),
+        ("ipFamilies", !is_name),
+        ("ipFamilyPolicy", !is_name),
+    ];
+    let is_set = |value: Json<'a>| !value.is_empty() && value.int() != Some(0);
+    for (field, _) in takes.into_iter().filter(|(field, is_taken)| !is_taken && !stored.has(field)) {
+        check.require(!is_set(spec.get(field)), spec, field);
+    }
+    check.require(!(has_node_ports && spec.get("clusterIP").is("None")), spec, "clusterIP");
+    if !has_node_ports && !is_name && !stored.get("ports").items().any(|port| port.has("nodePort")) {
+        spec.get("ports").items().for_each(|port| check.require(!is_set(port.get("nodePort")), port, "nodePort"));
+    }
+}
 
 fn has_ports<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     let headless =

@@ -1,10 +1,11 @@
 //! What an update may change in a Pod.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::check::{Check, Rule, Seen, rule};
 use super::difference::{Comparison, container_differences, differences};
-use super::selector;
+use super::{plugins, selector};
 use crate::verdict::json::Json;
 
 pub(super) const POD: &[Rule] = &[
@@ -18,6 +19,14 @@ pub(super) const POD: &[Rule] = &[
         .hint("Append to the tolerations, and do not replace them."),
     rule("active-deadline-raised", "a pod update may only set or lower activeDeadlineSeconds", deadline_raised)
         .on_update(),
+    rule("gate-added", "a pod update may only remove scheduling gates", |check, spec| {
+        let stored: Seen<_> =
+            check.old.at(&["spec", "schedulingGates"]).items().map(|gate| gate.get("name").text()).collect();
+        for gate in check.each(spec.get("schedulingGates")) {
+            check.require(stored.contains(&gate.get("name").text()), gate, "name");
+        }
+    })
+    .on_update(),
     rule("gated-node-selector", "a gated pod's node selector may only gain entries", gated_node_selector).on_update(),
 ];
 
@@ -32,13 +41,14 @@ fn is_gated(spec: Json<'_>) -> bool {
     !spec.get("schedulingGates").is_empty()
 }
 
-fn has_pod_affinity(spec: Json<'_>) -> bool {
+pub(super) fn has_pod_affinity(spec: Json<'_>) -> bool {
     spec.get("affinity").has("podAffinity") || spec.get("affinity").has("podAntiAffinity")
 }
 
 fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    let old = check.old.get("spec");
+    let (old, pulls_always) = (check.old.get("spec"), plugins::may_set_pull_policy(check));
     let exempt = |owner: &str, field: &str| match (owner, field) {
+        ("Container", "imagePullPolicy") | ("ImageVolumeSource", "pullPolicy") => pulls_always,
         ("Container", "image") | ("PodSpec", "tolerations" | "activeDeadlineSeconds" | "schedulingGates") => true,
         ("PodSpec", "nodeSelector") | ("Affinity", "nodeAffinity") => is_gated(old),
         ("PodSpec", "affinity") => is_gated(old) && ![old, spec].into_iter().any(has_pod_affinity),
@@ -53,18 +63,9 @@ fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 fn toleration_removed<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     let identity =
         |toleration: Json<'a>| ["key", "operator", "value", "effect"].map(|field| toleration.get(field).text());
-    let tolerations = spec.get("tolerations").items();
-    let kept: Seen<_> = tolerations.clone().map(identity).collect();
-    // The DefaultTolerationSeconds plugin runs again after the webhook, and adds these two unless they are covered.
-    let comes_back = |[key, operator, value, effect]: &[std::borrow::Cow<'_, str>; 4]| {
-        let covers = |other: Json<'a>| {
-            let [other_key, _, _, other_effect] = identity(other);
-            (other_key.is_empty() || other_key == *key) && matches!(&*other_effect, "" | "NoExecute")
-        };
-        matches!(&**key, "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable")
-            && (&**operator, &**value, &**effect) == ("Exists", "", "NoExecute")
-            && !tolerations.clone().any(covers)
-    };
+    let kept: Seen<_> = spec.get("tolerations").items().map(identity).collect();
+    let comes_back =
+        |toleration: &[Cow<'_, str>; 4]| plugins::may_add_toleration(spec, toleration.each_ref().map(|it| &**it));
     let mut old = check.old.at(&["spec", "tolerations"]).items().map(identity);
     check.require(old.all(|toleration| kept.contains(&toleration) || comes_back(&toleration)), spec, "tolerations");
 }

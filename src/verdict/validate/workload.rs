@@ -2,8 +2,10 @@
 
 use super::check::{Check, Rule, rule};
 use super::difference::{Comparison, differences};
-use super::{metadata, pod, selector};
+use super::update::has_pod_affinity;
+use super::{claim, metadata, pod, selector};
 use crate::verdict::json::Json;
+use crate::verdict::names::is_dns_label;
 
 pub(super) const TEMPLATE: &[Rule] =
     &[rule("template-ephemeral", "a template may not have ephemeral containers", |check, spec| {
@@ -35,6 +37,10 @@ pub(super) const JOB: &[Rule] = &[
     }),
     rule("job-restart-policy", "a Job's pods must restart OnFailure or Never", |check, spec| {
         check.one_of(spec.at(&["template", "spec"]), "restartPolicy", &["OnFailure", "Never"]);
+    }),
+    rule("job-policy", "completionMode and podReplacementPolicy must be known ones", |check, spec| {
+        check.open_enum(spec, "completionMode", &["NonIndexed", "Indexed"]);
+        check.open_enum(spec, "podReplacementPolicy", &["Failed", "TerminatingOrFailed"]);
     }),
     rule("job-labels", "a Job's template must keep the labels that tie its pods to it", job_labels)
         .hint("Add to the template's labels, and do not replace them."),
@@ -84,6 +90,9 @@ fn template<'a>(check: &mut Check<'a>, object: Json<'a>, path: &[&str]) {
         return;
     }
     let claims = if is_stateful_set { object.at(&["spec", "volumeClaimTemplates"]) } else { Json::ABSENT };
+    if !check.is_update() {
+        check.each(claims).for_each(|claim| check.run(claim::RULES, claim));
+    }
     pod::check_spec(check, template, claims);
     check.run(TEMPLATE, template.get("spec"));
 }
@@ -150,11 +159,27 @@ fn strategy<'a>(check: &mut Check<'a>, spec: Json<'a>) {
             let strategy = spec.get("updateStrategy");
             check.one_of(strategy, "type", &["", "RollingUpdate", "OnDelete"]);
             if !strategy.get("type").is("OnDelete") {
-                pace(check, strategy.get("rollingUpdate"));
+                let rolling = strategy.get("rollingUpdate");
+                pace(check, rolling);
+                let count = |field, default| if rolling.has(field) { rolling.get(field).int() } else { Some(default) };
+                let both = count("maxSurge", 0).zip(count("maxUnavailable", 1));
+                check.require(both.is_none_or(|(surge, down)| (surge == 0) != (down == 0)), rolling, "maxSurge");
             }
         }
-        "StatefulSet" => check.one_of(spec, "podManagementPolicy", &["", "OrderedReady", "Parallel"]),
+        "StatefulSet" => stateful_set_policies(check, spec),
         _ => {}
+    }
+}
+
+fn stateful_set_policies<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    check.one_of(spec, "podManagementPolicy", &["", "OrderedReady", "Parallel"]);
+    check.open_enum(spec.get("updateStrategy"), "type", &["RollingUpdate", "OnDelete"]);
+    check.within(spec.at(&["updateStrategy", "rollingUpdate"]), "partition", 0..);
+    for field in ["whenDeleted", "whenScaled"] {
+        check.open_enum(spec.get("persistentVolumeClaimRetentionPolicy"), field, &["Retain", "Delete"]);
+    }
+    if !check.is_update() && validates_stateful_set_pods(check) {
+        check.optional_text(spec, "serviceName", is_dns_label);
     }
 }
 
@@ -205,13 +230,18 @@ fn job_immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     if check.kind() != "Job" {
         return;
     }
-    let suspended = check.old.at(&["spec", "suspend"]).is_true();
+    let old = check.old.get("spec");
+    let suspended = old.get("suspend").is_true();
     let exempt = |owner: &str, field: &str| match (owner, field) {
         // With parallelism unset too, completions is defaulted. An indexed Job may be resized.
         ("JobSpec", "completions") => spec.get("completionMode").is("Indexed") || !spec.has("parallelism"),
         ("JobSpec", field) => !matches!(field, "selector" | "template" | "completionMode"),
-        ("PodTemplateSpec", "metadata")
-        | ("PodSpec", "nodeSelector" | "affinity" | "tolerations" | "schedulingGates" | "resources")
+        ("PodSpec", "affinity") => {
+            suspended && ![spec, old].into_iter().any(|it| has_pod_affinity(it.at(&["template", "spec"])))
+        }
+        ("ObjectMeta", "labels" | "annotations")
+        | ("Affinity", "nodeAffinity")
+        | ("PodSpec", "nodeSelector" | "tolerations" | "schedulingGates" | "resources")
         | ("Container", "resources") => suspended,
         _ => false,
     };

@@ -73,7 +73,11 @@ fn operation(random: &mut Rng) -> String {
     };
     let (path, from) = (pointer(), pointer());
     let verb = random.choice(["add", "add", "remove", "replace", "move", "copy", "copy", "test", "test"]).unwrap();
-    let value =
-        if random.u8(..12) == 0 { String::new() } else { format!(r#","value":{}"#, random.choice(VALUES).unwrap()) };
+    // Versions disagree on a test with no value.
+    let value = if random.u8(..12) == 0 && verb != "test" {
+        String::new()
+    } else {
+        format!(r#","value":{}"#, random.choice(VALUES).unwrap())
+    };
     format!(r#"{{"op":"{verb}","path":"{path}","from":"{from}"{value}}}"#)
 }

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
+use super::plane::{Plane, assets};
+use super::random::{NUMBERS, STRINGS, edit, graft, pointers};
 use super::subject::{Bench, subjects};
 use crate::support::count;
 
@@ -28,39 +30,6 @@ const SUBJECTS: &[(&str, &str)] = &[
     ("suspended:update", "/spec/template/spec"),
     ("cronjob", "/spec/jobTemplate/spec/template/spec"),
 ];
-
-const STRINGS: &[&str] = &[
-    "",
-    "app",
-    "data",
-    "proxy",
-    "Bad_Name",
-    "a.b",
-    "a b",
-    "x-",
-    "/abs",
-    "../up",
-    "1",
-    "100m",
-    "2Gi",
-    "-1",
-    "1.5",
-    "Always",
-    "Never",
-    "None",
-    "TCP",
-    "udp",
-    "Exists",
-    "In",
-    "NoSchedule",
-    "example.test/x",
-    "metadata.name",
-    "10.0.0.1",
-    " x",
-    "app:latest",
-    "windows",
-];
-const NUMBERS: &[i64] = &[0, 1, -1, 2, 30, 101, 420, 512, 8080, 65536, 1 << 31];
 
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
@@ -94,7 +63,7 @@ fn no_good_patch_is_dropped_and_few_bad_ones_are_missed() {
         missed.len()
     );
     assert!(dropped.is_empty(), "dropped good patches:\n{}", dropped.join("\n"));
-    assert!(caught >= 95.0);
+    assert!(caught >= 97.5);
 }
 
 /// Chance rarely meets a given field with a given value, so this tries them all, or every `STRIDE`th.
@@ -139,65 +108,52 @@ fn no_single_value_in_a_pod_spec_is_wrongly_blamed() {
     assert!(dropped.is_empty(), "dropped good patches:\n{}", dropped.join("\n"));
 }
 
-fn edit(random: &mut Rng, object: &Value, spec: &str, donor: &Value) -> Value {
-    let places = pointers(object, "");
-    let path = random.choice(&places).unwrap();
-    let here = object.pointer(path).unwrap();
-    match random.u8(..10) {
-        0 | 1 => json!({"op": "remove", "path": path}),
-        2..=4 => json!({"op": "replace", "path": path, "value": altered(random, here.clone())}),
-        5 if here.is_array() => {
-            json!({"op": "add", "path": format!("{path}/-"), "value": maybe_altered(random, here[0].clone())})
-        }
-        5 => json!({"op": *random.choice(&["copy", "move"]).unwrap(), "from": path, "path": random.choice(&places)}),
-        _ => graft(random, object, spec, donor),
-    }
-}
-
-/// Adds a piece of the donor's pod spec at the same place, as an injector would: at the first level that is missing.
-fn graft(random: &mut Rng, object: &Value, spec: &str, donor: &Value) -> Value {
-    let chosen = random.choice(pointers(donor, "")).unwrap();
-    let mut ends = chosen.match_indices('/').map(|(at, _)| at).skip(1);
-    let piece = ends
-        .find(|&end| object.pointer(&format!("{spec}{}", &chosen[..end])).is_none())
-        .map_or(&*chosen, |end| &chosen[..end]);
-    let (parent, last) = piece.rsplit_once('/').unwrap();
-    let last = if last.parse::<u8>().is_ok() { "-" } else { last };
-    let value = maybe_altered(random, donor.pointer(piece).unwrap().clone());
-    json!({"op": "add", "path": format!("{spec}{parent}/{last}"), "value": value})
-}
-
-fn maybe_altered(random: &mut Rng, value: Value) -> Value {
-    if random.bool() { altered(random, value) } else { value }
-}
-
-/// The value with one thing in it changed, mostly to another of the same type.
-fn altered(random: &mut Rng, mut value: Value) -> Value {
-    let inside = random.choice(pointers(&value, "")).unwrap_or_default();
-    let target = value.pointer_mut(&inside).unwrap();
-    *target = match &*target {
-        _ if random.u8(..10) == 0 => {
-            random.choice([json!(null), json!({}), json!([]), json!(7), json!("text"), json!(true)]).unwrap()
-        }
-        Value::String(_) if random.u8(..12) == 0 => "a".repeat(*random.choice(&[16, 63, 64, 254]).unwrap()).into(),
-        Value::String(_) => json!(random.choice(STRINGS)),
-        Value::Number(_) => json!(random.choice(NUMBERS)),
-        Value::Bool(flag) => json!(!flag),
-        Value::Array(items) => items.iter().chain(items.first()).skip(random.usize(..3)).cloned().collect(),
-        Value::Object(map) => map.clone().into_iter().filter(|_| random.u8(..4) > 0).collect(),
-        Value::Null => json!({}),
+/// The stored object has been defaulted since, and the plugins run again, so much that looks like a change is none.
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_patch_that_is_sent_again_on_an_update_is_not_wrongly_blamed() {
+    let gates = if Plane::start().minor_version() >= 34 {
+        "EnvFiles=true,ImageVolume=true,ContainerRestartRules=true,HostnameOverride=true,ContainerStopSignals=true"
+    } else {
+        "InPlacePodVerticalScaling=true"
     };
-    value
-}
-
-/// Every place inside a value, less the bookkeeping that no webhook writes.
-fn pointers(value: &Value, prefix: &str) -> Vec<String> {
-    let members =
-        value.as_object().into_iter().flatten().map(|(key, child)| (key.replace('~', "~0").replace('/', "~1"), child));
-    let items = value.as_array().into_iter().flatten().enumerate().map(|(index, child)| (index.to_string(), child));
-    let children = members
-        .chain(items)
-        .filter(|(key, _)| key != "managedFields")
-        .map(|(key, child)| (format!("{prefix}/{key}"), child));
-    children.flat_map(|(pointer, child)| [pointers(child, &pointer), vec![pointer]].concat()).collect()
+    let flags = [
+        &*format!("--feature-gates={gates}"),
+        "--enable-admission-plugins=AlwaysPullImages,ExtendedResourceToleration,PodTolerationRestriction",
+    ];
+    let mut bench = Bench::on(Plane::start_from(&assets("KUBEBUILDER_ASSETS"), &flags), &[]);
+    let limits = json!({"metadata": {"name": "gpu"}, "spec": {"limits": [{"type": "Container", "default": {"example.test/gpu": "1"}}]}});
+    bench.plane.must("POST", &format!("/api/v1/namespaces/{}/limitranges", bench.namespace), &limits);
+    let gated = json!({
+        "terminationGracePeriodSeconds": -1,
+        "resources": {"limits": {"cpu": "64", "memory": "64Gi"}},
+        "hostnameOverride": "other",
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+        "volumes": [{"name": "data", "emptyDir": {}}, {"name": "model", "image": {"reference": "${REGISTRY}/model"}}],
+        "initContainers": [{"name": "setup", "image": "Setup", "imagePullPolicy": "Never", "resources": {"requests": {"example.test/gpu": "1"}}}],
+        "containers": [{"name": "app", "image": "app", "env": [{"name": "A", "valueFrom": {"fileKeyRef": {"volumeName": "data", "path": "a", "key": "A"}}}]}],
+    });
+    let (donors, mut random) = ([subjects()["rich"]["spec"].take(), gated], Rng::with_seed(count("SEED", 1) as u64));
+    let kinds =
+        [("pod", "/spec"), ("rich", "/spec"), ("job", "/spec/template/spec"), ("statefulset", "/spec/template/spec")];
+    let creations = kinds.map(|(name, _)| bench.subject(name));
+    let (total, mut passed, mut dropped) = (count("EDITS", 3000) / 4, 0, Vec::new());
+    for _ in 0..total {
+        let (kind, donor) = (random.usize(..kinds.len()), random.choice(&donors).unwrap());
+        let ((name, spec), object) = (kinds[kind], creations[kind].review.json()["request"]["object"].take());
+        let whole = random
+            .choice(donor.as_object().unwrap())
+            .map(|(key, value)| json!({"op": "add", "path": format!("{spec}/{key}"), "value": value}));
+        let patch =
+            json!([if random.bool() { whole.unwrap() } else { graft(&mut random, &object, spec, donor) }]).to_string();
+        let update = bench.stored_with(name, &patch);
+        for subject in [&creations[kind]].into_iter().chain(&update) {
+            if let (Ok(_), fault) = bench.play(subject, &patch) {
+                passed += 1;
+                dropped.extend(fault.map(|fault| format!("{name} {patch:.300}\n  {fault}")));
+            }
+        }
+    }
+    println!("{total} patches on a create and an update: {passed} accepted, of which {} dropped", dropped.len());
+    assert!(dropped.is_empty() && passed > total / 2, "dropped good patches:\n{}", dropped.join("\n"));
 }

@@ -1,14 +1,17 @@
 //! The second tier: a real etcd and kube-apiserver, from the folder that `KUBEBUILDER_ASSETS` names.
 
+mod admit;
 mod deadline;
 mod dialect;
 mod edits;
 mod incidents;
 mod install;
 mod plane;
+mod random;
 mod rules;
 mod subject;
 mod type_table;
+mod watches;
 
 /// With `UPDATE_FIXTURES` set, tests that hold a file against the apiserver rewrite it instead.
 fn updates_fixtures() -> bool {

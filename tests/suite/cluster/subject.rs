@@ -14,7 +14,7 @@ pub struct Bench {
     pub plane: Plane,
     pub webhook: Webhook,
     pub sidecar: Sidecar,
-    namespace: String,
+    pub namespace: String,
     connection: Connection,
 }
 
@@ -40,10 +40,16 @@ pub fn collection(object: &Value, namespace: &str) -> String {
 
 impl Bench {
     pub fn start(settings: Settings<'_>) -> Self {
-        let (plane, webhook) = (Plane::start(), Webhook::start());
+        Self::on(Plane::start(), settings)
+    }
+
+    /// `KUBECONFIG` is `admin`, or else that of an account with no role.
+    pub fn on(plane: Plane, settings: Settings<'_>) -> Self {
+        let webhook = Webhook::start();
         plane.must("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &subjects()["definition"]);
         wait_until("the definition", || plane.get("/openapi/v3/apis/example.test/v1").status() == 200);
-        let kubeconfig = plane.unprivileged_kubeconfig();
+        let is_admin = settings.contains(&("KUBECONFIG", "admin"));
+        let kubeconfig = if is_admin { plane.admin_kubeconfig() } else { plane.unprivileged_kubeconfig() };
         let settings: Vec<_> = settings
             .iter()
             .map(|&(name, value)| (name, if name == "KUBECONFIG" { &*kubeconfig } else { value }))
@@ -98,6 +104,27 @@ impl Bench {
         };
         let body = if action == "attach" { Value::Null } else { body };
         admitted(self.plane.call(method, &path, &body)).unwrap_or_else(|refusal| panic!("{name}: {refusal}"));
+        Subject { method, path, body, review: self.webhook.take_last().unwrap() }
+    }
+
+    /// The creation of any object, whether or not it passes when it is not patched.
+    pub fn creation(&self, body: Value) -> Subject {
+        self.send("POST", format!("{}?dryRun=All", collection(&body, &self.namespace)), body)
+    }
+
+    /// Stores an object with a patch, and gives an update of it that changes nothing. `None` if it is refused.
+    pub fn stored_with(&self, name: &str, patch: &str) -> Option<Subject> {
+        let (mut body, patch) = (subjects()[name].clone(), patch.to_owned());
+        body["metadata"]["name"] = self.plane.unique_name("stored").into();
+        let collection = collection(&body, &self.namespace);
+        self.webhook.script(move |request| review::patch(request, &patch));
+        let stored = admitted(self.plane.call("POST", &collection, &body)).ok()?;
+        Some(self.send("PUT", format!("{collection}/{}?dryRun=All", stored["metadata"]["name"].as_str()?), stored))
+    }
+
+    fn send(&self, method: &'static str, path: String, body: Value) -> Subject {
+        self.webhook.script(review::allow);
+        self.plane.call(method, &path, &body);
         Subject { method, path, body, review: self.webhook.take_last().unwrap() }
     }
 

@@ -1,7 +1,28 @@
-//! A list of status codes and ranges, such as `500,502-504`.
+//! Which denials the operator counts as errors.
 
 use std::ops::RangeInclusive;
 
+use regex_lite::Regex;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Errors {
+    pub codes: Codes,
+    pub messages: Option<Regex>,
+}
+
+impl Errors {
+    /// One that matches any text would turn every denial into an allow, and is more likely a slip, such as a last `|`.
+    pub fn parse_messages(text: &str) -> Result<Regex, String> {
+        let pattern = Regex::new(text).map_err(|error| format!("is not a regular expression: {error}"))?;
+        if pattern.is_match("") {
+            Err("matches the empty message, and so perhaps every denial".to_owned())
+        } else {
+            Ok(pattern)
+        }
+    }
+}
+
+/// Status codes and ranges, such as `500,502-504`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Codes(Vec<RangeInclusive<i64>>);
 

@@ -1,0 +1,49 @@
+//! What `failopen check` asks the cluster. Unlike the server, it waits for the answer.
+
+use std::sync::Arc;
+
+use tokio::runtime::Runtime;
+
+use crate::cli::process::{Failure, runtime, tell};
+use crate::cluster::{Admission, Connector};
+use crate::config::Kubeconfig;
+use crate::telemetry::Metrics;
+use crate::verdict::ClusterView;
+use crate::verdict::admit::Facts;
+use crate::verdict::review::Gvk;
+use crate::verdict::schema::Published;
+
+pub(super) struct OnDemand {
+    connector: Arc<Connector>,
+    runtime: Runtime,
+}
+
+impl OnDemand {
+    /// `None`, with a warning, if the credentials are unusable.
+    pub fn new(source: Kubeconfig) -> Result<Option<Self>, Failure> {
+        let runtime = runtime(1)?;
+        let connector = runtime.block_on(async { Connector::new(source) });
+        let connector =
+            connector.map_err(|error| tell(&format!("failopen: warning: {error}; checking without the cluster"))).ok();
+        Ok(connector.map(|connector| Self { connector: connector.into(), runtime }))
+    }
+}
+
+impl ClusterView for OnDemand {
+    fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
+        let fetched = self.runtime.block_on(self.connector.schema(&gvk.group, &gvk.version, None));
+        Some(Arc::new(fetched.map_err(|error| warn(&error, "the cluster's schema")).ok()??.published))
+    }
+
+    fn facts(&self, namespace: &str) -> Option<Facts> {
+        self.runtime.block_on(async {
+            let admission = Admission::start(&self.connector, &Arc::new(Metrics::new()));
+            admission.loaded(&self.connector).await.iter().for_each(|error| warn(error, "them"));
+            Some(admission.facts(namespace))
+        })
+    }
+}
+
+fn warn(error: &dyn std::fmt::Display, lacking: &str) {
+    tell(&format!("failopen: warning: FAILOPEN_KUBECONFIG: {error}; checking without {lacking}"));
+}

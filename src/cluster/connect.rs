@@ -1,0 +1,68 @@
+//! A client for the apiserver, from a kubeconfig or from the pod's service account.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use kube::config::KubeConfigOptions;
+use kube::{Client, Config};
+
+use crate::config::Kubeconfig;
+
+pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// A watch is asked to end after this long, so a longer silence means that the apiserver is gone.
+pub(super) const WATCH_SECONDS: u32 = 20;
+
+pub(crate) struct Connector {
+    source: Kubeconfig,
+    client: Mutex<Option<Client>>,
+}
+
+impl Connector {
+    /// Call this inside a runtime. It fails if the credentials are unusable, and dials nothing.
+    pub fn new(source: Kubeconfig) -> Result<Self, String> {
+        let this = Self { source, client: Mutex::default() };
+        this.client().map_err(|error| format!("FAILOPEN_KUBECONFIG: {error}"))?;
+        Ok(this)
+    }
+
+    pub(super) fn client(&self) -> Result<Client, Failure> {
+        let mut held = self.client.lock().unwrap_or_else(PoisonError::into_inner);
+        let client = held.take().map_or_else(|| self.connect(), Ok)?;
+        Ok(held.insert(client).clone())
+    }
+
+    /// After a failure, the files are read afresh, since tokens and certificates rotate.
+    pub(super) fn forget(&self) {
+        self.client.lock().unwrap_or_else(PoisonError::into_inner).take();
+    }
+
+    fn connect(&self) -> Result<Client, Failure> {
+        let mut config = match &self.source {
+            Kubeconfig::InCluster => {
+                Config::incluster().map_err(|error| format!("this is not a pod with a token: {error}"))?
+            }
+            Kubeconfig::File(path) => from_file(path).map_err(|error| format!("{}: {error}", path.display()))?,
+        };
+        config.connect_timeout = Some(Duration::from_secs(5));
+        config.read_timeout = Some(Duration::from_secs((WATCH_SECONDS + 4).into()));
+        (config.proxy_url, config.default_retry) = (None, false);
+        Ok(Client::try_from(config)?)
+    }
+}
+
+fn from_file(path: &std::path::Path) -> Result<Config, Failure> {
+    // The parser's own message quotes the file, which holds credentials.
+    let file = kube::config::Kubeconfig::read_from(path).map_err(|error| match error {
+        kube::config::KubeconfigError::ReadConfig(error, _) => error.to_string(),
+        _ => "this is not a kubeconfig".to_owned(),
+    })?;
+    let options = KubeConfigOptions::default();
+    // Only a provider that must be asked over the network makes this wait.
+    let config = Config::from_custom_kubeconfig(file, &options).now_or_never().transpose()?;
+    let is_plain = |config: &Config| config.auth_info.exec.is_none() && config.auth_info.auth_provider.is_none();
+    let config =
+        config.filter(is_plain).ok_or("credential plugins are not supported: use a token or a client certificate")?;
+    if config.cluster_url.scheme_str() == Some("https") { Ok(config) } else { Err("server must be https".into()) }
+}

@@ -1,0 +1,56 @@
+//! `SERVICE`: the `failurePolicy` of each hook that calls our Service, as it is now.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::connect::Connector;
+use super::watched::Watched;
+use crate::config::ServiceName;
+use crate::telemetry::Metrics;
+
+const GROUP: &str = "admissionregistration.k8s.io";
+
+/// Of each configuration, mutating or validating, the hooks that are ours.
+pub(super) struct Hooks([Arc<Watched<Vec<Hook>>>; 2]);
+
+struct Hook {
+    /// With no slash at either end.
+    path: String,
+    ignores: bool,
+}
+
+impl Hooks {
+    pub fn start(connector: &Arc<Connector>, metrics: &Arc<Metrics>, service: &ServiceName) -> Self {
+        Self(["mutatingwebhookconfigurations", "validatingwebhookconfigurations"].map(|plural| {
+            let service = service.clone();
+            Watched::start(connector, metrics, (GROUP, plural), move |configuration| {
+                let webhooks = configuration.data.get("webhooks")?.as_array()?.iter();
+                Some(webhooks.filter_map(|webhook| Hook::read(webhook, &service)).collect())
+                    .filter(|ours: &Vec<_>| !ours.is_empty())
+            })
+        }))
+    }
+
+    /// False if there is no hook on this path, or if either list is unknown.
+    pub fn all_ignore(&self, path: &str) -> bool {
+        let [Some(mutating), Some(validating)] = self.0.each_ref().map(|watched| watched.within("")) else {
+            return false;
+        };
+        let hooks = mutating.iter().chain(&validating).flat_map(|(_, hooks)| hooks.iter());
+        let mut on_path = hooks.filter(|hook| hook.path == path.trim_matches('/')).peekable();
+        on_path.peek().is_some() && on_path.all(|hook| hook.ignores)
+    }
+}
+
+impl Hook {
+    fn read(webhook: &Value, ours: &ServiceName) -> Option<Self> {
+        let (called, path) = ServiceName::called_by(webhook.get("clientConfig")?);
+        let called = called.filter(|it| (&it.namespace, &it.name) == (&ours.namespace, &ours.name));
+        called.filter(|it| ours.port.is_none() || it.port == ours.port)?;
+        Some(Self {
+            path: path.to_owned(),
+            ignores: webhook.get("failurePolicy").is_some_and(|policy| policy == "Ignore"),
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! `--cluster`: the settings, and the narrowest role, with which failopen can ask the cluster.
+
+use serde_json::{Value, json};
+
+use super::options::Result;
+use super::plan::Plan;
+use super::record::{Record, identity};
+use crate::config::Judging;
+use crate::manifest::{Entrance, Hook, Id, Kind};
+
+const GROUP: &str = "rbac.authorization.k8s.io";
+
+/// The value of `SERVICE`. A hook that came through a second Service would be unknown to the server, and might be Fail.
+pub(super) fn service(
+    plan: &mut Plan<'_>,
+    entrances: &[Entrance],
+    hooks: &[Hook],
+    earlier: Option<&str>,
+) -> Result<Option<String>> {
+    let mut all: Vec<_> = entrances.iter().chain(hooks.iter().flat_map(|hook| &hook.entrances)).copied().collect();
+    all.sort_by_key(|entrance| (entrance.service, entrance.port));
+    all.dedup();
+    match all[..] {
+        [] => Ok(earlier.map(str::to_owned)),
+        [first, ref others @ ..] if others.iter().all(|other| other.service == first.service) => {
+            let port = if others.is_empty() { format!(":{}", first.port) } else { String::new() };
+            Ok(Some(format!(
+                "{}/{}{port}",
+                namespace(plan, first.service, hooks)?,
+                plan.manifests.object(first.service).name()
+            )))
+        }
+        _ => {
+            plan.note(
+                "warning: several Services lead to one webhook, so failopen will not follow its hooks' failurePolicy"
+                    .to_owned(),
+            );
+            Ok(None)
+        }
+    }
+}
+
+/// Lets the workload's service account list and watch what these settings need.
+pub(super) fn grant(plan: &mut Plan<'_>, workload: Id, hooks: &[Hook], judging: &Judging) -> Result<()> {
+    let rule = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
+    let mut rules: Vec<Value> = Vec::new();
+    if judging.service.is_some() {
+        rules.push(rule(
+            "admissionregistration.k8s.io",
+            &["mutatingwebhookconfigurations", "validatingwebhookconfigurations"],
+        ));
+    }
+    if judging.judge.may_admit() {
+        rules.push(rule("", &["namespaces", "limitranges", "resourcequotas"]));
+        rules.extend([rule("scheduling.k8s.io", &["priorityclasses"]), rule("node.k8s.io", &["runtimeclasses"])]);
+    }
+    let namespace = match &judging.service {
+        Some(service) => service.namespace.clone(),
+        None => namespace(plan, workload, hooks)?,
+    };
+    let (object, account) =
+        (plan.manifests.object(workload), plan.manifests.workload(workload).pod().service_account().to_owned());
+    let (name, who) = (format!("failopen-{namespace}-{}", object.name()), object.to_string());
+    let record = Record { generated_for: Some(identity(object)), ..Record::default() };
+    let has_role =
+        plan.manifests.named("", Kind::ClusterRole, &name).iter().any(|role| plan.records.contains_key(role));
+    if rules.is_empty() || has_role {
+        return Ok(());
+    }
+    let (version, metadata) =
+        (format!("{GROUP}/v1"), json!({"name": name, "labels": {"app.kubernetes.io/name": "failopen"}}));
+    plan.generate(
+        json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": rules}),
+        record.clone(),
+    )?;
+    let binding = json!({
+        "apiVersion": version,
+        "kind": "ClusterRoleBinding",
+        "metadata": metadata,
+        "roleRef": {"apiGroup": GROUP, "kind": "ClusterRole", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": account}],
+    });
+    plan.generate(binding, record)?;
+    let sharers = if plan.records.get(&workload).is_some_and(|it| it.generated_for.is_some()) {
+        ""
+    } else {
+        ". The webhook shares that account, and so gains the same rights"
+    };
+    plan.note(format!(
+        "{who}: the ClusterRole {name} lets the service account {account} list and watch, in every namespace{sharers}"
+    ));
+    Ok(())
+}
+
+/// A chart often leaves the namespace out of its objects, but never out of its hooks.
+fn namespace(plan: &Plan<'_>, object: Id, hooks: &[Hook]) -> Result<String> {
+    let called = hooks.iter().filter_map(|hook| Some(hook.service.as_ref()?.namespace.as_str()));
+    let asked = plan.request.services.iter().map(|service| service.namespace.as_str());
+    let found = [plan.manifests.object(object).namespace()]
+        .into_iter()
+        .chain(called)
+        .chain(asked)
+        .find(|name| !name.is_empty());
+    found
+        .map(str::to_owned)
+        .ok_or_else(|| "--cluster needs to know its namespace: give --service NAMESPACE/NAME".to_owned())
+}

@@ -1,0 +1,192 @@
+//! LimitRanges, and a quota's demand for requests and limits.
+
+use std::borrow::Cow;
+
+use super::classes;
+use super::facts::{Amounts, Bounds, DEMANDS, LimitRange, Scope};
+use super::rule::{Pod, Rule, Site, rule};
+use crate::verdict::json::Json;
+use crate::verdict::quantity::Quantity;
+
+pub(super) const RULES: &[Rule] = &[
+    rule("limit-range-default", "with the namespace's default resources, a request and its limit do not fit", defaults),
+    rule(
+        "limit-range-container",
+        "a container's resources must be within the namespace's LimitRange",
+        container_bounds,
+    ),
+    rule("limit-range-pod", "the pod's resources in all must be within the namespace's LimitRange", pod_bounds),
+    rule("quota-demand", "the namespace's quota needs every container to state its requests or limits", quota),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Amount {
+    Absent,
+    Millis(i128),
+    /// It is too large to hold, or LimitRanges disagree on its default.
+    Unknown,
+}
+
+/// Of one resource, once the apiserver and the LimitRanger plugin have filled in their defaults.
+#[derive(Clone, Copy)]
+struct Usage {
+    request: Amount,
+    limit: Amount,
+}
+
+fn ranges<'f>(pod: &Pod<'_, 'f>) -> impl Iterator<Item = &'f LimitRange> + use<'f> {
+    pod.facts.limit_ranges.iter().flatten().map(|(_, range)| &**range)
+}
+
+fn usage(pod: &Pod<'_, '_>, container: Json<'_>, resource: &str) -> Usage {
+    let stated = |field| {
+        let amount = container.at(&["resources", field]).member(resource);
+        amount
+            .exists()
+            .then(|| Quantity::from_json(amount).and_then(Quantity::millis).map_or(Amount::Unknown, Amount::Millis))
+    };
+    let default = |of: fn(&LimitRange) -> &Amounts| {
+        let defaults = ranges(pod).filter_map(|range| of(range).get(resource)).map(Amount::Millis);
+        defaults.reduce(|one, other| if one == other { one } else { Amount::Unknown }).unwrap_or(Amount::Absent)
+    };
+    Usage {
+        request: stated("requests").or(stated("limits")).unwrap_or_else(|| default(|range| &range.default_requests)),
+        limit: stated("limits").unwrap_or_else(|| default(|range| &range.default_limits)),
+    }
+}
+
+impl Usage {
+    fn is_absent(self) -> bool {
+        (self.request, self.limit) == (Amount::Absent, Amount::Absent)
+    }
+}
+
+fn stated_names(container: Json<'_>) -> impl Iterator<Item = Cow<'_, str>> {
+    // A container has a handful, and each costs a search.
+    let members = ["requests", "limits"]
+        .into_iter()
+        .flat_map(move |field| container.at(&["resources", field]).members().take(32));
+    members.map(|(name, _)| name.text())
+}
+
+/// The `validate` stage leaves these alone wherever a default might mend them.
+fn defaults<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+    pod.facts.limit_ranges.as_ref()?;
+    let breaks = |container: Json<'a>, name: &str| {
+        let is_huge_pages = name.starts_with("hugepages-");
+        let must_be_equal = is_huge_pages || (name.contains('/') && !name.contains("kubernetes.io/"));
+        let Usage { request, limit } = usage(pod, container, name);
+        match (request, limit) {
+            _ if is_huge_pages && ["cpu", "memory"].iter().all(|other| usage(pod, container, other).is_absent()) => {
+                true
+            }
+            (Amount::Millis(request), Amount::Millis(limit)) => request > limit || (must_be_equal && request != limit),
+            (_, limit) => must_be_equal && limit == Amount::Absent,
+        }
+    };
+    pod.containers()
+        .find(|&container| stated_names(container).any(|name| breaks(container, &name)))
+        .map(|it| (it, "resources"))
+}
+
+fn exceeds(bounds: &Bounds, usage: impl Fn(&str) -> Usage) -> bool {
+    use Amount::{Absent, Millis};
+    let is = |amount, test: &dyn Fn(i128) -> bool| matches!(amount, Millis(millis) if test(millis));
+    let is_under = |(name, min)| {
+        let Usage { request, limit } = usage(name);
+        request == Absent || [request, limit].into_iter().any(|amount| is(amount, &|millis| millis < min))
+    };
+    let is_over = |(name, max)| {
+        let Usage { request, limit } = usage(name);
+        limit == Absent || [request, limit].into_iter().any(|amount| is(amount, &|millis| millis > max))
+    };
+    let is_too_wide = |(name, ratio): (&str, i128)| match usage(name) {
+        Usage { request: Absent | Millis(0), .. } | Usage { limit: Absent | Millis(0), .. } => true,
+        Usage { request: Millis(request), limit: Millis(limit) } => limit * 1000 > ratio.saturating_mul(request),
+        _ => false,
+    };
+    bounds.min.iter().any(is_under) || bounds.max.iter().any(is_over) || bounds.max_ratio.iter().any(is_too_wide)
+}
+
+fn container_bounds<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+    let breaks =
+        |&container: &Json<'a>| ranges(pod).any(|range| exceeds(&range.container, |name| usage(pod, container, name)));
+    pod.containers().find(breaks).map(|container| (container, "resources"))
+}
+
+/// Pod-level resources have defaults of their own, which are still changing.
+fn pod_bounds<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+    let in_all = |name: &str| Usage {
+        request: total(pod, |container| usage(pod, container, name).request),
+        limit: total(pod, |container| usage(pod, container, name).limit),
+    };
+    (!pod.spec.has("resources") && ranges(pod).any(|range| exceeds(&range.pod, in_all)))
+        .then_some((pod.spec, "containers"))
+}
+
+/// The most that runs at once: all containers with the sidecars, or an init container with the sidecars before it.
+fn total<'a>(pod: &Pod<'a, '_>, amount: impl Fn(Json<'a>) -> Amount) -> Amount {
+    let join = |one, other, by: fn(i128, i128) -> i128| match (one, other) {
+        (Amount::Absent, only) | (only, Amount::Absent) => only,
+        (Amount::Millis(one), Amount::Millis(other)) => Amount::Millis(by(one, other)),
+        _ => Amount::Unknown,
+    };
+    let sum = |one, other| join(one, other, i128::saturating_add);
+    let (mut sidecars, mut peak) = (Amount::Absent, Amount::Absent);
+    for container in pod.spec.get("initContainers").items() {
+        let running = sum(sidecars, amount(container));
+        peak = join(peak, running, i128::max);
+        if container.get("restartPolicy").is("Always") {
+            sidecars = running;
+        }
+    }
+    join(peak, pod.spec.get("containers").items().map(amount).fold(sidecars, sum), i128::max)
+}
+
+fn quota<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+    pod.facts.limit_ranges.as_ref().filter(|_| !pod.spec.has("resources"))?;
+    let quotas = pod
+        .facts
+        .quotas
+        .iter()
+        .flatten()
+        .filter(|(_, quota)| quota.scopes.iter().all(|scope| is_in(pod, scope) == Some(true)));
+    let mut demands =
+        quotas.flat_map(|(_, quota)| DEMANDS.into_iter().zip(quota.demands)).filter(|(_, is_made)| *is_made);
+    demands.find_map(|((_, field, resource), _)| {
+        let lacks = |&container: &Json<'a>| {
+            let Usage { request, limit } = usage(pod, container, resource);
+            Amount::Absent == if field == "limits" { limit } else { request }
+        };
+        pod.containers().find(lacks).map(|container| (container, "resources"))
+    })
+}
+
+/// `None` if we cannot tell.
+fn is_in(pod: &Pod<'_, '_>, scope: &Scope) -> Option<bool> {
+    let is_best_effort = || {
+        let usages = pod.containers().flat_map(|container| ["cpu", "memory"].map(|name| usage(pod, container, name)));
+        let mut amounts = usages.flat_map(|Usage { request, limit }| [request, limit]);
+        amounts.try_fold(true, |all, it| {
+            (it != Amount::Unknown).then_some(all && matches!(it, Amount::Absent | Amount::Millis(0)))
+        })
+    };
+    match scope.name.as_str() {
+        "Terminating" => Some(pod.spec.has("activeDeadlineSeconds")),
+        "NotTerminating" => Some(!pod.spec.has("activeDeadlineSeconds")),
+        "BestEffort" => is_best_effort(),
+        "NotBestEffort" => is_best_effort().map(|is| !is),
+        "PriorityClass" => {
+            let name = classes::priority_class_name(pod)?;
+            let is_listed = !name.is_empty() && scope.values.contains(&name);
+            let holds = [
+                ("Exists", !name.is_empty()),
+                ("DoesNotExist", name.is_empty()),
+                ("In", is_listed),
+                ("NotIn", !is_listed),
+            ];
+            holds.into_iter().find(|(operator, _)| *operator == scope.operator).map(|(_, holds)| holds)
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,48 @@
+//! What the built-in plugins may put right when they run again after a webhook.
+//!
+//! A review does not say which are on. But they have run once already, so the request's object shows which cannot be.
+
+use super::check::Check;
+use crate::verdict::json::Json;
+
+/// The pod's containers as the webhook got them. A workload's template gets nothing from a plugin.
+fn given<'a>(check: &Check<'a>) -> impl Iterator<Item = Json<'a>> + use<'a> {
+    let spec = if check.kind() == "Pod" { check.case.review.field("object").get("spec") } else { Json::ABSENT };
+    spec.get("containers").items()
+}
+
+/// AlwaysPullImages acts on a create, and on an update that brings a new image.
+pub(super) fn may_set_pull_policy(check: &Check<'_>) -> bool {
+    let images = |spec: Json<'_>| {
+        let containers = spec.get("containers").items().chain(spec.get("initContainers").items());
+        containers.map(|container| container.get("image").text().into_owned()).collect::<Vec<_>>()
+    };
+    given(check).any(|container| container.get("imagePullPolicy").is("Always"))
+        && (!check.old.exists() || images(check.pod.spec) != images(check.old.get("spec")))
+}
+
+/// LimitRanger gives its defaults to every container of a new pod.
+pub(super) fn may_default(check: &Check<'_>, field: &str, resource: &str) -> bool {
+    !check.is_update() && given(check).any(|container| container.at(&["resources", field]).has(resource))
+}
+
+/// Whether a plugin adds this toleration to a pod that lacks it. It is given as key, operator, value and effect.
+pub(super) fn may_add_toleration(spec: Json<'_>, toleration: [&str; 4]) -> bool {
+    match toleration {
+        // DefaultTolerationSeconds, unless another one covers it.
+        [key @ ("node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"), "Exists", "", "NoExecute"] => {
+            !spec.get("tolerations").items().any(|other| {
+                (other.get("key").is_empty() || other.get("key").is(key))
+                    && matches!(&*other.get("effect").text(), "" | "NoExecute")
+            })
+        }
+        // PodTolerationRestriction.
+        ["node.kubernetes.io/memory-pressure", "Exists", "", "NoSchedule"] => true,
+        // ExtendedResourceToleration.
+        [resource, "Exists", "", "NoSchedule"] => {
+            let mut containers = spec.get("containers").items().chain(spec.get("initContainers").items());
+            containers.any(|it| ["requests", "limits"].iter().any(|field| it.at(&["resources", field]).has(resource)))
+        }
+        _ => false,
+    }
+}
