@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::BodyExt;
 use hyper::Request;
 use hyper_util::rt::TokioIo;
@@ -19,6 +20,7 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+const RULES: &str = "[{paths: [/mutate], policy: Ignore, mark: true}]";
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[tokio::main]
@@ -31,13 +33,14 @@ async fn main() -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let webhook = listener.local_addr()?;
     tokio::spawn(misbehave::serve(listener, misbehave::acceptor(&cert, &key)?));
+    let admin = TcpListener::bind("127.0.0.1:0").await?.local_addr()?;
     let proxy = failopen::harness::spawn(&[
         ("FAILOPEN_UPSTREAM", &format!("https://{webhook}")),
         ("FAILOPEN_TLS_CERT", &cert.to_string_lossy()),
         ("FAILOPEN_TLS_KEY", &key.to_string_lossy()),
-        ("FAILOPEN_POLICY", "Ignore"),
+        ("FAILOPEN_RULES", RULES),
         ("FAILOPEN_LISTEN_ADDR", "127.0.0.1:0"),
-        ("FAILOPEN_ADMIN_ADDR", "127.0.0.1:0"),
+        ("FAILOPEN_ADMIN_ADDR", &admin.to_string()),
     ])?;
 
     let mut roots = RootCertStore::empty();
@@ -46,7 +49,7 @@ async fn main() -> Result<()> {
         ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
     let connector = TlsConnector::from(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()));
 
-    println!("Creating a pod, with FAILOPEN_POLICY=Ignore and a timeout of {TIMEOUT:?}:\n");
+    println!("Creating a pod, with a timeout of {TIMEOUT:?} and the rules {RULES}:\n");
     println!("{:21}{:26}THE APISERVER RECEIVES", "CASE", "THE WEBHOOK SAYS");
     let mut warnings = Vec::new();
     for case in ["good-patch", "bad-patch", "duplicate-container", "hang", "deny"] {
@@ -63,6 +66,9 @@ async fn main() -> Result<()> {
     }
     println!("\nkubectl would print:");
     warnings.iter().for_each(|warning| println!("Warning: {warning}"));
+    println!("\nfailopen status begins:");
+    let status = failopen::harness::status(admin).await?;
+    status.iter().take_while(|line| *line != "Settings").for_each(|line| println!("{line}"));
     Ok(())
 }
 
@@ -73,10 +79,15 @@ async fn ask(connector: &TlsConnector, address: SocketAddr, case: &str) -> Resul
         "kind": {"group": "", "version": "v1", "kind": "Pod"},
         "resource": {"group": "", "version": "v1", "resource": "pods"},
         "operation": "CREATE",
+        "namespace": "shop",
         "object": {
             "apiVersion": "v1",
             "kind": "Pod",
-            "metadata": {"name": "web", "labels": {"misbehave": case}},
+            "metadata": {
+                "generateName": "web-5d4f-",
+                "labels": {"misbehave": case},
+                "ownerReferences": [{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d4f", "uid": "1", "controller": true}],
+            },
             "spec": {"containers": [{"name": "app", "image": "app:1"}]},
         },
     }});
@@ -97,11 +108,16 @@ fn parse(answer: Option<&[u8]>) -> Result<Value> {
     Ok(serde_json::from_slice::<Value>(answer.unwrap_or(b"{}"))?["response"].take())
 }
 
-fn describe(response: &Value) -> &'static str {
-    match (response["allowed"].as_bool(), response.get("patch")) {
-        (None, _) => "nothing",
-        (Some(false), _) => "deny",
-        (Some(true), Some(_)) => "allow, with a patch",
-        (Some(true), None) => "allow, with no patch",
+fn describe(response: &Value) -> String {
+    let patch = response["patch"].as_str().and_then(|patch| BASE64_STANDARD.decode(patch).ok());
+    let first = patch.and_then(|patch| Some(serde_json::from_slice::<Value>(&patch).ok()?[0].take()));
+    match (response["allowed"].as_bool(), first) {
+        (None, _) => "nothing".to_owned(),
+        (Some(false), _) => "deny".to_owned(),
+        (_, Some(mark)) if mark["path"] == "/metadata/labels/failopen~1skipped" => {
+            format!("allow, marked failopen/skipped={}", mark["value"].as_str().unwrap_or_default())
+        }
+        (_, Some(_)) => "allow, with a patch".to_owned(),
+        (_, None) => "allow, with no patch".to_owned(),
     }
 }

@@ -9,7 +9,7 @@ use crate::server::{Server, StartError};
 use crate::verdict::envelope::Answer;
 use crate::verdict::json::{Json, Scan, Token};
 use crate::verdict::types;
-use crate::{inject, policy, yaml};
+use crate::{cli, inject, policy, yaml};
 
 /// Starts the proxy on the current runtime, and returns where it listens.
 pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
@@ -21,6 +21,11 @@ pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
     let address = server.address().map_err(|error| error.to_string())?;
     tokio::spawn(server.run(std::future::pending()));
     Ok(address)
+}
+
+/// The lines that `failopen status` prints for the proxy with this admin address.
+pub async fn status(admin: SocketAddr) -> Result<Vec<String>, String> {
+    cli::admin::fetch(admin).await.map(|status| cli::status::render(&status)).map_err(|error| error.to_string())
 }
 
 /// The rules, the verdict and the policy, without a network.

@@ -1,4 +1,7 @@
 # Without the Prometheus operator, what stands under `spec` is a rule file.
+#
+# A pod that meets faults before its first scrape, or on its first call to a path, never exports a zero for them. So
+# where `increase` has nothing to go by, a counter that is new and above zero counts too.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -8,30 +11,73 @@ spec:
   - name: failopen
     rules:
     - alert: FailopenIntervening
-      expr: sum by (namespace, path, reason) (rate(failopen_requests_total{outcome=~"allowed|errored|repaired"}[5m])) > 0
-      for: 15m
+      expr: |
+        sum by (namespace, path, reason) (
+          increase(failopen_requests_total{reason=~"patch_.*|error_code|http_error|bad_envelope|unreachable|hangup|timeout"}[15m]) > 0
+          or (failopen_requests_total{reason=~"patch_.*|error_code|http_error|bad_envelope|unreachable|hangup|timeout"} > 0
+              unless failopen_requests_total offset 15m)
+        )
+      for: 5m
       labels:
         severity: warning
       annotations:
-        summary: failopen keeps stepping in for a webhook. `failopen status` in its pod lists the faults.
+        summary: A webhook sends bad patches or fails its calls, and objects may be admitted without its mutation.
+        runbook_url: docs/runbooks.md#failopenintervening
+    - alert: FailopenPassingUnjudged
+      expr: |
+        sum by (namespace, reason) (
+          increase(failopen_requests_total{reason=~"too_large|buffer_full|check_limit|internal"}[15m]) > 0
+          or (failopen_requests_total{reason=~"too_large|buffer_full|check_limit|internal"} > 0
+              unless failopen_requests_total offset 15m)
+        )
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: Requests pass failopen unjudged, because of one of its limits.
+        runbook_url: docs/runbooks.md#failopenpassingunjudged
     - alert: FailopenStuckSplicing
       expr: max by (namespace, pod) (failopen_splicing) == 1
       for: 10m
       labels:
         severity: warning
       annotations:
-        summary: failopen has no usable certificate, and checks nothing. Its log says why.
-    - alert: FailopenCertificateExpiring
-      expr: min by (namespace, pod) (failopen_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        summary: failopen does not have the webhook's certificate, and checks nothing.
+        runbook_url: docs/runbooks.md#failopenstucksplicing
+    - alert: FailopenSplicing
+      expr: sum by (namespace, pod, cause) (failopen_open_splices > 0 or increase(failopen_spliced_connections_total[5m]) > 0)
       for: 10m
       labels:
         severity: warning
       annotations:
-        summary: The certificate that failopen serves expires within a week.
-    - alert: FailopenPassingUnjudged
-      expr: sum by (namespace, reason) (rate(failopen_requests_total{reason=~"too_large|buffer_full|check_limit|internal"}[10m])) > 0
-      for: 15m
+        summary: failopen keeps passing connections to the webhook unjudged.
+        runbook_url: docs/runbooks.md#failopensplicing
+    - alert: FailopenCertificateRefused
+      expr: sum by (namespace, pod) (increase(failopen_certificate_refusals_total[5m])) > 0
+      for: 2m
+      labels:
+        severity: critical
+      annotations:
+        summary: Callers refuse the certificate that failopen serves, so their calls fail.
+        runbook_url: docs/runbooks.md#failopencertificaterefused
+    # Webhooks renew with a tenth of the lifetime left, or more.
+    - alert: FailopenCertificateExpiring
+      expr: |
+        min by (namespace, pod) (
+          (failopen_certificate_expiry_timestamp_seconds > 0) - time()
+          < (failopen_certificate_expiry_timestamp_seconds - failopen_certificate_start_timestamp_seconds) / 20
+        )
+      for: 10m
       labels:
         severity: warning
       annotations:
-        summary: Requests keep passing failopen unjudged, because of one of its limits.
+        summary: The certificate that failopen serves has under a twentieth of its lifetime left.
+        runbook_url: docs/runbooks.md#failopencertificateexpiring
+    - alert: FailopenRulesFileUnusable
+      expr: max by (namespace, pod) (failopen_rules_file_unusable) == 1
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: A change to the rules file has not taken effect.
+        runbook_url: docs/runbooks.md#failopenrulesfileunusable

@@ -33,7 +33,7 @@ pub(super) fn drain() -> Result<(), Failure> {
     kill_process(pid, Signal::TERM).map_err(|error| Failure::failed(format!("cannot signal failopen: {error}")))
 }
 
-async fn fetch(address: SocketAddr) -> Result<Status, Box<dyn Error + Send + Sync>> {
+pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, Box<dyn Error + Send + Sync>> {
     let mut connection = Connection::over(TcpStream::connect(address).await?).await?;
     let response =
         connection.send(Request::get("/status").header("host", address.to_string()).body(String::new())?).await?;

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use super::input::{Input, is_stdin};
 use super::process::{Failure, print, tell};
 use crate::config::ServiceName;
-use crate::inject::{self, Amounts, Options, Outcome, Request, TlsSecret, secret_name};
+use crate::inject::{self, Amounts, Options, Outcome, Request, TlsSecret, object_name};
 use crate::yaml::{Document, Encoding};
 
 #[derive(Args)]
@@ -34,12 +34,21 @@ pub(super) struct Arguments {
     /// Exit 1, with no output, if there is nothing to cover or a mutating webhook is skipped
     #[arg(long)]
     strict: bool,
-    /// Inherit (the default), Fail, or Ignore, which applies only to paths whose hooks are all Ignore
+    /// Inherit (the default); Watch, or Fail, which changes no answer; or Ignore, which applies only to paths whose hooks are all Ignore
     #[arg(long)]
     policy: Option<String>,
     /// A file with the list for FAILOPEN_RULES
     #[arg(long, value_name = "FILE")]
     rules: Option<PathBuf>,
+    /// Also read rules from the key rules.yaml of this ConfigMap, which need not exist yet, with no restart
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    rules_configmap: Option<String>,
+    /// Label what is let through with failopen/skipped, on paths whose hooks are all mutating and Ignore
+    #[arg(long)]
+    mark: bool,
+    /// Keep the last bad patches with their reviews, for `failopen status --capture`. They hold objects' values
+    #[arg(long)]
+    capture: bool,
     /// Any other setting, such as REPAIR=true. May be repeated
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<String>,
@@ -55,10 +64,10 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "NAME[:CERT_KEY:KEY_KEY]")]
     tls_secret: Option<TlsSecret>,
     /// Mount the CA that the webhook signs its own certificate from. This hands failopen that CA's key
-    #[arg(long, value_name = "NAME", value_parser = secret_name)]
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
     ca_secret: Option<String>,
     /// A Secret to pull the image with. May be repeated
-    #[arg(long, value_name = "NAME", value_parser = secret_name)]
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
     image_pull_secret: Vec<String>,
     /// The container's resource requests [default: cpu=25m,memory=32Mi]
     #[arg(long, value_name = "cpu=N,memory=N")]
@@ -106,6 +115,9 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
         ca_secret: arguments.ca_secret,
         native: arguments.native,
         cluster: arguments.cluster,
+        mark: arguments.mark,
+        capture: arguments.capture,
+        rules_config_map: arguments.rules_configmap,
         pull_secrets: arguments.image_pull_secret,
         requests: arguments.requests,
         limits: arguments.limits,

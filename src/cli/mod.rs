@@ -1,12 +1,13 @@
 //! Arguments and exit codes.
 
-mod admin;
+pub(crate) mod admin;
 mod check;
 mod inject;
 mod input;
+mod output;
 mod process;
 mod serve;
-mod status;
+pub(crate) mod status;
 
 use std::process::ExitCode;
 
@@ -25,8 +26,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Print the settings and the last faults of the failopen that listens on FAILOPEN_ADMIN_ADDR
-    Status,
+    /// Print the workloads with faults, the settings and the last faults of the failopen that listens on FAILOPEN_ADMIN_ADDR
+    Status(status::Arguments),
     /// Make the failopen in this container drain and exit, as SIGTERM does. A native sidecar's preStop runs this
     Drain,
     /// Judge an answer or a patch offline. Exits 0 if it is good, 1 for a fault, 2 for unusable input
@@ -41,7 +42,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         None => serve::run(),
-        Some(Command::Status) => status::run(),
+        Some(Command::Status(arguments)) => status::run(&arguments),
         Some(Command::Drain) => admin::drain(),
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Inject(arguments)) => inject::run(*arguments),

@@ -1,43 +1,101 @@
-//! `failopen status`: `/status` for a person.
+//! `failopen status`: `/status` for a person, or the newest capture.
+
+use std::path::Path;
+
+use clap::Args;
 
 use super::admin;
-use super::process::{Failure, print};
+use super::output::{Output, table};
+use super::process::{Failure, environment, print};
 use crate::telemetry::admin::Status;
-use crate::telemetry::{Incident, Splicing};
+use crate::telemetry::{About, Group, Incident, Key, Splicing, Tally, captures};
 
-pub(super) fn run() -> Result<(), Failure> {
-    print(render(&admin::status()?).as_bytes())
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// Print the newest bad patch in FAILOPEN_CAPTURE_DIR with its review, for `failopen check --review`
+    #[arg(long)]
+    capture: bool,
+    #[arg(long, short, value_enum, ignore_case = true, default_value_t)]
+    output: Output,
 }
 
-fn render(status: &Status) -> String {
+pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
+    if arguments.capture {
+        return print(&newest_capture()?);
+    }
+    let status = admin::status()?;
+    arguments.output.print(&status, || render(&status))
+}
+
+fn newest_capture() -> Result<Vec<u8>, Failure> {
+    let folder = environment("FAILOPEN_CAPTURE_DIR").filter(|folder| !folder.trim().is_empty());
+    let folder = folder.ok_or_else(|| Failure::unusable("FAILOPEN_CAPTURE_DIR is not set: give inject --capture"))?;
+    let newest =
+        captures::list(Path::new(folder.trim())).and_then(|paths| paths.first().map(std::fs::read).transpose());
+    let newest = newest.map_err(|error| Failure::failed(format!("FAILOPEN_CAPTURE_DIR: {error}")))?;
+    newest.ok_or_else(|| Failure::failed("no bad patch has been captured here"))
+}
+
+pub(crate) fn render(status: &Status) -> Vec<String> {
     let reach = if status.webhook_unreachable { "; the webhook is unreachable" } else { "" };
     let mut lines = vec![format!("failopen {}: {}{reach}", status.version, status.state)];
+    let mut section = |heading: &str, body: Vec<String>| {
+        if !body.is_empty() {
+            lines.extend(
+                [String::new(), heading.to_owned()].into_iter().chain(body.iter().map(|line| format!("  {line}"))),
+            );
+        }
+    };
+    section("Workloads with faults", workloads(status));
     for Splicing { cause, open, total, advice } in &status.splicing {
-        lines.extend([
-            String::new(),
-            format!("Spliced for {cause}: {open} open, {total} in all"),
-            format!("  {advice}"),
-        ]);
+        section(&format!("Spliced for {cause}: {open} open, {total} in all"), vec![advice.clone()]);
     }
-    lines.extend([String::new(), "Settings".to_owned()]);
-    for (name, value) in &status.settings {
-        lines.extend(
-            value
-                .lines()
-                .enumerate()
-                .map(|(index, line)| format!("  {:30} {line}", if index == 0 { name } else { "" })),
-        );
+    section("The rules file is unusable", status.rules_file_error.iter().cloned().collect());
+    section("Rules from the file", status.file_rules.clone());
+    let setting = |(name, value): (&String, &String)| {
+        let line = |(index, line)| format!("{:30} {line}", if index == 0 { name } else { "" });
+        value.lines().enumerate().map(line).collect::<Vec<_>>()
+    };
+    section("Settings", status.settings.iter().flat_map(setting).collect());
+    section("Last faults, oldest first", status.faults.iter().flat_map(fault).collect());
+    if status.faults.is_empty() {
+        lines.extend([String::new(), "No faults".to_owned()]);
     }
-    lines.push(String::new());
-    lines.push(if status.faults.is_empty() { "No faults" } else { "Last faults, oldest first" }.to_owned());
-    for Incident { time, path, outcome, reason, policy, rule, uid, operation, resource, namespace, name, message } in
-        &status.faults
-    {
-        let object = if namespace.is_empty() { name.clone() } else { format!("{namespace}/{name}") };
-        let by = rule.map_or_else(String::new, |index| format!(" by rule {index}"));
-        lines.push(format!("  {time}  {outcome} ({reason}), policy {policy}{by}"));
-        lines.push(format!("    {path}  {operation} {resource} {object}  uid {uid}"));
-        lines.push(format!("    {message}"));
+    lines
+}
+
+fn workloads(status: &Status) -> Vec<String> {
+    if status.workloads.is_empty() {
+        return Vec::new();
     }
-    lines.iter().map(|line| line.replace(char::is_control, " ") + "\n").collect()
+    let row = |Group {
+                   key: Key { namespace, owner, resource, path, reason, outcome },
+                   tally: Tally { count, first, last },
+               }: &Group| {
+        let [first, last] = [first, last].map(|time| format!("{time:.19}Z"));
+        [&count.to_string(), namespace, owner, resource, path, reason, outcome, &first, &last].map(String::clone)
+    };
+    let heading = ["COUNT", "NAMESPACE", "OWNER", "RESOURCE", "PATH", "REASON", "OUTCOME", "FIRST", "LAST"];
+    let mut lines = table(heading, status.workloads.iter().map(row));
+    lines.extend(
+        (status.workloads_dropped > 0).then(|| format!("{} older groups have been dropped", status.workloads_dropped)),
+    );
+    lines
+}
+
+fn fault(Incident { time, outcome, reason, policy, rule, file_rule, about, message }: &Incident) -> [String; 3] {
+    let About { path, uid, operation, resource, namespace, user, dry_run, .. } = about;
+    let name = if about.name.is_empty() { about.workload() } else { &about.name };
+    let object = if namespace.is_empty() { name.to_owned() } else { format!("{namespace}/{name}") };
+    let by = rule
+        .map(|index| format!(" by rule {index}"))
+        .or(file_rule.map(|index| format!(" by rule {index} of the file")));
+    [
+        format!("{time}  {outcome} ({reason}), policy {policy}{}", by.unwrap_or_default()),
+        format!(
+            "  {path}  {operation} {resource} {object}  uid {uid}  user {user}{}",
+            if *dry_run { "  dry run" } else { "" }
+        ),
+        format!("  {message}"),
+    ]
 }

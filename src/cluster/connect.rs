@@ -8,6 +8,7 @@ use kube::config::KubeConfigOptions;
 use kube::{Client, Config};
 
 use crate::config::Kubeconfig;
+use crate::config::values::Origin;
 
 pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -40,9 +41,7 @@ impl Connector {
 
     fn connect(&self) -> Result<Client, Failure> {
         let mut config = match &self.source {
-            Kubeconfig::InCluster => {
-                Config::incluster().map_err(|error| format!("this is not a pod with a token: {error}"))?
-            }
+            Kubeconfig::InCluster => in_cluster()?,
             Kubeconfig::File(path) => from_file(path).map_err(|error| format!("{}: {error}", path.display()))?,
         };
         config.connect_timeout = Some(Duration::from_secs(5));
@@ -52,12 +51,31 @@ impl Connector {
     }
 }
 
+/// `Config::incluster` would also want the file `namespace`, which not every token volume has.
+fn in_cluster() -> Result<Config, Failure> {
+    let variable = |name| std::env::var(name).map_err(|_| format!("{name} is not set: this is not a pod"));
+    let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?.parse()?);
+    let server = format!("https://{}", Origin { tls: true, host, port }.authority());
+    let file = |name| format!("/var/run/secrets/kubernetes.io/serviceaccount/{name}");
+    let settings = serde_json::from_value(serde_json::json!({
+        "current-context": "pod",
+        "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],
+        "clusters": [{"name": "pod", "cluster": {"server": server, "certificate-authority": file("ca.crt")}}],
+        "users": [{"name": "pod", "user": {"tokenFile": file("token")}}],
+    }))?;
+    from_kubeconfig(settings)
+}
+
 fn from_file(path: &std::path::Path) -> Result<Config, Failure> {
     // The parser's own message quotes the file, which holds credentials.
     let file = kube::config::Kubeconfig::read_from(path).map_err(|error| match error {
         kube::config::KubeconfigError::ReadConfig(error, _) => error.to_string(),
         _ => "this is not a kubeconfig".to_owned(),
     })?;
+    from_kubeconfig(file)
+}
+
+fn from_kubeconfig(file: kube::config::Kubeconfig) -> Result<Config, Failure> {
     let options = KubeConfigOptions::default();
     // Only a provider that must be asked over the network makes this wait.
     let config = Config::from_custom_kubeconfig(file, &options).now_or_never().transpose()?;

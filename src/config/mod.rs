@@ -35,6 +35,7 @@ pub(crate) struct Settings {
     pub max_body: usize,
     pub max_buffered: usize,
     pub max_connections: usize,
+    pub capture_folder: Option<PathBuf>,
     pub workers: usize,
     pub log: Targets,
     pub log_as_json: bool,
@@ -47,6 +48,7 @@ pub(crate) struct Judging {
     pub judge: Judge,
     pub kubeconfig: Option<Kubeconfig>,
     pub service: Option<ServiceName>,
+    pub rules_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -113,6 +115,7 @@ impl Settings {
             max_body: max_body?,
             max_buffered: max_buffered?,
             max_connections: max_connections?,
+            capture_folder: reader.text("CAPTURE_DIR").map(PathBuf::from),
             workers,
             log: log?,
             log_as_json: log_as_json?,
@@ -144,13 +147,22 @@ impl Judging {
             if text.eq_ignore_ascii_case("in-cluster") { Kubeconfig::InCluster } else { Kubeconfig::File(text.into()) }
         });
         let (rules, cluster) = (rules?.into(), None);
-        let judge = Judge { default: default?, errors, rules, checks: checks?, keep, repair: repair?, cluster };
+        let judge = Judge {
+            default: default?,
+            errors,
+            rules,
+            file_rules: Default::default(),
+            checks: checks?,
+            keep,
+            repair: repair?,
+            cluster,
+        };
         if kubeconfig.is_none() && judge.may_admit() {
             reader.error("CHECKS", "admit, here or in a rule, needs FAILOPEN_KUBECONFIG");
         }
         if kubeconfig.is_none() && service.is_some() {
             reader.error("SERVICE", "needs FAILOPEN_KUBECONFIG");
         }
-        Some(Self { judge, kubeconfig, service })
+        Some(Self { judge, kubeconfig, service, rules_file: reader.text("RULES_FILE").map(PathBuf::from) })
     }
 }

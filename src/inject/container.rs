@@ -9,13 +9,12 @@ use super::environment::{self, Environment};
 use super::options::{Amounts, Options, Result};
 use super::plan::Plan;
 use super::record::{PORT_SYSCTL, Sidecar};
-use super::{rbac, shutdown};
+use super::{rbac, shutdown, volumes};
 use crate::config::Kubeconfig;
 use crate::manifest::value::set;
 use crate::manifest::{Container, Hook, Id, POD, Pod, Volume};
 use crate::verdict::quantity::Quantity;
 
-const TOKEN_DIRECTORY: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const NON_ROOT: u64 = 65532;
 const MEBIBYTE: usize = 1 << 20;
 
@@ -84,8 +83,10 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
     ];
     own.extend(options.cluster.then(|| ("KUBECONFIG", "in-cluster".to_owned())));
     own.extend(sidecar.service.clone().map(|service| ("SERVICE", service)));
+    own.extend(volumes::settings(options));
     let ours = [blueprint.upstream.clone(), certificate.settings.clone(), own].concat();
-    let Environment { variables, settings, notes } = environment::build(ours, options, &sidecar.paths, hooks)?;
+    let Environment { variables, settings, mut notes } = environment::build(ours, options, &sidecar.paths, hooks)?;
+    let asked_for = volumes::asked_for(options, &sidecar.name, &mut notes);
     notes.into_iter().for_each(|line| plan.note(line));
     if options.cluster {
         rbac::grant(plan, workload, hooks, &settings.judging)?;
@@ -93,9 +94,9 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
 
     let (mut mounts, mut volumes) = (certificate.mounts.clone(), certificate.volumes.clone());
     let needs_token = matches!(settings.judging.kubeconfig, Some(Kubeconfig::InCluster));
-    if let Some(volume) = token_volume(needs_token, blueprint.automounts_token) {
-        mounts.push(json!({"name": Volume(&volume).name(), "mountPath": TOKEN_DIRECTORY, "readOnly": true}));
+    for (volume, mount) in volumes::token(needs_token, blueprint.automounts_token).into_iter().chain(asked_for) {
         volumes.push(volume);
+        mounts.push(mount);
     }
     let probe = |path, period, failures| {
         let get = json!({"path": path, "port": sidecar.admin});
@@ -143,16 +144,6 @@ fn resources(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>, memory_bound: usize
         ));
     }
     Ok(json!({"requests": requests, "limits": limits}))
-}
-
-/// An empty volume keeps the token out. A projected one brings it in where the pod has none.
-fn token_volume(is_needed: bool, is_automounted: bool) -> Option<Value> {
-    let sources = json!([{"serviceAccountToken": {"path": "token"}}, {"configMap": {"name": "kube-root-ca.crt"}}]);
-    match (is_needed, is_automounted) {
-        (true, false) => Some(json!({"name": "failopen-token", "projected": {"sources": sources}})),
-        (false, true) => Some(json!({"name": "failopen-no-token", "emptyDir": {"medium": "Memory"}})),
-        _ => None,
-    }
 }
 
 /// The webhook's own user, who can read whatever it wrote. With none named, the image's applies, or OpenShift's.

@@ -69,6 +69,9 @@ fn with_policy(
     let judge = &settings.judging.judge;
     let (mut given, mut rules) = (options.settings.clone(), judge.rules.written.clone());
     let Paths { ignore_paths, margin_paths, .. } = paths;
+    let marking = if options.mark { marking_rules(settings, paths, notes) } else { Vec::new() };
+    let has_marks = !marking.is_empty();
+    rules.extend(marking);
     match judge.default {
         Policy::Ignore if ignore_paths.is_empty() => notes.push(
             "--policy Ignore opens nothing here, since no path is known to have only mutating Ignore hooks; --rules can"
@@ -78,7 +81,7 @@ fn with_policy(
             rules.push(json!({"paths": ignore_paths, "policy": "Ignore"}));
             notes.push(format!("policy Ignore on {}; Inherit on all other paths", ignore_paths.join(", ")));
         }
-        Policy::Inherit if !margin_paths.is_empty() && settings.deadline.margin.is_none() => {
+        Policy::Inherit if !has_marks && !margin_paths.is_empty() && settings.deadline.margin.is_none() => {
             let margin = format!("{}ms", IGNORE_MARGIN.as_millis());
             rules.push(json!({"paths": margin_paths, "policy": "Inherit", "timeoutMargin": margin}));
             notes.push(format!(
@@ -91,10 +94,38 @@ fn with_policy(
         _ => {}
     }
     let default = if judge.default == Policy::Ignore { Policy::Inherit } else { judge.default };
-    given.insert("POLICY".to_owned(), default.name().to_owned());
+    let is_watching = options.setting("POLICY").is_some_and(|policy| policy.eq_ignore_ascii_case("Watch"));
+    given.insert("POLICY".to_owned(), if is_watching { "Watch" } else { default.name() }.to_owned());
     given.remove("RULES");
     given.extend((!rules.is_empty()).then(|| ("RULES".to_owned(), Value::from(rules).to_string())));
     given
+}
+
+/// Only an allow of our own can carry a mark. With `SERVICE`, there is one for as long as the hook is Ignore.
+fn marking_rules(
+    settings: &Settings,
+    Paths { mutating_paths: paths, .. }: &Paths,
+    notes: &mut Vec<String>,
+) -> Vec<Value> {
+    let policy = match settings.judging.judge.default {
+        Policy::Inherit if settings.judging.service.is_some() => Policy::Inherit,
+        Policy::Fail => Policy::Fail,
+        _ => Policy::Ignore,
+    };
+    if paths.is_empty() || policy == Policy::Fail {
+        notes.push(
+            "warning: --mark marks nothing under --policy Watch, or with no path that has only mutating Ignore hooks"
+                .to_owned(),
+        );
+        return Vec::new();
+    }
+    let cost = if policy == Policy::Ignore {
+        "; this stays open if a hook turns to Fail, unless you give --cluster"
+    } else {
+        ""
+    };
+    notes.push(format!("on {}, what is let through gets the label failopen/skipped, and an answer in a call's last 1.25 s is lost{cost}", paths.join(", ")));
+    vec![json!({"paths": paths, "policy": policy.name(), "mark": true})]
 }
 
 fn warnings(settings: &Settings, hooks: &[Hook]) -> Vec<String> {

@@ -25,11 +25,12 @@ mod standalone;
 mod stream;
 mod switch;
 mod undo;
+mod volumes;
 
 use crate::manifest::{Kind, Manifests};
 use crate::yaml::Document;
 use options::Result;
-pub(crate) use options::{Amounts, Options, Request, TlsSecret, secret_name};
+pub(crate) use options::{Amounts, Options, Request, TlsSecret, object_name};
 use plan::Plan;
 use route::Route;
 

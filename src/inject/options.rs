@@ -46,6 +46,12 @@ pub(crate) struct Options {
     pub native: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub cluster: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mark: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub capture: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rules_config_map: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pull_secrets: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -115,6 +121,9 @@ impl Options {
             ca_secret: secrets.ca_secret.clone(),
             native: self.native || earlier.native,
             cluster: self.cluster || earlier.cluster,
+            mark: self.mark || earlier.mark,
+            capture: self.capture || earlier.capture,
+            rules_config_map: self.rules_config_map.clone().or(earlier.rules_config_map.clone()),
             pull_secrets: if self.pull_secrets.is_empty() { earlier } else { self }.pull_secrets.clone(),
             requests: self.requests.clone().or(earlier.requests.clone()),
             limits: self.limits.clone().or(earlier.limits.clone()),
@@ -134,6 +143,9 @@ impl Options {
             self.ca_secret.as_ref().map(|name| format!("--ca-secret {name}")),
             self.native.then(|| "--native".to_owned()),
             self.cluster.then(|| "--cluster".to_owned()),
+            self.mark.then(|| "--mark".to_owned()),
+            self.capture.then(|| "--capture".to_owned()),
+            self.rules_config_map.as_ref().map(|name| format!("--rules-configmap {name}")),
             self.pull_secrets.first().map(|_| "--image-pull-secret".to_owned()),
             self.requests.as_ref().map(|_| "--requests".to_owned()),
             self.limits.as_ref().map(|_| "--limits".to_owned()),
@@ -164,8 +176,8 @@ impl FromStr for TlsSecret {
     }
 }
 
-pub(crate) fn secret_name(text: &str) -> Result<String, &'static str> {
-    is_dns_subdomain(text).then(|| text.to_owned()).ok_or("give a Secret's name")
+pub(crate) fn object_name(text: &str) -> Result<String, &'static str> {
+    is_dns_subdomain(text).then(|| text.to_owned()).ok_or("this is not the name of an object")
 }
 
 /// `cpu=100m,memory=256Mi`, as `kubectl set resources` takes it.

@@ -23,6 +23,7 @@ pub(super) fn of(hooks: &[Hook], is_named: bool, earlier: Option<&Paths>) -> Pat
     Paths {
         // A validating hook is often installed as Ignore, and turned to Fail once its webhook is ready.
         ignore_paths: where_all(&|hook| hook.is_mutating || is_named),
+        mutating_paths: where_all(&|hook| hook.is_mutating),
         margin_paths: where_all(&|hook| hook.is_mutating && hook.timeout_seconds >= LEAST_TIMEOUT_FOR_MARGIN),
         is_named,
     }

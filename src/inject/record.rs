@@ -87,6 +87,9 @@ pub(super) struct Paths {
     /// Those that `--policy Ignore` may open.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ignore_paths: Vec<String>,
+    /// Those whose hooks are all mutating and Ignore, and so can be marked.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mutating_paths: Vec<String>,
     /// Those that get a margin.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub margin_paths: Vec<String>,

@@ -1,11 +1,12 @@
 //! The one sequence from a request and its answer to a finding: rules, envelope, checks.
 
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use super::errors::Errors;
 use super::finding::Finding;
+use super::mark;
 use super::rules::{Rule, Rules};
 use super::table::Policy;
 use super::work::{Work, is_large, is_large_patch};
@@ -19,6 +20,8 @@ pub(crate) struct Judge {
     pub default: Policy,
     pub errors: Errors,
     pub rules: Arc<Rules>,
+    /// Those of `RULES_FILE`, which come first.
+    pub file_rules: Arc<RwLock<Arc<Rules>>>,
     pub checks: Checks,
     pub keep: Keep,
     pub repair: bool,
@@ -29,8 +32,9 @@ pub(crate) struct Judge {
 #[derive(Clone, Debug)]
 pub(crate) struct Choice {
     pub policy: Policy,
-    /// The index of the rule that decided.
+    /// The index of the rule that decided, in `RULES` or in `RULES_FILE`.
     pub rule: Option<usize>,
+    pub file_rule: Option<usize>,
     /// That rule, for the settings that it replaces.
     settings: Option<Arc<Rule>>,
 }
@@ -96,6 +100,22 @@ impl Judge {
         })
     }
 
+    /// The patch for an allow, if the rule asks for a mark.
+    pub fn mark<'a, B: Text + 'a>(subject: &Subject<B>, reason: Reason) -> Work<'a, Option<String>> {
+        if subject.choice.settings.as_ref().is_none_or(|rule| !rule.mark) {
+            return Work::Done(None);
+        }
+        Work::on(subject.request.clone(), move |request| mark::patch(request, reason))
+    }
+
+    pub fn file_rules(&self) -> Arc<Rules> {
+        self.file_rules.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set_file_rules(&self, rules: Rules) {
+        *self.file_rules.write().unwrap_or_else(PoisonError::into_inner) = rules.into();
+    }
+
     pub fn may_admit(&self) -> bool {
         self.checks == Checks::Admit || self.rules.may_admit()
     }
@@ -106,18 +126,21 @@ impl Judge {
 
     /// The choice, if the path alone settles it, as it does when there are no rules.
     fn choose_by_path(&self, path: &str) -> Option<Choice> {
-        match self.rules.for_path(path).next() {
-            None => Some(self.fallback()),
-            Some((index, rule)) => rule.names_only_paths().then(|| Choice::by((index, rule))),
-        }
+        let from_file = self.file_rules().for_path(path).next().map(Choice::by_file);
+        let choice =
+            from_file.or_else(|| self.rules.for_path(path).next().map(Choice::by)).unwrap_or_else(|| self.fallback());
+        choice.settings.as_ref().is_none_or(|rule| rule.names_only_paths()).then_some(choice)
     }
 
     fn choose(&self, path: &str, request: &[u8]) -> Option<Choice> {
         let text = json::lossy(request);
-        let review = Review::read(&text, self.rules.reach()).ok()?;
+        let file_rules = self.file_rules();
+        let review = Review::read(&text, self.rules.reach().max(file_rules.reach())).ok()?;
         self.cluster.iter().for_each(|cluster| cluster.notice(&review.gvk()));
-        let found = self.rules.first_match(path, &review);
-        let choice = found.map_or(self.fallback(), Choice::by);
+        let from_file = file_rules.first_match(path, &review).map(Choice::by_file);
+        let choice = from_file
+            .or_else(|| self.rules.first_match(path, &review).map(Choice::by))
+            .unwrap_or_else(|| self.fallback());
         let is_known_to_ignore = || self.cluster.as_ref().is_some_and(|cluster| cluster.all_hooks_ignore(path));
         Some(if choice.policy == Policy::Inherit && is_known_to_ignore() {
             Choice { policy: Policy::Ignore, ..choice }
@@ -145,14 +168,18 @@ impl Judge {
 
 impl Choice {
     /// For a review that the rules could not be applied to.
-    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None, settings: None };
+    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None, file_rule: None, settings: None };
 
     pub fn margin(&self) -> Option<Duration> {
         self.settings.as_ref()?.margin
     }
 
     fn by((index, rule): (usize, &Arc<Rule>)) -> Self {
-        Self { policy: rule.policy, rule: Some(index), settings: Some(rule.clone()) }
+        Self { policy: rule.policy, rule: Some(index), file_rule: None, settings: Some(rule.clone()) }
+    }
+
+    fn by_file(found: (usize, &Arc<Rule>)) -> Self {
+        Self { rule: None, file_rule: Some(found.0), ..Self::by(found) }
     }
 }
 
@@ -168,9 +195,9 @@ mod tests {
     #[test]
     fn a_large_review_is_scanned_only_if_a_rule_for_its_path_looks_further() {
         let rules = "[{paths: [/a], operations: [CREATE], policy: Fail}, {paths: [/a, /b/*], policy: Ignore}]";
-        let (rules, (errors, keep)) = (Rules::parse(rules).unwrap().into(), Default::default());
+        let (rules, (errors, keep, file_rules)) = (Rules::parse(rules).unwrap().into(), Default::default());
         let (default, checks) = (Policy::Inherit, Checks::Validate);
-        let judge = Arc::new(Judge { default, errors, rules, checks, keep, repair: false, cluster: None });
+        let judge = Arc::new(Judge { default, errors, rules, file_rules, checks, keep, repair: false, cluster: None });
         let start = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"u""#;
         let review = format!(r#"{start},"operation":"CREATE","object":["{}"]}}}}"#, "x".repeat(200_000));
         let chosen = |path| {

@@ -5,6 +5,7 @@ pub(crate) mod duration;
 mod errors;
 mod finding;
 mod judge;
+mod mark;
 pub(crate) mod reply;
 mod rules;
 mod selector;

@@ -13,11 +13,19 @@ use crate::verdict::{Fault, Reason, printable};
 const MAX_WARNING: usize = 256;
 const MAX_QUOTE: usize = 3000;
 
-/// An allow in place of an answer, with its `remarks`, and with a mended patch or none.
-pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option<&str>) -> Response<String> {
+/// What an allow can carry.
+#[derive(Clone, Copy)]
+pub(crate) enum Patch<'p> {
+    Mended(&'p str),
+    Mark(&'p str),
+}
+
+/// An allow in place of an answer, with its `remarks`.
+pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, patch: Option<Patch<'_>>) -> Response<String> {
+    let is_mended = matches!(patch, Some(Patch::Mended(_)));
     let did = match fault.reason {
-        _ if mended.is_some() => "repaired the webhook's patch",
-        reason if is_about_patch(reason) => "dropped the webhook's patch",
+        _ if is_mended => "repaired the webhook's patch",
+        reason if reason.is_bad_patch() => "dropped the webhook's patch",
         Reason::ErrorCode | Reason::HttpError | Reason::BadEnvelope => "dropped the webhook's answer",
         _ => "allowed without the webhook's answer",
     };
@@ -27,8 +35,8 @@ pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option
     annotations.insert("failopen-reason".to_owned(), fault.reason.label().into());
 
     let mut response = Map::from_iter([("uid".to_owned(), json!(head.uid)), ("allowed".to_owned(), json!(true))]);
-    if let Some(patch) = mended {
-        annotations.insert("failopen-repaired".to_owned(), "true".into());
+    annotations.extend(is_mended.then(|| ("failopen-repaired".to_owned(), "true".into())));
+    if let Some(Patch::Mended(patch) | Patch::Mark(patch)) = patch {
         response.insert("patchType".to_owned(), "JSONPatch".into());
         response.insert("patch".to_owned(), BASE64_STANDARD.encode(patch).into());
     }
@@ -42,7 +50,7 @@ pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, mended: Option
 
 /// A failed call, whose message the apiserver shows word for word. `Retry-After` would make it try again.
 pub(crate) fn error(fault: &Fault) -> Response<String> {
-    let about = if is_about_patch(fault.reason) { "the webhook sent a bad patch: " } else { "" };
+    let about = if fault.reason.is_bad_patch() { "the webhook sent a bad patch: " } else { "" };
     let message = format!("failopen: {about}{fault}{}", quote(fault));
     let status = json!({
         "kind": "Status",
@@ -60,10 +68,6 @@ fn quote(fault: &Fault) -> String {
     let message = fault.for_requester.as_deref().unwrap_or_default().trim();
     let line: String = message.chars().take(MAX_QUOTE).map(|c| if c.is_control() { ' ' } else { c }).collect();
     if line.is_empty() { line } else { format!(": {line}") }
-}
-
-fn is_about_patch(reason: Reason) -> bool {
-    matches!(reason, Reason::PatchUndecodable | Reason::PatchApply | Reason::PatchDecode | Reason::PatchInvalid)
 }
 
 fn reply(status: StatusCode, body: &Value) -> Response<String> {

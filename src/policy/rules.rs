@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use regex_lite::Regex;
 use serde_json::Value;
 
@@ -17,7 +18,7 @@ use crate::verdict::schema::canonical;
 use crate::verdict::{Checks, Selector};
 use crate::yaml;
 
-const FIELDS: &str = "policy, errorCodes, errorMessages, timeoutMargin, checks, paths, operations, apiGroups, resources, namespaces, objectSelector and finalizerRemoval";
+const FIELDS: &str = "policy, errorCodes, errorMessages, timeoutMargin, checks, mark, until, paths, operations, apiGroups, resources, namespaces, objectSelector and finalizerRemoval";
 
 #[derive(Debug, Default)]
 pub(crate) struct Rules {
@@ -33,6 +34,8 @@ pub(super) struct Rule {
     pub error_messages: Option<Regex>,
     pub margin: Option<Duration>,
     pub checks: Option<Checks>,
+    pub mark: bool,
+    until: Option<Timestamp>,
     conditions: Vec<Condition>,
 }
 
@@ -79,14 +82,16 @@ impl Rules {
 
     pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, &Arc<Rule>)> {
         let matches = |rule: &Rule| rule.conditions.iter().all(|condition| condition.holds(path, review, rule.policy));
-        self.rules.iter().enumerate().find(|(_, rule)| matches(rule))
+        self.for_path(path).find(|(_, rule)| matches(rule))
     }
 
     /// The rules that a request on this path could match, with their indices.
     pub(super) fn for_path(&self, path: &str) -> impl Iterator<Item = (usize, &Arc<Rule>)> {
         let rules_out =
             move |condition: &Condition| matches!(condition, Condition::Paths(paths) if !has_path(paths, path));
-        self.rules.iter().enumerate().filter(move |(_, rule)| !rule.conditions.iter().any(rules_out))
+        self.rules.iter().enumerate().filter(move |(_, rule)| {
+            !rule.conditions.iter().any(rules_out) && rule.until.is_none_or(|until| Timestamp::now() <= until)
+        })
     }
 
     pub(super) fn may_admit(&self) -> bool {
@@ -95,7 +100,9 @@ impl Rules {
 
     /// The first rule that can give a request on this path the policy Ignore.
     pub fn may_ignore(&self, path: &str) -> Option<usize> {
-        let decisive = self.for_path(path).find(|(_, rule)| rule.policy == Policy::Ignore || rule.names_only_paths());
+        let decisive = self
+            .for_path(path)
+            .find(|(_, rule)| rule.policy == Policy::Ignore || (rule.names_only_paths() && rule.until.is_none()));
         decisive.filter(|(_, rule)| rule.policy == Policy::Ignore).map(|(index, _)| index)
     }
 }
@@ -106,8 +113,9 @@ impl Rule {
     }
 
     fn parse(rule: &Value, report: &mut dyn FnMut(&str, &str)) -> Option<Self> {
-        let (error_codes, error_messages, margin, checks, conditions) = Default::default();
-        let mut this = Self { policy: Policy::Inherit, error_codes, error_messages, margin, checks, conditions };
+        let (error_codes, error_messages, margin, checks, mark, until, conditions) = Default::default();
+        let mut this =
+            Self { policy: Policy::Inherit, error_codes, error_messages, margin, checks, mark, until, conditions };
         if rule.get("policy").is_none() {
             report("policy", "a rule must be a map with a policy: Ignore, Inherit or Fail");
         }
@@ -121,6 +129,16 @@ impl Rule {
                 }
                 "timeoutMargin" => duration::parse(&scalar(value)).map(|parsed| this.margin = Some(parsed)),
                 "checks" => Checks::parse(&scalar(value)).map(|parsed| this.checks = Some(parsed)),
+                "mark" if value == true && rule.get("paths").is_none() => {
+                    Err("needs paths, since only a mutating hook may patch".to_owned())
+                }
+                "mark" => {
+                    value.as_bool().map(|mark| this.mark = mark).ok_or_else(|| "must be true or false".to_owned())
+                }
+                "until" => scalar(value)
+                    .parse()
+                    .map(|time| this.until = Some(time))
+                    .map_err(|_| "must be a time such as 2030-01-31T08:00:00Z".to_owned()),
                 _ => Condition::parse(field, value).map(|parsed| this.conditions.push(parsed)),
             };
             parsed.unwrap_or_else(|error| report(field, &error));

@@ -14,7 +14,9 @@ impl Policy {
         let known = [Self::Ignore, Self::Inherit, Self::Fail]
             .into_iter()
             .find(|policy| policy.name().eq_ignore_ascii_case(text.trim()));
-        known.ok_or_else(|| format!("{text:?} is not Ignore, Inherit or Fail"))
+        // People read Fail as "make it fail".
+        let watch = text.trim().eq_ignore_ascii_case("Watch").then_some(Self::Fail);
+        known.or(watch).ok_or_else(|| format!("{text:?} is not Ignore, Inherit or Fail (also called Watch)"))
     }
 
     pub fn name(self) -> &'static str {

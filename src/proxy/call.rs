@@ -15,6 +15,7 @@ use tracing::Span;
 use super::body::Body;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::policy::{Action, Choice, Finding, duration};
+use crate::telemetry::shorten_tokens;
 use crate::tls::Name;
 use crate::verdict::review::Head;
 use crate::verdict::{Fault, printable};
@@ -71,7 +72,7 @@ impl Exchange {
         self.span.get_or_init(|| {
             let head = self.request.get().and_then(|request| Head::from_first_bytes(request));
             let uid = head.map(|head| printable(&head.uid, 253));
-            tracing::error_span!("review", uid, path = printable(&self.path, 200))
+            tracing::error_span!("review", uid, path = printable(&shorten_tokens(&self.path), 200))
         })
     }
 }

@@ -18,7 +18,9 @@ use super::call::{Call, Exchange, Next, Pending, Reply};
 use super::checks::Checks;
 use super::deadline::Answering;
 use crate::client::{Blame, CallError};
+use crate::policy::reply::Patch;
 use crate::policy::{Action, Finding, Judge, Policy, Subject, Work, reply};
+use crate::telemetry::captures::Captures;
 use crate::verdict::envelope::{Answer, Remarks};
 use crate::verdict::review::Head;
 use crate::verdict::{Fault, Reason, printable};
@@ -33,6 +35,7 @@ struct State {
     judge: Arc<Judge>,
     budget: Arc<Budget>,
     checks: Checks,
+    captures: Option<Arc<Captures>>,
 }
 
 /// What came of a call.
@@ -44,8 +47,8 @@ enum Came {
 }
 
 impl<S> FailOpen<S> {
-    pub fn new(inner: S, judge: Arc<Judge>, budget: Arc<Budget>) -> Self {
-        Self { inner, state: Arc::new(State { judge, budget, checks: Checks::new() }) }
+    pub fn new(inner: S, judge: Arc<Judge>, budget: Arc<Budget>, captures: Option<Arc<Captures>>) -> Self {
+        Self { inner, state: Arc::new(State { judge, budget, checks: Checks::new(), captures }) }
     }
 }
 
@@ -107,13 +110,21 @@ impl State {
         exchange.answered.get_or_init(Instant::now);
         let (finding, response) = self.examine(subject, came, checks_end(exchange)).await;
 
+        let answer = response.as_ref().and_then(|response| response.body().held());
+        if let Some((captures, answer)) = self.captures.as_ref().zip(answer).filter(|_| finding.reason().is_bad_patch())
+        {
+            captures.offer(&subject.request, answer);
+        }
         let action = subject.choice.policy.action(&finding);
         let (Action::Allow | Action::Repair, Some(fault)) = (action, finding.fault()) else {
             return forward_or_fail(action, finding, response);
         };
-        let answer = response.as_ref().and_then(|response| response.body().held()).cloned().unwrap_or_default();
-        let remarks = self.checks.run(checks_end(exchange), || Work::on(answer, Remarks::read)).await;
-        let allow = reply::allow(&subject.head, remarks.unwrap_or_default(), fault, finding.mended()).map(Body::whole);
+        let (answer, end) =
+            (answer.cloned().unwrap_or_default(), checks_end(exchange).max(Instant::now() + ALLOW_GRACE / 4));
+        let remarks = self.checks.run(end, || Work::on(answer, Remarks::read)).await.unwrap_or_default();
+        let mark = self.checks.run(end, || Judge::mark(subject, fault.reason)).await.unwrap_or_default();
+        let patch = finding.mended().map(Patch::Mended).or(mark.as_deref().map(Patch::Mark));
+        let allow = reply::allow(&subject.head, remarks, fault, patch).map(Body::whole);
         Reply { response: allow, action, finding, has_unknown_path: is_not_found(response.as_ref()) }
     }
 

@@ -12,7 +12,7 @@ use tower::Service;
 use super::body::Body;
 use super::call::{Call, Exchange, Next, Pending, Reply};
 use crate::policy::{Action, Finding, Judge};
-use crate::telemetry::{Faults, Incident, Metrics};
+use crate::telemetry::{About, Faults, Incident, Metrics};
 use crate::verdict::{Fault, Reason};
 
 #[derive(Clone)]
@@ -92,15 +92,15 @@ impl Drop for Record {
             metrics.webhook_seconds.observe((answered - called).as_secs_f64());
             metrics.own_seconds.observe((now - answered).as_secs_f64());
         }
-        let request = exchange.request.get().map_or(&[][..], |request| request);
+        let about = || About::new(&exchange.path, exchange.request.get().map_or(&[][..], |request| request));
         if let removed @ [_, ..] = finding.removed() {
             let _span = exchange.span().enter();
             metrics.count_removed(&exchange.path, removed);
-            faults.report_removed(&exchange.path, request, removed);
+            faults.report_removed(about, removed);
         } else if let Some(fault) = finding.fault() {
             let choice = &choice.cloned().unwrap_or_else(|| judge.fallback());
             let _span = exchange.span().enter();
-            faults.report(fault.reason, Incident::new(&exchange.path, request, choice, action, fault));
+            faults.report(fault.reason, Incident::new(about(), choice, action, fault));
         } else if tracing::enabled!(tracing::Level::DEBUG) {
             let _span = exchange.span().enter();
             tracing::debug!(outcome = action.outcome(), reason = finding.reason().label(), "answered");

@@ -19,6 +19,7 @@ use super::retry::IfStale;
 use crate::config::Settings;
 use crate::policy::Judge;
 use crate::telemetry::Telemetry;
+use crate::telemetry::captures::Captures;
 
 pub(super) fn build(
     settings: &Settings,
@@ -28,6 +29,7 @@ pub(super) fn build(
     Telemetry { metrics, faults, .. }: &Telemetry,
 ) -> impl Next<Response<Body>, Infallible> + Sync + use<> {
     let budget = Budget::new(settings.max_body, settings.max_buffered, metrics.buffered_bytes.clone());
+    let captures = settings.capture_folder.clone().map(Captures::start).map(Arc::new);
     ServiceBuilder::new()
         // Counts and logs each request, even one whose caller hangs up.
         .layer_fn(|inner| Observe::new(inner, metrics.clone(), faults.clone(), judge.clone()))
@@ -36,7 +38,7 @@ pub(super) fn build(
         // Holds the request whole, or streams it if it is past a limit.
         .layer_fn(|inner| Buffer::new(inner, budget.clone()))
         // Judges the answer or the error, and replaces it if the policy says so.
-        .layer_fn(|inner| FailOpen::new(inner, judge.clone(), budget.clone()))
+        .layer_fn(|inner| FailOpen::new(inner, judge.clone(), budget.clone(), captures.clone()))
         // Gives up on the webhook in time to tell the caller.
         .layer_fn(|inner| WithDeadline::new(inner, settings.deadline))
         // Sends the request once more if a pooled connection closed under it.

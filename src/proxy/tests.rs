@@ -95,7 +95,8 @@ async fn buffer_streams_a_stalled_sender_that_holds_most_of_the_budget() {
 async fn fail_open_allows_only_what_is_the_webhooks_fault() {
     for blame in [Blame::Webhook, Blame::StaleConnection, Blame::Tls, Blame::Shortage, Blame::Us] {
         let fails = service_fn(move |_| async move { Err::<Answering, _>(CallError::new(blame, Reason::Hangup, "")) });
-        let reply = FailOpen::new(fails, ignoring(), budget(999)).oneshot(call(Body::whole(REVIEW))).await.unwrap();
+        let reply =
+            FailOpen::new(fails, ignoring(), budget(999), None).oneshot(call(Body::whole(REVIEW))).await.unwrap();
         assert_eq!(reply.action, if blame == Blame::Webhook { Action::Allow } else { Action::Error });
     }
 }

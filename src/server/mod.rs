@@ -2,6 +2,7 @@
 
 mod certificates;
 mod listen;
+pub(crate) mod rules_file;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,17 +14,18 @@ use tokio::time::{sleep, timeout};
 
 use self::certificates::Certificates;
 use self::listen::listen;
+use self::rules_file::RulesFile;
 use crate::client::Upstream;
 use crate::cluster::Cluster;
 use crate::config::Settings;
 use crate::policy::Judge;
 use crate::proxy::{self, Drain};
 use crate::telemetry::admin::{self, Admin, Condition, Phase};
-use crate::telemetry::{Cause, Telemetry};
+use crate::telemetry::{Cause, Telemetry, shorten_tokens};
 use crate::tls::Store;
 use crate::verdict::types::Table;
 
-/// How often the TLS files are read, and a webhook that refuses our TLS is asked again.
+/// How often files are read again, and a webhook that refuses our TLS is asked again.
 const TICK: Duration = Duration::from_secs(1);
 
 /// Why the server did not start.
@@ -39,6 +41,7 @@ pub(crate) struct Server {
     judge: Arc<Judge>,
     telemetry: Telemetry,
     certificates: Certificates,
+    rules_file: Option<Arc<RulesFile>>,
     socket: TcpListener,
     admin: TcpListener,
 }
@@ -73,7 +76,13 @@ impl Server {
         // Parse the table now, and not under the first patch.
         Table::embedded();
         let judge = Judge { cluster: cluster.map(|cluster| Arc::new(cluster) as _), ..settings.judging.judge.clone() };
-        Ok(Self { settings, judge: judge.into(), telemetry, certificates, socket, admin })
+        let judge = Arc::new(judge);
+        let rules_file = settings
+            .judging
+            .rules_file
+            .clone()
+            .map(|path| RulesFile::new(path, judge.clone(), telemetry.metrics.clone()));
+        Ok(Self { settings, judge, telemetry, certificates, rules_file, socket, admin })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -83,18 +92,30 @@ impl Server {
     /// Serves until `stop`, and then drains.
     pub async fn run(self, stop: impl Future<Output = ()>) {
         self.announce();
-        let Self { settings, judge, telemetry, certificates, socket, admin } = self;
+        let Self { settings, judge, telemetry, certificates, rules_file, socket, admin } = self;
         let (may_splice, drain) = (settings.may_splice(), Arc::new(Drain::default()));
         let upstream = Arc::new(Upstream::new(&settings, certificates.store.clone()));
 
         let (phase, calling) = (watch::Sender::new(Phase::Serving), upstream.clone());
+        let (judging, file) = (judge.clone(), rules_file.clone());
         let condition = Box::new(move || Condition {
             has_certificate: calling.certificates.current().is_ok(),
             may_splice,
             is_unreachable: calling.health.is_unreachable(),
+            file_rules: judging
+                .file_rules()
+                .written
+                .iter()
+                .map(|rule| shorten_tokens(&rule.to_string()).into())
+                .collect(),
+            rules_file_error: file.as_ref().and_then(|file| file.error()),
         });
-        let (Telemetry { metrics, faults, splices }, effective) =
-            (telemetry.clone(), settings.effective.iter().cloned());
+        let (Telemetry { metrics, faults, splices }, effective) = (
+            telemetry.clone(),
+            settings.effective.iter().map(|(name, value)| {
+                (name.clone(), if name.ends_with("RULES") { shorten_tokens(value).into() } else { value.clone() })
+            }),
+        );
         let reports =
             Admin { phase: phase.clone(), condition, settings: effective.collect(), metrics, faults, splices };
         let too_long = async {
@@ -111,6 +132,7 @@ impl Server {
             () = too_long => tracing::warn!(in_flight = drain.calls(), "stopping at FAILOPEN_SHUTDOWN_TIMEOUT"),
             () = admin::serve(admin, reports) => {}
             _ = repeatedly(|| certificates.reload()) => {}
+            _ = repeatedly(|| reload(rules_file.clone())), if rules_file.is_some() => {}
             _ = repeatedly(|| upstream.review_refusals()), if may_splice => {}
             _ = repeatedly(|| upstream.look_at_unseen()), if upstream.follows_certificate() => {}
         }
@@ -124,6 +146,10 @@ impl Server {
         let (version, policy) = (env!("CARGO_PKG_VERSION"), self.judge.default.name());
         tracing::info!(version, listen, admin, upstream = self.settings.upstream.authority(), policy, "listening");
     }
+}
+
+async fn reload(rules_file: Option<Arc<RulesFile>>) {
+    let _ = tokio::task::spawn_blocking(move || rules_file.inspect(|file| file.reload())).await;
 }
 
 async fn repeatedly<F: Future<Output = ()>>(work: impl Fn() -> F) -> ! {

@@ -18,9 +18,11 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::faults::{Faults, Incident};
+use super::faults::Faults;
+use super::incident::Incident;
 use super::metrics::Metrics;
 use super::splices::{Splices, Splicing};
+use super::workloads::Group;
 
 /// Answers once the drain is over. A webhook's preStop asks for it.
 pub(crate) const DRAINED: &str = "/drained";
@@ -44,7 +46,12 @@ pub(crate) struct Status {
     /// `serving`, `splicing`, `waiting for a certificate` or `draining`.
     pub state: String,
     pub webhook_unreachable: bool,
+    pub workloads: Vec<Group>,
+    pub workloads_dropped: u64,
     pub splicing: Vec<Splicing>,
+    /// Each as one line of JSON.
+    pub file_rules: Vec<String>,
+    pub rules_file_error: Option<String>,
     pub settings: BTreeMap<String, String>,
     /// Oldest first.
     pub faults: Vec<Incident>,
@@ -65,6 +72,8 @@ pub(crate) struct Condition {
     pub has_certificate: bool,
     pub may_splice: bool,
     pub is_unreachable: bool,
+    pub file_rules: Vec<String>,
+    pub rules_file_error: Option<String>,
 }
 
 impl Admin {
@@ -81,12 +90,17 @@ impl Admin {
             _ if !condition.has_certificate || splicing.iter().any(|cause| cause.open > 0) => "splicing",
             _ => "serving",
         };
+        let (workloads, workloads_dropped) = self.faults.workloads();
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: rustix::process::getpid().as_raw_nonzero().get(),
             state: state.to_owned(),
             webhook_unreachable: condition.is_unreachable,
+            workloads,
+            workloads_dropped,
             splicing,
+            file_rules: condition.file_rules,
+            rules_file_error: condition.rules_file_error,
             settings: self.settings.clone(),
             faults: self.faults.last(),
         }

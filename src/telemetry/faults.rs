@@ -1,65 +1,26 @@
-//! One rate-limited log line per fault, and the last few faults for `/status`.
+//! One rate-limited log line per fault, and what `/status` keeps of them.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::counter::Counter;
-use serde::{Deserialize, Serialize};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 
+use super::incident::{About, Incident};
 use super::metrics::Metrics;
-use crate::policy::{Action, Choice};
-use crate::verdict::review::Review;
-use crate::verdict::{Fault, Reason, Removed, json, printable};
+use super::workloads::{Group, Workloads};
+use crate::verdict::{Reason, Removed};
 
-/// The apiserver writes what names a review before its object, so this much is enough, and quick to read.
-const DESCRIBED_FROM: usize = 128 * 1024;
 const KEPT: usize = 50;
 /// Per reason, so that a flood of one does not hide another.
 const LINES_PER_SECOND: u32 = 10;
 
-/// One fault. Every text in it is printable and of bounded length.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Incident {
-    pub time: String,
-    pub path: String,
-    pub outcome: String,
-    pub reason: String,
-    pub policy: String,
-    /// The index in `FAILOPEN_RULES` of the rule that chose the policy.
-    pub rule: Option<usize>,
-    pub uid: String,
-    pub operation: String,
-    pub resource: String,
-    pub namespace: String,
-    pub name: String,
-    pub message: String,
-}
-
-impl Incident {
-    /// `request` is the review, or as much of its start as there is.
-    pub fn new(path: &str, request: &[u8], choice: &Choice, action: Action, fault: &Fault) -> Self {
-        let text = json::lossy(request.get(..DESCRIBED_FROM).unwrap_or(request));
-        let review = Review::read_start(&text);
-        let field = |name| printable(&review.field(name).text(), 253);
-        Self {
-            time: String::new(),
-            path: printable(path, 200),
-            outcome: action.outcome().to_owned(),
-            reason: fault.reason.label().to_owned(),
-            policy: choice.policy.name().to_owned(),
-            rule: choice.rule,
-            uid: field("uid"),
-            operation: field("operation"),
-            resource: printable(&review.resource(), 253),
-            namespace: field("namespace"),
-            name: field("name"),
-            message: fault.to_string(),
-        }
-    }
+/// A warning with the fields of an [`About`], and then these.
+macro_rules! warn_about {
+    ($about:expr, $($rest:tt)*) => {{
+        let About { path, uid, operation, resource, namespace, name, generate_name, owner, user, dry_run } = $about;
+        tracing::warn!(uid, operation, resource, namespace, name, generate_name, owner, user, dry_run, path, $($rest)*);
+    }};
 }
 
 pub(crate) struct Faults {
@@ -70,6 +31,7 @@ pub(crate) struct Faults {
 #[derive(Default)]
 struct State {
     last: VecDeque<Incident>,
+    workloads: Workloads,
     windows: HashMap<Reason, Window>,
 }
 
@@ -87,42 +49,13 @@ impl Faults {
         }
     }
 
-    pub fn report(&self, reason: Reason, mut incident: Incident) {
-        let _ = SystemTime.format_time(&mut Writer::new(&mut incident.time));
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(suppressed) = state.admit(reason) {
-            let Incident {
-                path,
-                outcome,
-                reason,
-                policy,
-                rule,
-                uid,
-                operation,
-                resource,
-                namespace,
-                name,
-                message,
-                ..
-            } = &incident;
-            let suppressed = (suppressed > 0).then_some(suppressed);
-            tracing::warn!(
-                uid,
-                operation,
-                resource,
-                namespace,
-                name,
-                reason,
-                outcome,
-                path,
-                policy,
-                rule,
-                suppressed,
-                "{message}"
-            );
-        } else {
-            self.suppressed.inc();
-        }
+    pub fn report(&self, reason: Reason, incident: Incident) {
+        self.if_within_rate(reason, |suppressed| {
+            let Incident { outcome, reason, policy, rule, file_rule, about, message, .. } = &incident;
+            warn_about!(about, reason, outcome, policy, rule, file_rule, suppressed, "{message}");
+        });
+        let mut state = self.lock();
+        state.workloads.count(&incident);
         if state.last.len() == KEPT {
             state.last.pop_front();
         }
@@ -130,38 +63,36 @@ impl Faults {
     }
 
     /// No fault, since the patch is forwarded. But the object has lost something, and nobody else will say so.
-    pub fn report_removed(&self, path: &str, request: &[u8], removed: &[Removed]) {
-        let Some(suppressed) = self.state.lock().unwrap_or_else(PoisonError::into_inner).admit(Reason::Ok) else {
-            self.suppressed.inc();
-            return;
-        };
-        let pointers: Vec<_> = removed.iter().map(|removed| removed.pointer.as_str()).collect();
-        let fault = Fault::plain(Reason::Ok, "");
-        let Incident { uid, operation, resource, namespace, name, path, .. } =
-            Incident::new(path, request, &Choice::FORWARD, Action::Forward, &fault);
-        let (removed, suppressed) = (pointers.join(", "), (suppressed > 0).then_some(suppressed));
-        tracing::warn!(
-            uid,
-            operation,
-            resource,
-            namespace,
-            name,
-            path,
-            removed,
-            suppressed,
-            "the webhook's patch removes fields"
-        );
+    pub fn report_removed(&self, about: impl FnOnce() -> About, removed: &[Removed]) {
+        self.if_within_rate(Reason::Ok, |suppressed| {
+            let removed = removed.iter().map(|removed| removed.pointer.as_str()).collect::<Vec<_>>().join(", ");
+            warn_about!(about(), removed, suppressed, "the webhook's patch removes fields");
+        });
     }
 
     /// Oldest first.
     pub fn last(&self) -> Vec<Incident> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).last.iter().cloned().collect()
+        self.lock().last.iter().cloned().collect()
     }
-}
 
-impl State {
-    fn admit(&mut self, reason: Reason) -> Option<u64> {
-        self.windows.entry(reason).or_insert_with(|| Window { opened: Instant::now(), lines: 0, suppressed: 0 }).admit()
+    /// With the number of groups that have been dropped.
+    pub fn workloads(&self) -> (Vec<Group>, u64) {
+        let state = self.lock();
+        (state.workloads.groups(), state.workloads.dropped)
+    }
+
+    /// `write` is told how many lines were held back before its own.
+    fn if_within_rate(&self, reason: Reason, write: impl FnOnce(Option<u64>)) {
+        let fresh = || Window { opened: Instant::now(), lines: 0, suppressed: 0 };
+        let admitted = self.lock().windows.entry(reason).or_insert_with(fresh).admit();
+        match admitted {
+            Some(suppressed) => write((suppressed > 0).then_some(suppressed)),
+            None => _ = self.suppressed.inc(),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

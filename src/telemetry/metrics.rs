@@ -11,11 +11,27 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 use super::log;
+use super::redact::shorten_tokens;
+use crate::policy::Action;
 use crate::verdict::{Reason, Removed, printable};
 
 const MAX_PATHS: usize = 64;
 const MAX_FIELDS: usize = 64;
 const OTHER: &str = "other";
+
+/// Each fault, with what can come of it.
+const FAULTS: [(&[Reason], &[Action]); 6] = {
+    use Action::{Abandon, Allow, Error, Forward, Repair};
+    use Reason::*;
+    [
+        (&[PatchUndecodable, PatchApply, PatchDecode, PatchInvalid, ErrorCode], &[Forward, Allow, Error]),
+        (&[PatchApply], &[Repair]),
+        (&[HttpError, BadEnvelope], &[Forward, Allow]),
+        (&[Unreachable, Hangup, Timeout], &[Allow, Error]),
+        (&[Timeout], &[Abandon]),
+        (&[TooLarge, BufferFull, CheckLimit, Internal], &[Forward]),
+    ]
+};
 
 #[derive(Clone, Debug, Hash, PartialEq, Eq, EncodeLabelSet)]
 struct RequestLabels {
@@ -28,6 +44,7 @@ type ByOneLabel = Family<[(&'static str, &'static str); 1], Counter>;
 
 /// A path that has a label of its own.
 struct Path {
+    full: String,
     label: &'static str,
     /// The series that nearly all requests go to. A good answer has only one outcome.
     ok: OnceLock<Counter>,
@@ -42,6 +59,8 @@ pub(crate) struct Metrics {
     pub in_flight: Gauge,
     connections: Gauge,
     pub(super) spliced: ByOneLabel,
+    pub(super) open_splices: Family<[(&'static str, &'static str); 1], Gauge>,
+    pub rules_file_unusable: Gauge,
     pub(super) dropped_lines: ByOneLabel,
     pub buffered_bytes: Gauge,
     pub stale_retries: Counter,
@@ -67,7 +86,7 @@ impl Metrics {
         build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
         let webhook = Histogram::new([0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 1.5, 2.5, 5.0, 10.0, 30.0]);
         let own = Histogram::new([0.00001, 0.000025, 0.00005, 0.0001, 0.00025, 0.001, 0.005, 0.025, 0.1, 1.0]);
-        Self {
+        let this = Self {
             paths: RwLock::default(),
             requests: all.add("requests", "Requests, by what we did and why"),
             webhook_seconds: all.keep("upstream_duration_seconds", "Time spent waiting for the webhook", webhook),
@@ -75,6 +94,8 @@ impl Metrics {
             in_flight: all.add("requests_in_flight", "Requests not yet answered"),
             connections: all.add("connections", "Open inbound connections"),
             spliced: all.add("spliced_connections", "Connections passed to the webhook as plain TCP, unjudged"),
+            open_splices: all.add("open_splices", "Spliced connections that are open"),
+            rules_file_unusable: all.add("rules_file_unusable", "1 while the rules file has a mistake"),
             dropped_lines: all.add("log_lines_dropped", "Log lines that were not written"),
             buffered_bytes: all.add("buffered_bytes", "Body bytes held"),
             stale_retries: all.add("upstream_retries", "Requests sent again after a pooled connection closed"),
@@ -95,14 +116,16 @@ impl Metrics {
             removed: all.add("removed_fields", "Good patches that removed a field"),
             removed_fields: Mutex::default(),
             registry: all.0,
-        }
+        };
+        this.export_zeros(OTHER);
+        this
     }
 
     /// A path gets a label of its own only if it `is_hook`, so that a scanner cannot use them up.
     pub fn count(&self, path: &str, is_hook: bool, outcome: &'static str, reason: Reason) {
         let series = |path| self.requests.get_or_create_owned(&RequestLabels { path, outcome, reason: reason.label() });
         let paths = self.paths.read().unwrap_or_else(PoisonError::into_inner);
-        match paths.iter().find(|known| known.label == path) {
+        match paths.iter().find(|known| known.full == path) {
             Some(known) if reason == Reason::Ok => known.ok.get_or_init(|| series(known.label)).inc(),
             Some(known) => series(known.label).inc(),
             None => {
@@ -127,11 +150,27 @@ impl Metrics {
     /// Returns the path's label.
     fn add_path(&self, path: &str) -> &'static str {
         let mut paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
-        let find = |paths: &[Path]| paths.iter().map(|known| known.label).find(|label| *label == path);
+        let find = |paths: &[Path]| paths.iter().find(|known| known.full == path).map(|known| known.label);
         if find(&paths).is_none() && paths.len() < MAX_PATHS && printable(path, 200) == path {
-            paths.push(Path { label: path.to_owned().leak(), ok: OnceLock::new() });
+            let label = shorten_tokens(path).into_owned().leak();
+            self.export_zeros(label);
+            paths.push(Path { full: path.to_owned(), label, ok: OnceLock::new() });
         }
         find(&paths).unwrap_or(OTHER)
+    }
+
+    /// A counter that first appears in a burst has no rate.
+    fn export_zeros(&self, path: &'static str) {
+        for (reasons, actions) in FAULTS {
+            for (reason, action) in reasons.iter().flat_map(|reason| actions.iter().map(move |action| (reason, action)))
+            {
+                self.requests.get_or_create_owned(&RequestLabels {
+                    path,
+                    outcome: action.outcome(),
+                    reason: reason.label(),
+                });
+            }
+        }
     }
 
     pub fn count_connection(&self) -> Counted {

@@ -1,17 +1,24 @@
 //! What on-call sees: metrics, the log, the last faults, and the admin port that serves them.
 
 pub(crate) mod admin;
+pub(crate) mod captures;
 mod faults;
+mod incident;
 pub(crate) mod log;
 mod metrics;
+mod redact;
 mod splices;
+mod workloads;
 
 use std::sync::Arc;
 
-pub(crate) use faults::{Faults, Incident};
+pub(crate) use faults::Faults;
+pub(crate) use incident::{About, Incident};
 pub(crate) use log::Occasional;
 pub(crate) use metrics::Metrics;
+pub(crate) use redact::shorten_tokens;
 pub(crate) use splices::{Cause, Splices, Splicing};
+pub(crate) use workloads::{Group, Key, Tally};
 
 /// Everything that the proxy reports to, and that the admin port reads.
 #[derive(Clone)]

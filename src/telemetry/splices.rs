@@ -1,8 +1,7 @@
 //! Why connections are spliced: the counter, the warning and the lines in `/status`.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
 use serde::{Deserialize, Serialize};
 
 use super::log::Occasional;
@@ -66,7 +65,7 @@ impl From<Lack> for Cause {
 #[serde(default)]
 pub(crate) struct Splicing {
     pub cause: String,
-    pub open: usize,
+    pub open: i64,
     pub total: u64,
     pub advice: String,
 }
@@ -75,7 +74,7 @@ pub(crate) struct Splices([Tally; Cause::ALL.len()]);
 
 struct Tally {
     cause: Cause,
-    open: AtomicUsize,
+    open: Gauge,
     total: Counter,
     warning: Occasional,
 }
@@ -87,13 +86,18 @@ impl Splices {
     pub fn new(metrics: &Metrics) -> Self {
         Self(Cause::ALL.map(|cause| {
             let total = metrics.spliced.get_or_create_owned(&[("cause", cause.label())]);
-            Tally { cause, open: AtomicUsize::new(0), total, warning: Occasional::default() }
+            Tally {
+                cause,
+                open: metrics.open_splices.get_or_create_owned(&[("cause", cause.label())]),
+                total,
+                warning: Occasional::default(),
+            }
         }))
     }
 
     pub fn open(&self, cause: Cause) -> Option<Open<'_>> {
         let tally = self.0.iter().find(|tally| tally.cause == cause)?;
-        tally.open.fetch_add(1, Relaxed);
+        tally.open.inc();
         tally.total.inc();
         if tally.warning.is_due() {
             tracing::warn!(cause = cause.label(), "{}", cause.advice());
@@ -105,7 +109,7 @@ impl Splices {
     pub fn report(&self) -> Vec<Splicing> {
         let report = |Tally { cause, open, total, .. }: &Tally| Splicing {
             cause: cause.label().to_owned(),
-            open: open.load(Relaxed),
+            open: open.get(),
             total: total.get(),
             advice: cause.advice().to_owned(),
         };
@@ -115,6 +119,6 @@ impl Splices {
 
 impl Drop for Open<'_> {
     fn drop(&mut self) {
-        self.0.open.fetch_sub(1, Relaxed);
+        self.0.open.dec();
     }
 }

@@ -48,6 +48,10 @@ impl Reason {
         }
     }
 
+    pub fn is_bad_patch(self) -> bool {
+        matches!(self, Self::PatchUndecodable | Self::PatchApply | Self::PatchDecode | Self::PatchInvalid)
+    }
+
     /// The stage that finds a fault of this kind.
     pub fn stage(self) -> &'static str {
         match self {

@@ -43,7 +43,7 @@ impl Head {
 }
 
 /// How much of a review to read.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reach {
     /// Neither object.
     Attributes,
@@ -85,7 +85,7 @@ impl<'a> Review<'a> {
 
     /// As much of the attributes and of the object's metadata as there is in a review that may be cut off.
     pub fn read_start(text: &'a str) -> Self {
-        let unread = &[(2, "oldObject"), (3, "spec"), (3, "status"), (4, "managedFields")];
+        let unread = &[(3, "spec"), (3, "status"), (3, "data"), (4, "managedFields")];
         Self { tokens: Scan { unread, ..Scan::TRUSTED }.read_start(text) }
     }
 

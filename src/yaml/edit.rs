@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::tree::{Content, Entry, Node};
-use super::{read_yaml, to_yaml, write};
+use super::tree::{Content, Entry, Node, parse};
+use super::write::{self, to_yaml};
 
 pub(super) fn rewrite(stream: &str, range: Range<usize>, tree: &Node, value: &Value) -> String {
     // Anchors and unusual layouts can defeat the edit, so it counts only if it reads back right.
-    let reads_back = |text: &String| matches!(read_yaml(text).as_deref(), Ok([document]) if document.value == *value);
+    let reads_back = |text: &String| matches!(parse(text).as_deref(), Ok([root]) if root.node.to_value() == *value);
     container(stream, range.clone(), tree, value).filter(reads_back).unwrap_or_else(|| {
         let lines = stream.get(range.clone()).unwrap_or_default().lines();
         let comments: String = lines

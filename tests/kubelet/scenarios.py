@@ -8,6 +8,7 @@ import time
 
 from node import isolate, load_image, node
 from plane import wait_for
+from runbooks import runbooks
 from stage import Stage
 
 
@@ -37,7 +38,7 @@ def keep_port(stage: Stage) -> None:
 
 
 def in_cluster(stage: Stage) -> None:
-    stage.apply(stage.inject(stage.manifests(), "--set=KUBECONFIG=in-cluster"))
+    stage.apply(stage.inject(stage.manifests("Ignore"), "--cluster", "--set=CHECKS=admit"))
 
     def has_schema() -> bool:
         stage.write("good-patch")
@@ -46,6 +47,8 @@ def in_cluster(stage: Stage) -> None:
         return any("failopen_schemas_loaded 1" in stage.node.kubectl("get", "--raw", proxy.format(name)) for name in names)
 
     wait_for(has_schema, "the cluster's schema")
+    # The hook is Ignore, and failopen knows it.
+    wait_for(lambda: stage.write("bad-patch") and any("allowed (patch_apply)" in stage.exec("status", workload=pod["metadata"]["name"]) for pod in stage.list("pods")), "an allow")
 
 
 def standalone(stage: Stage) -> None:
@@ -65,7 +68,7 @@ def standalone(stage: Stage) -> None:
     stage.node.kubectl("delete", "deployment/hook-failopen")
 
 
-SCENARIOS = [sidecar, native, keep_port, in_cluster, standalone]
+SCENARIOS = [sidecar, native, keep_port, in_cluster, runbooks, standalone]
 
 
 def main(binary: str, webhook: str, *prefixes: str) -> None:

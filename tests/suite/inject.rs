@@ -55,7 +55,7 @@ fn what_is_not_changed_keeps_its_bytes_and_its_meaning() {
 fn a_second_run_changes_nothing_and_uninject_restores_all() {
     let runs: [(&str, &[&str]); 12] = [
         ("operator", &["--cluster", "--set", "CHECKS=admit"]),
-        ("operator", &["--cluster", "--standalone"]),
+        ("operator", &["--cluster", "--standalone", "--mark", "--capture", "--rules-configmap", "switch"]),
         ("operator", &["--keep-port=--webhook-port", "--image-pull-secret", "pull", "--limits", "cpu=2"]),
         ("operator", &["--keep-port=PORT", "--ca-secret", "authority"]),
         ("chart", &["--keep-port"]),

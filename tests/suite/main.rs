@@ -12,6 +12,7 @@ mod hostile;
 mod inject;
 mod layout;
 mod limits;
+mod on_call;
 mod pods;
 mod policies;
 mod properties;

@@ -111,4 +111,4 @@ patches:
     metadata:
       name: example-webhook
       annotations:
-        failopen/record: '{"version":2,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":19443,"admin":19090,"renamed":["https","upstream"],"preStop":"absent","ignorePaths":["/mutate"],"marginPaths":["/mutate"]}],"created":["/metadata/annotations"]}'
+        failopen/record: '{"version":2,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":19443,"admin":19090,"renamed":["https","upstream"],"preStop":"absent","ignorePaths":["/mutate"],"mutatingPaths":["/mutate"],"marginPaths":["/mutate"]}],"created":["/metadata/annotations"]}'

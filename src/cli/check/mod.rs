@@ -6,12 +6,13 @@ mod subject;
 
 use std::sync::Arc;
 
-use clap::{ArgGroup, Args, ValueEnum};
-use serde_json::json;
+use clap::{ArgGroup, Args};
 
-use super::process::{Failure, environment, print, tell, unknown_variables};
+use super::output::Output;
+use super::process::{Failure, environment, tell, unknown_variables};
 use crate::config::Judging;
-use crate::policy::Finding;
+use crate::policy::{Finding, Rules};
+use crate::server::rules_file;
 use crate::verdict::envelope::Answer;
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::types::Table;
@@ -19,9 +20,8 @@ use cluster::OnDemand;
 use report::Report;
 
 const AFTER_HELP: &str = "\
-A FILE is JSON or YAML, or - for standard input. FAILOPEN_POLICY, FAILOPEN_RULES, FAILOPEN_ERROR_CODES,
-FAILOPEN_ERROR_MESSAGES, FAILOPEN_CHECKS, FAILOPEN_KEEP, FAILOPEN_REPAIR and FAILOPEN_KUBECONFIG apply
-as they do when serving.";
+A FILE is JSON or YAML, or - for standard input. The FAILOPEN_* settings for the policy, the rules, errors, the checks
+and the cluster apply as they do when serving.";
 
 #[derive(Args)]
 #[command(
@@ -38,15 +38,13 @@ pub(super) struct Arguments {
     output: Output,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Output {
-    Text,
-    Json,
-}
-
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     unknown_variables().iter().for_each(|warning| tell(&format!("failopen: warning: {warning}")));
-    let Judging { mut judge, kubeconfig, .. } = Judging::parse(&environment).map_err(Failure::Unusable)?;
+    let Judging { mut judge, kubeconfig, rules_file, .. } = Judging::parse(&environment).map_err(Failure::Unusable)?;
+    if let Some(path) = rules_file {
+        let rules = rules_file::read(&path).and_then(|text| Rules::parse(&text).map_err(|errors| errors.join("; ")));
+        judge.set_file_rules(rules.map_err(|error| Failure::unusable(format!("FAILOPEN_RULES_FILE: {error}")))?);
+    }
     let (request, answer) = subject::read(&arguments.files)?;
     let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
@@ -60,9 +58,6 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         return Err(too_large());
     }
     let report = Report::new(&finding, &choice);
-    match arguments.output {
-        Output::Text => print(report.text(choice.policy.action(&finding)).as_bytes())?,
-        Output::Json => print(format!("{:#}\n", json!(report)).as_bytes())?,
-    }
+    arguments.output.print(&report, || report.lines(choice.policy.action(&finding)))?;
     finding.fault().map_or(Ok(()), |_| Err(Failure::Failed(Vec::new())))
 }

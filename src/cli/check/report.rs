@@ -19,6 +19,7 @@ pub(super) struct Report<'a> {
     hint: Option<&'static str>,
     policy: &'static str,
     policy_rule: Option<usize>,
+    policy_file_rule: Option<usize>,
     outcome: &'static str,
     /// Pointers to what a good patch takes away.
     removed: Vec<&'a str>,
@@ -42,21 +43,24 @@ impl<'a> Report<'a> {
             hint: fault.map(|fault| fault.hint),
             policy: choice.policy.name(),
             policy_rule: choice.rule,
+            policy_file_rule: choice.file_rule,
             outcome: choice.policy.action(finding).outcome(),
             removed: finding.removed().iter().map(|removed| removed.pointer.as_str()).collect(),
         }
     }
 
-    pub fn text(&self, action: Action) -> String {
+    pub fn lines(&self, action: Action) -> Vec<String> {
         let does = match action {
             Action::Forward => "forwarded unchanged",
             Action::Allow => "allowed, without the webhook's answer",
             Action::Error | Action::Abandon => "errored, so that the webhook's failurePolicy decides",
             Action::Repair => "repaired",
         };
-        let by = self
-            .policy_rule
-            .map_or_else(|| "FAILOPEN_POLICY".to_owned(), |index| format!("rule {index} of FAILOPEN_RULES"));
+        let by = match (self.policy_file_rule, self.policy_rule) {
+            (Some(index), _) => format!("rule {index} of FAILOPEN_RULES_FILE"),
+            (_, Some(index)) => format!("rule {index} of FAILOPEN_RULES"),
+            _ => "FAILOPEN_POLICY".to_owned(),
+        };
         let (operation, policy) = (self.operation.map(|index| index.to_string()), format!("{}, by {by}", self.policy));
         let rows = [
             ("stage", self.stage),
@@ -68,9 +72,8 @@ impl<'a> Report<'a> {
             ("outcome", Some(does)),
         ];
         let rows = self.removed.iter().map(|pointer| ("removes", Some(*pointer))).chain(rows);
-        let rows = rows.filter_map(|(name, value)| Some(format!("  {:11}{}\n", format!("{name}:"), value?)));
-        let heading =
-            self.message.map_or_else(|| format!("{}\n", self.verdict), |message| format!("fault: {message}\n"));
-        heading + &rows.collect::<String>()
+        let rows = rows.filter_map(|(name, value)| Some(format!("  {:11}{}", format!("{name}:"), value?)));
+        let heading = self.message.map_or_else(|| self.verdict.to_owned(), |message| format!("fault: {message}"));
+        [heading].into_iter().chain(rows).collect()
     }
 }

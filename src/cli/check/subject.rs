@@ -14,8 +14,8 @@ use crate::yaml::line_at;
 
 #[derive(Args)]
 pub(super) struct Files {
-    /// The AdmissionReview that the apiserver sent
-    #[arg(long, value_name = "FILE", requires = "response")]
+    /// The AdmissionReview that the apiserver sent. Without --response, it must hold its own, as a capture does
+    #[arg(long, value_name = "FILE")]
     review: Option<PathBuf>,
     /// The AdmissionReview that the webhook answered with
     #[arg(long, value_name = "FILE", requires = "review", conflicts_with = "object")]
@@ -36,11 +36,14 @@ pub(super) fn read(Files { review, response, object, patch, old_object }: &Files
     if [review, response, object, patch, old_object].into_iter().flatten().filter(|path| is_stdin(path)).count() > 1 {
         return Err(Failure::unusable("only one file can be standard input"));
     }
-    if let (Some(review), Some(response)) = (review, response) {
-        let (review, response) = (Document::read(review)?, Document::read(response)?);
+    if let Some(review) = review {
+        let (review, response) = (Document::read(review)?, response.as_deref().map(Document::read).transpose()?);
         Head::read(review.json.as_bytes())
             .ok_or_else(|| review.input.unusable("this is not an AdmissionReview with a request"))?;
-        return Ok((review.json, response.json));
+        let has_own = || Scan::STRICT.read(&review.json).is_ok_and(|tokens| Json(&tokens).has("response"));
+        let response = response.map(|response| response.json).or_else(|| has_own().then(|| review.json.clone()));
+        let response = response.ok_or_else(|| review.input.unusable("this has no response: give --response"))?;
+        return Ok((review.json, response));
     }
     let (Some(object), Some(patch)) = (object, patch) else {
         return Err(Failure::unusable("give --review and --response, or --object and --patch"));

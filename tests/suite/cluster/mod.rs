@@ -1,6 +1,7 @@
 //! The second tier: a real etcd and kube-apiserver, from the folder that `KUBEBUILDER_ASSETS` names.
 
 mod admit;
+mod alerts;
 mod deadline;
 mod dialect;
 mod edits;

@@ -1,0 +1,35 @@
+//! How a command prints its result.
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+use super::process::{Failure, print};
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub(super) enum Output {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Output {
+    /// Parts of the lines come from outside, so a terminal gets no control character.
+    pub fn print(self, value: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> Result<(), Failure> {
+        let text = match self {
+            Self::Text => lines().iter().map(|line| line.replace(char::is_control, " ") + "\n").collect(),
+            Self::Json => format!("{:#}\n", serde_json::json!(value)),
+        };
+        print(text.as_bytes())
+    }
+}
+
+/// Lines up columns under a heading.
+pub(super) fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+    let rows: Vec<_> = [heading.map(str::to_owned)].into_iter().chain(rows).collect();
+    let width =
+        |column| rows.iter().filter_map(|row| row.get(column)).map(|cell: &String| cell.chars().count().min(100)).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}

@@ -1,0 +1,98 @@
+"""Brings about each trouble in docs/runbooks.md, and runs that page's commands as they are written."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from plane import asset, issue, wait_for
+from stage import Stage
+
+PAGE = (Path(__file__).parents[2] / "docs/runbooks.md").read_text()
+
+
+def blocks(heading: str) -> list[str]:
+    section = PAGE.split(f"# {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"```sh\n(.*?)```", section, re.S)
+
+
+def follow(stage: Stage, heading: str, step: int = 0) -> str:
+    """What the commands of one step print."""
+    environment = {
+        "PATH": os.pathsep.join([str(Path(stage.binary).parent), asset(""), os.defpath]), "HOME": str(stage.node.work),
+        "KUBECONFIG": str(stage.node.work / "admin.json"), "NS": "default", "WORKLOAD": "deployment/hook",
+        "SELECTOR": "app=hook", "IMAGE": "localhost/failopen:test", "SECRET": "hook", "CONFIGURATION": "hook",
+    }
+    script = "".join([*blocks("Runbooks"), blocks(heading)[step]])
+    ran = subprocess.run(["bash", "-c", script], env=environment, cwd=stage.node.work, timeout=120, text=True,
+                         stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return ran.stdout
+
+
+def shows(stage: Stage, heading: str, text: str, step: int = 0) -> None:
+    printed = follow(stage, heading, step)
+    assert text in printed, f"{heading}, step {step}, lacks {text!r}:\n{printed}"
+
+
+def incident(stage: Stage) -> None:
+    stage.apply(stage.inject(stage.manifests(), "--capture", "--rules-configmap=failopen-rules"))
+    stage.expect("bad-patch", "failopen: the webhook sent a bad patch")
+    follow(stage, "Open a hook for an hour")
+    wait_for(lambda: follow(stage, "FailopenIntervening").count("Rules from the file") == 2, "the rule", 30)
+    assert "denied on request" in stage.write("deny")
+
+    template = json.loads(stage.manifests().splitlines()[2])["spec"]["template"]
+    template["metadata"]["labels"] = {"misbehave": "bad-patch"}
+    spec = {"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
+    stage.node.kubectl("create", "-f", "-", input=json.dumps({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}))
+    stage.settle("web")
+    shows(stage, "FailopenIntervening", "ReplicaSet/web-")
+    shows(stage, "FailopenIntervening", "/metadata/annotations/webhook-test", 1)
+    shows(stage, "FailopenIntervening", "patch_apply", 2)
+    stage.node.kubectl("delete", "deployment/web")
+
+    stage.node.kubectl("patch", "configmap/failopen-rules", "-p", json.dumps({"data": {"rules.yaml": "- {polcy: Fail}"}}))
+    stage.node.kubectl("annotate", "pods", "--all", "--overwrite", "failopen/refresh=again")
+    wait_for(lambda: "rule 0: polcy" in follow(stage, "FailopenRulesFileUnusable"), "the mistake", 30)
+    stage.node.kubectl("delete", "configmap/failopen-rules")
+
+
+def limits(stage: Stage) -> None:
+    stage.apply(stage.inject(stage.manifests(), "--set=MAX_BODY=100", "--set=MAX_CONNECTIONS=1"))
+    stage.expect("bad-patch", "doc is missing path")
+    with stage.losing_no_call():
+        wait_for(lambda: "Spliced for connection_limit" in follow(stage, "FailopenSplicing"), "a splice")
+    shows(stage, "FailopenPassingUnjudged", "too_large")
+    for heading in ("FailopenPassingUnjudged", "FailopenSplicing"):
+        shows(stage, heading, "configured", 1)
+    stage.settle()
+    stage.expect("bad-patch", "failopen: ")
+
+
+def certificates(stage: Stage) -> None:
+    stage.apply(stage.inject(stage.manifests(), "--tls-secret=absent"))
+    stage.expect("bad-patch", "doc is missing path")
+    shows(stage, "FailopenStuckSplicing", "no certificate here has its key beside it")
+    shows(stage, "FailopenStuckSplicing", "configured", 1)
+    stage.settle()
+    stage.expect("bad-patch", "failopen: ")
+    shows(stage, "FailopenCertificateExpiring", "notAfter=")
+    shows(stage, "FailopenCertificateRefused", "stdin: OK")
+
+    other = stage.node.work / "other"
+    other.mkdir()
+    issue(other, [])
+    bundle = [{"op": "replace", "path": "/webhooks/0/clientConfig/caBundle", "value": base64.b64encode((other / "ca.crt").read_bytes()).decode()}]
+    stage.node.kubectl("patch", "mutatingwebhookconfiguration/hook", "--type=json", "-p", json.dumps(bundle))
+    stage.expect("good-patch", "x509")
+    shows(stage, "FailopenStuckSplicing", "caBundle")
+    shows(stage, "FailopenCertificateRefused", "verification failed")
+
+
+def runbooks(stage: Stage) -> None:
+    for trouble in (incident, limits, certificates):
+        trouble(stage)

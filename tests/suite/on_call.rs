@@ -1,0 +1,159 @@
+//! After an incident: which workloads, the mark, the rules file, and captures.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::support::manifest::{inject, manifest, named, pod, setting};
+use crate::support::review::{self, bad_patch, outcome, padded, post, post_to, review};
+use crate::support::sidecar::{Settings, Sidecar, Volume, command, run};
+use crate::support::webhook::Webhook;
+use crate::support::{wait_for, wait_until};
+
+fn start(settings: Settings<'_>) -> (Webhook, Sidecar) {
+    let webhook = Webhook::start();
+    webhook.script(|request| review::patch(request, &bad_patch()));
+    let sidecar = Sidecar::start(&webhook, settings);
+    (webhook, sidecar)
+}
+
+fn from_controller(bytes: usize, dry_run: bool) -> Value {
+    let mut review = padded("u", bytes);
+    let owners = json!([{"kind": "Team", "name": "a"}, {"kind": "ReplicaSet", "name": "web-5d4f", "controller": true}]);
+    review["request"]["object"]["metadata"] = json!({"generateName": "web-5d4f-", "ownerReferences": owners});
+    (review["request"]["name"], review["request"]["userInfo"]) = (json!(""), json!({"username": "controller"}));
+    review["request"]["dryRun"] = dry_run.into();
+    review
+}
+
+#[test]
+fn faults_are_grouped_by_workload_whatever_the_log_drops() {
+    let (_webhook, sidecar) = start(&[("POLICY", "Watch")]);
+    let mut connection = sidecar.connect();
+    for (bytes, dry_run, times) in [(0, false, 29), (0, true, 3), (200_000, false, 1), (200_000, true, 1)] {
+        (0..times).for_each(|_| {
+            assert_eq!(outcome(&connection.call(&post(&from_controller(bytes, dry_run))).unwrap()), "forwarded")
+        });
+    }
+    let line = sidecar.wait_for_log("patch_apply");
+    let fields = ["generate_name", "owner", "user", "dry_run"].map(|field| line[field].clone());
+    assert_eq!(json!(fields), json!(["web-5d4f-", "ReplicaSet/web-5d4f", "controller", false]));
+
+    let status = |flags: &[&str]| {
+        run(command(&[("ADMIN_ADDR", &format!(":{}", sidecar.admin))]).arg("status").args(flags), "").stdout
+    };
+    let groups = serde_json::from_str::<Value>(&status(&["-o", "json"])).unwrap()["workloads"].take();
+    assert_eq!((groups.as_array().unwrap().len(), &groups[0]["count"]), (1, &json!(30)));
+    assert!(groups[0]["first"].as_str() < groups[0]["last"].as_str());
+    assert!(status(&[]).lines().nth(4).unwrap().contains("30     shop       ReplicaSet/web-5d4f"), "{}", status(&[]));
+
+    for index in 0..1005 {
+        let mut named = review("u");
+        named["request"]["name"] = format!("web-{index}").into();
+        connection.call(&post(&named)).unwrap();
+    }
+    assert!(status(&[]).contains("6 older groups have been dropped"));
+}
+
+#[test]
+fn a_mark_goes_only_on_a_create_that_can_take_it() {
+    let (_webhook, sidecar) = start(&[("RULES", "[{paths: [/mutate], policy: Ignore, mark: true}]")]);
+    let patch = |pointer: &str, value: Value| {
+        let mut review = review("u");
+        review["request"]["subResource"] = "".into();
+        *review.pointer_mut(&format!("/request{pointer}")).unwrap() = value;
+        let response = sidecar.call(&post(&review)).json()["response"].take();
+        assert!(response["allowed"] == true && response["auditAnnotations"].get("failopen-repaired").is_none());
+        response["patch"]
+            .as_str()
+            .map(|patch| serde_json::from_slice::<Value>(&BASE64_STANDARD.decode(patch).unwrap()).unwrap()[0].take())
+    };
+    assert_eq!(patch("/name", json!("a")).unwrap()["path"], "/metadata/labels/failopen~1skipped");
+    assert_eq!(
+        patch("/object/metadata/labels", Value::Null).unwrap()["value"],
+        json!({"failopen/skipped": "patch_apply"})
+    );
+    for (pointer, value) in [
+        ("/operation", json!("UPDATE")),
+        ("/subResource", json!("eviction")),
+        ("/kind/group", json!("authorization.k8s.io")),
+        ("/object", json!({})),
+    ] {
+        assert_eq!(patch(pointer, value), None, "{pointer}");
+    }
+    let unnamed = run(&mut command(&[("RULES", "[{policy: Ignore, mark: true}]")]), "");
+    assert!(unnamed.code == 2 && unnamed.stderr.contains("rule 0: mark: needs paths"));
+}
+
+#[test]
+fn the_rules_file_comes_first_and_a_bad_one_changes_nothing() {
+    let files = Volume::empty();
+    let (_webhook, sidecar) = start(&[("RULES_FILE", &files.path("rules")), ("RULES", "[{policy: Fail}]")]);
+    let does = || outcome(&sidecar.call(&post(&review("u"))));
+    assert_eq!(does(), "forwarded");
+    files.publish(&[("rules", "- {policy: Ignore, until: 2999-01-01T00:00:00+01:00}")]);
+    wait_until("the rule", || does() == "allowed");
+    assert_eq!(sidecar.get("/status").json()["faults"].as_array().unwrap().last().unwrap()["file_rule"], 0);
+
+    files.publish(&[("rules", "- {policy: Inherit, until: tomorrow}")]);
+    sidecar.wait_for_metric("rules_file_unusable", "", 1.0);
+    assert!(does() == "allowed" && sidecar.get("/status").text().contains("rule 0: until"));
+    let soon = jiff::Timestamp::now() + std::time::Duration::from_secs(3);
+    files.publish(&[("rules", &format!("- {{policy: Ignore, until: {soon}}}"))]);
+    wait_until("the rule to end", || does() == "forwarded");
+    assert!(jiff::Timestamp::now() >= soon);
+}
+
+#[test]
+fn the_last_captures_are_kept_and_reproduce_their_fault() {
+    let folder = Volume::with(&[("notes.json", "{}")]);
+    let settings = [("CAPTURE_DIR", &*folder.path(""))];
+    let (_webhook, sidecar) = start(&settings);
+    let mut secret = review("secret");
+    secret["request"]["kind"]["kind"] = "Secret".into();
+    for review in (0..25).map(|index| review(&format!("u{index}"))).chain([secret, review("last")]) {
+        sidecar.call(&post(&review));
+    }
+    let newest = wait_for("the last capture", || {
+        Some(run(command(&settings).args(["status", "--capture"]), "").stdout).filter(|text| text.contains("\"last\""))
+    });
+    let files = std::fs::read_dir(folder.file(""))
+        .unwrap()
+        .filter_map(|entry| std::fs::read_to_string(entry.unwrap().path()).ok());
+    let files: Vec<_> = files.collect();
+    assert!(files.len() == 21 && files.iter().all(|text| !text.contains("Secret")));
+    let checked = run(command(&[]).args(["check", "--review", "-"]), newest);
+    assert!(checked.code == 1 && checked.stdout.contains("/metadata/annotations/webhook-test"), "{}", checked.stderr);
+    assert_eq!(run(command(&[]).args(["check", "--review", "-"]), review("u").to_string()).code, 2);
+}
+
+#[test]
+fn a_disk_that_hangs_delays_no_request() {
+    let folder = Volume::empty();
+    // Opening a pipe for writing waits for a reader.
+    assert_eq!(run(std::process::Command::new("mkfifo").arg(folder.file(".partial")), "").code, 0);
+    let (_webhook, sidecar) = start(&[("CAPTURE_DIR", &folder.path("")), ("MAX_BUFFERED", "4Mi")]);
+    (0..12).for_each(|_| assert_eq!(outcome(&sidecar.call(&post(&padded("u", 1_000_000)))), "errored"));
+}
+
+#[test]
+fn a_token_in_the_path_is_shown_nowhere() {
+    let path = format!("/mutate/{}", "9f86d081884c7d65".repeat(4));
+    let (_webhook, sidecar) = start(&[("RULES", &format!("[{{paths: [{path}], policy: Ignore}}]")), ("LOG", "trace")]);
+    assert_eq!(outcome(&sidecar.call(&post_to(&path))), "allowed");
+    sidecar.wait_for_log("patch_apply");
+    let shown = [json!(sidecar.log()).to_string(), sidecar.get("/metrics").text(), sidecar.get("/status").text()];
+    assert!(shown.iter().all(|text| text.contains("/mutate/9f86...") && !text.contains("884c7d65")), "{shown:?}");
+}
+
+#[test]
+fn inject_has_a_flag_for_each() {
+    let flags = ["--mark", "--capture", "--rules-configmap", "switch"];
+    let pod = pod(&inject(&manifest("operator"), &flags).stdout, "Deployment", "operator");
+    let sidecar = &pod["containers"][1];
+    assert_eq!(setting(sidecar, "RULES"), r#"[{"paths":["/mutate"],"policy":"Ignore","mark":true}]"#);
+    assert_eq!(named(&pod["volumes"], "failopen-rules")["configMap"], json!({"name": "switch", "optional": true}));
+    let mount = |name| named(&sidecar["volumeMounts"], name)["mountPath"].as_str().unwrap();
+    assert_eq!(setting(sidecar, "RULES_FILE"), format!("{}/rules.yaml", mount("failopen-rules")));
+    assert_eq!(setting(sidecar, "CAPTURE_DIR"), mount("failopen-captures"));
+    assert!(!inject(&manifest("operator"), &["--mark", "--policy", "Watch"]).stdout.contains("\"mark\":true}]'"));
+}
