@@ -4,6 +4,7 @@
 // What comes off the wire must not be able to cause a panic.
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing)]
 
+mod audit;
 mod cli;
 mod client;
 mod cluster;
@@ -15,6 +16,7 @@ mod manifest;
 mod policy;
 mod proxy;
 mod server;
+mod simulate;
 mod telemetry;
 mod tls;
 mod verdict;

@@ -1,7 +1,6 @@
 //! `failopen inject` and `failopen uninject`.
 
-use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
@@ -9,7 +8,7 @@ use super::input::{Input, is_stdin};
 use super::process::{Failure, print, tell};
 use crate::config::ServiceName;
 use crate::inject::{self, Amounts, Options, Outcome, Request, TlsSecret, object_name};
-use crate::yaml::{Document, Encoding};
+use crate::yaml::Encoding;
 
 #[derive(Args)]
 pub(super) struct Manifest {
@@ -130,7 +129,7 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
         return Err(Failure::Unusable(errors));
     }
 
-    let (input, documents) = read(&manifest.file)?;
+    let (input, documents) = Input::read_manifests(&manifest.file)?;
     let as_component = output == Output::Kustomize;
     let Arguments { service: services, workload, standalone, switch_service, strict, .. } = arguments;
     let request = Request { image, services, workload, options, standalone, switch_service, strict, as_component };
@@ -141,30 +140,8 @@ pub(super) fn run(arguments: Arguments) -> Result<(), Failure> {
 }
 
 pub(super) fn undo(manifest: &Manifest) -> Result<(), Failure> {
-    let (input, documents) = read(&manifest.file)?;
+    let (input, documents) = Input::read_manifests(&manifest.file)?;
     finish(inject::uninject(&input.text, &documents), input.encoding)
-}
-
-fn read(path: &Path) -> Result<(Input, Vec<Document>), Failure> {
-    if is_stdin(path) && std::io::stdin().is_terminal() {
-        return Err(Failure::unusable("give a file, or pipe manifests in"));
-    }
-    let input = Input::read(path)?;
-    let documents = input.documents()?;
-    if let Some((index, stray)) =
-        documents.iter().enumerate().find(|(_, document)| !document.value.is_null() && !document.value.is_object())
-    {
-        return Err(input.unusable(format!(
-            "document {}, line {}: this is not a Kubernetes object",
-            index + 1,
-            stray.line
-        )));
-    }
-    // An empty pipe usually means that the command before it failed.
-    if documents.iter().all(|document| document.value.get("kind").is_none()) {
-        return Err(input.unusable("there is no Kubernetes object here"));
-    }
-    Ok((input, documents))
 }
 
 fn finish(outcome: Result<Outcome, String>, encoding: Encoding) -> Result<(), Failure> {

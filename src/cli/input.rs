@@ -1,9 +1,12 @@
 //! Reads the files that a command is given.
 
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::Path;
 
+use serde_json::Value;
+
 use super::process::Failure;
+use crate::manifest::{Object, items};
 use crate::yaml::{self, Encoding, MAX_INPUT};
 
 pub(super) struct Input {
@@ -30,6 +33,44 @@ impl Input {
         }
         let (text, encoding) = yaml::decode(&bytes).map_err(|error| unusable(&error))?;
         Ok(Self { name, text, encoding })
+    }
+
+    pub fn read_manifests(path: &Path) -> Result<(Self, Vec<yaml::Document>), Failure> {
+        if is_stdin(path) && std::io::stdin().is_terminal() {
+            return Err(Failure::unusable("give a file, or pipe manifests in"));
+        }
+        let input = Self::read(path)?;
+        let documents = input.documents()?;
+        if let Some((index, stray)) =
+            documents.iter().enumerate().find(|(_, document)| !document.value.is_null() && !document.value.is_object())
+        {
+            return Err(input.unusable(format!(
+                "document {}, line {}: this is not a Kubernetes object",
+                index + 1,
+                stray.line
+            )));
+        }
+        // An empty pipe usually means that the command before it failed.
+        if documents.iter().all(|document| document.value.get("kind").is_none()) {
+            return Err(input.unusable("there is no Kubernetes object here"));
+        }
+        Ok((input, documents))
+    }
+
+    /// The objects of the document that starts at `line`, none of which may lack its kind.
+    pub fn objects<'v>(&self, line: usize, document: &'v Value) -> Result<Vec<Object<'v>>, Failure> {
+        let objects: Vec<_> =
+            items(document).into_iter().map(|(_, object)| object).filter(|object| !object.0.is_null()).collect();
+        let is_whole = |object: &Object<'_>| {
+            !object.kind_name().is_empty()
+                && !object.api_version().is_empty()
+                && object.0.get("metadata").is_none_or(Value::is_object)
+        };
+        if objects.iter().all(is_whole) {
+            Ok(objects)
+        } else {
+            Err(self.unusable(format!("line {line}: an object here lacks its kind, apiVersion or metadata")))
+        }
     }
 
     pub fn documents(&self) -> Result<Vec<yaml::Document>, Failure> {

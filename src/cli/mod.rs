@@ -1,6 +1,7 @@
 //! Arguments and exit codes.
 
 pub(crate) mod admin;
+mod audit;
 mod check;
 mod inject;
 mod input;
@@ -30,8 +31,10 @@ enum Command {
     Status(status::Arguments),
     /// Make the failopen in this container drain and exit, as SIGTERM does. A native sidecar's preStop runs this
     Drain,
-    /// Judge an answer or a patch offline. Exits 0 if it is good, 1 for a fault, 2 for unusable input
-    Check(check::Arguments),
+    /// Say which webhooks can take a cluster down, and which are covered. Exits 1 for an error, 2 for unusable input
+    Audit(audit::Arguments),
+    /// Judge an answer, a patch or a running webhook, with no cluster. Exits 0 if it is good, 1 for a fault, 2 for unusable input
+    Check(Box<check::Arguments>),
     /// Add failopen to the webhooks in a stream of manifests. Exits 1, with no output, if it cannot
     Inject(Box<inject::Arguments>),
     /// Take failopen out of manifests again
@@ -44,6 +47,7 @@ pub fn main() -> ExitCode {
         None => serve::run(),
         Some(Command::Status(arguments)) => status::run(&arguments),
         Some(Command::Drain) => admin::drain(),
+        Some(Command::Audit(arguments)) => audit::run(&arguments),
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Inject(arguments)) => inject::run(*arguments),
         Some(Command::Uninject(manifest)) => inject::undo(&manifest),

@@ -106,6 +106,18 @@ pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<Outcome> {
     Ok(Outcome { output, report })
 }
 
+/// Gives each workload the labels that `--workload` said its pods give themselves.
+pub(crate) fn assume_recorded_labels(manifests: &mut Manifests) -> Result<()> {
+    for id in manifests.within("", Kind::Workload) {
+        if let Some(record) =
+            record::Record::read(manifests.object(id))?.filter(|record| !record.runtime_labels.is_empty())
+        {
+            manifests.assume_labels(id, record.runtime_labels);
+        }
+    }
+    Ok(())
+}
+
 fn read(documents: &[Document]) -> Manifests {
     Manifests::read(documents.iter().map(|document| &document.value))
 }

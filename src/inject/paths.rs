@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use super::record::Paths;
 use crate::manifest::Hook;
-
-/// With a shorter timeout, a margin would take too large a share of the webhook's time.
-const LEAST_TIMEOUT_FOR_MARGIN: u64 = 5;
+use crate::policy::deadline::LEASE_REQUEST_TIMEOUT;
 
 /// With no hook in the input, what an `earlier` run found still stands.
 pub(super) fn of(hooks: &[Hook], is_named: bool, earlier: Option<&Paths>) -> Paths {
@@ -24,7 +22,7 @@ pub(super) fn of(hooks: &[Hook], is_named: bool, earlier: Option<&Paths>) -> Pat
         // A validating hook is often installed as Ignore, and turned to Fail once its webhook is ready.
         ignore_paths: where_all(&|hook| hook.is_mutating || is_named),
         mutating_paths: where_all(&|hook| hook.is_mutating),
-        margin_paths: where_all(&|hook| hook.is_mutating && hook.timeout_seconds >= LEAST_TIMEOUT_FOR_MARGIN),
+        margin_paths: where_all(&|hook| hook.is_mutating && hook.timeout_seconds >= LEASE_REQUEST_TIMEOUT.as_secs()),
         is_named,
     }
 }

@@ -102,6 +102,13 @@ impl<'v> Container<'v> {
         self.failopen_setting("UPSTREAM").is_some()
     }
 
+    /// Whether some of failopen's settings may come from a ConfigMap or a Secret.
+    pub fn has_outside_settings(self) -> bool {
+        let is_referred =
+            |variable: &Value| variable.get("valueFrom").is_some() && text(variable, "/name").starts_with(PREFIX);
+        list(self.0, "/envFrom").len() > 0 || list(self.0, "/env").any(is_referred)
+    }
+
     /// The variables that hold the pod's address.
     pub fn pod_address_variables(self) -> impl Iterator<Item = &'v str> {
         let is_address = |variable: &&Value| text(variable, "/valueFrom/fieldRef/fieldPath") == "status.podIP";

@@ -1,10 +1,19 @@
 //! One entry of a webhook configuration. These are read, and never edited.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::object::Object;
-use super::value::{at, list, text};
+use super::value::{at, list, text, texts};
 use crate::config::ServiceName;
+use crate::verdict::Selector;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Resource<'r> {
+    pub group: &'r str,
+    /// As `pods` or `pods/status`.
+    pub name: &'r str,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Webhook<'v> {
@@ -15,6 +24,43 @@ pub(crate) struct Webhook<'v> {
 impl<'v> Webhook<'v> {
     pub fn all_in(configuration: Object<'v>) -> impl Iterator<Item = Self> {
         list(configuration.0, "/webhooks").map(move |entry| Self { configuration, entry })
+    }
+
+    pub(super) fn check_all_in(configuration: Object<'v>) -> Result<(), String> {
+        let is_known = |(key, value): (&String, &Value)| match key.as_str() {
+            "webhooks" => value.is_array() || value.is_null(),
+            key => matches!(key, "apiVersion" | "kind" | "metadata"),
+        };
+        if configuration.api_version() != "admissionregistration.k8s.io/v1"
+            || !configuration.0.as_object().into_iter().flatten().all(is_known)
+        {
+            return Err("it must be of version v1, with nothing but metadata and a list of webhooks".to_owned());
+        }
+        let mut faults = Self::all_in(configuration)
+            .enumerate()
+            .filter_map(|(index, webhook)| Some((index, webhook.unusable_field()?)));
+        faults.next().map_or(Ok(()), |(index, field)| Err(format!("webhook {index}: {field} is missing or not valid")))
+    }
+
+    fn unusable_field(self) -> Option<&'static str> {
+        let unset_or = |field: &str, is_valid: &dyn Fn(&Value) -> bool| {
+            self.entry.get(field).is_none_or(|it| it.is_null() || is_valid(it))
+        };
+        let is_rule = |rule: &Value| {
+            ["/operations", "/apiGroups", "/apiVersions", "/resources"].iter().all(|field| list(rule, field).len() > 0)
+        };
+        let is_called = self.service().is_some_and(|service| !service.name.is_empty())
+            || !text(self.entry, "/clientConfig/url").is_empty();
+        let fields = [
+            ("name", !self.name().is_empty()),
+            ("clientConfig", is_called),
+            ("failurePolicy", unset_or("failurePolicy", &|policy| policy == "Ignore" || policy == "Fail")),
+            ("timeoutSeconds", unset_or("timeoutSeconds", &|seconds| matches!(seconds.as_u64(), Some(1..=30)))),
+            ("rules", unset_or("rules", &|rules| rules.as_array().is_some_and(|rules| rules.iter().all(is_rule)))),
+            ("namespaceSelector", unset_or("namespaceSelector", &Value::is_object)),
+            ("objectSelector", unset_or("objectSelector", &Value::is_object)),
+        ];
+        fields.into_iter().find(|(_, is_valid)| !is_valid).map(|(field, _)| field)
     }
 
     pub fn name(self) -> &'v str {
@@ -41,6 +87,46 @@ impl<'v> Webhook<'v> {
     /// As the apiserver sends it, with no slash at the end.
     pub fn path(self) -> String {
         format!("/{}", ServiceName::called_by(at(self.entry, "/clientConfig")).1)
+    }
+
+    /// Empty if there is none yet, or if it is not base64.
+    pub fn ca_bundle(self) -> Vec<u8> {
+        BASE64_STANDARD.decode(text(self.entry, "/clientConfig/caBundle").replace(['\r', '\n'], "")).unwrap_or_default()
+    }
+
+    pub fn namespace_selector(self) -> Selector {
+        Selector::from_value(at(self.entry, "/namespaceSelector"), Selector::read)
+    }
+
+    pub fn object_selector(self) -> Selector {
+        Selector::from_value(at(self.entry, "/objectSelector"), Selector::read)
+    }
+
+    pub fn has_conditions(self) -> bool {
+        list(self.entry, "/matchConditions").len() > 0
+    }
+
+    /// Those that its rules name with no wildcard.
+    pub fn resources(self) -> impl Iterator<Item = Resource<'v>> {
+        let of_rule = |rule| {
+            texts(rule, "/apiGroups")
+                .flat_map(move |group| texts(rule, "/resources").map(move |name| Resource { group, name }))
+        };
+        list(self.entry, "/rules").flat_map(of_rule).filter(|it| it.group != "*" && !it.name.contains('*'))
+    }
+
+    pub fn has_rule_for(self, resource: Resource<'_>, operation: &str, is_namespaced: bool) -> bool {
+        let split = |name| str::split_once(name, '/').unwrap_or((name, ""));
+        let (name, subresource) = resource.name.split_once('/').unwrap_or((resource.name, ""));
+        let fits = |pattern: &str, value: &str| pattern == "*" || pattern == value;
+        list(self.entry, "/rules").any(|rule| {
+            texts(rule, "/apiGroups").any(|group| fits(group, resource.group))
+                && texts(rule, "/resources")
+                    .map(split)
+                    .any(|(first, second)| fits(first, name) && fits(second, subresource))
+                && texts(rule, "/operations").any(|pattern| fits(pattern, operation))
+                && text(rule, "/scope") != if is_namespaced { "Cluster" } else { "Namespaced" }
+        })
     }
 
     /// With no rules, a hook matches nothing until its controller fills them in, and often its path too.

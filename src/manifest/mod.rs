@@ -14,6 +14,7 @@ mod volume;
 mod workload;
 
 pub(crate) use container::{Container, ContainerPort, HANDLERS, PreStop, Setting};
+pub(crate) use hook::{Resource, Webhook};
 pub(crate) use network_policy::{NetworkPolicy, PodPort};
 pub(crate) use object::{ANNOTATIONS, Kind, Object};
 pub(crate) use route::{Entrance, Hook, Target, suggests_tls};

@@ -25,6 +25,8 @@ pub(crate) enum Kind {
     /// A network plugin's or a mesh's own way to say who may connect.
     ForeignPolicy,
     DisruptionBudget,
+    Autoscaler,
+    Namespace,
     ServiceAccount,
     Secret,
     ClusterRole,
@@ -52,6 +54,8 @@ impl<'v> Object<'v> {
             }
             ("" | "policy", "PodDisruptionBudget") => Kind::DisruptionBudget,
             ("", "ServiceAccount") => Kind::ServiceAccount,
+            ("autoscaling", "HorizontalPodAutoscaler") => Kind::Autoscaler,
+            ("", "Namespace") => Kind::Namespace,
             ("", "Secret") => Kind::Secret,
             ("rbac.authorization.k8s.io", "ClusterRole") => Kind::ClusterRole,
             ("rbac.authorization.k8s.io", "ClusterRoleBinding") => Kind::ClusterRoleBinding,
@@ -79,6 +83,19 @@ impl<'v> Object<'v> {
 
     pub fn annotation(self, key: &str) -> Option<&'v Value> {
         at(self.0, ANNOTATIONS).get(key)
+    }
+
+    pub fn label(self, key: &str) -> Option<&'v str> {
+        at(self.0, "/metadata/labels").get(key)?.as_str()
+    }
+
+    /// The namespace, kind and name of what an autoscaler scales.
+    pub fn scale_target(self) -> [&'v str; 3] {
+        [self.namespace(), text(self.0, "/spec/scaleTargetRef/kind"), text(self.0, "/spec/scaleTargetRef/name")]
+    }
+
+    pub fn min_replicas(self) -> u64 {
+        at(self.0, "/spec/minReplicas").as_u64().unwrap_or(1)
     }
 
     /// Whether it was read from a cluster.

@@ -30,6 +30,10 @@ impl<'v> Service<'v> {
         Some(Selector::from_value(self.labels(), Selector::of_labels)).filter(|selector| !selector.is_empty())
     }
 
+    pub fn is_external_name(self) -> bool {
+        at(self.0, "/spec/type") == "ExternalName"
+    }
+
     pub fn ports(self) -> impl Iterator<Item = ServicePort<'v>> {
         list(self.0, SERVICE_PORTS).map(ServicePort)
     }

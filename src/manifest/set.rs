@@ -108,6 +108,10 @@ impl Manifests {
         ids
     }
 
+    pub fn has_any(&self, kind: Kind) -> bool {
+        self.index.contains_key(&kind)
+    }
+
     /// The objects of a kind that may share a namespace with `near`.
     pub fn beside(&self, near: Id, kind: Kind) -> Vec<Id> {
         self.within(self.object(near).namespace(), kind)

@@ -1,6 +1,6 @@
 //! A workload, and the spec of its pods.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::container::{Container, Security};
 use super::object::Object;
@@ -22,7 +22,16 @@ impl<'v> Workload<'v> {
     }
 
     pub fn pod_label(self, key: &str) -> Option<&'v str> {
-        at(self.0, "/spec/template/metadata/labels").get(key)?.as_str()
+        self.pod_labels()?.get(key)?.as_str()
+    }
+
+    pub fn pod_labels(self) -> Option<&'v Map<String, Value>> {
+        at(self.0, "/spec/template/metadata/labels").as_object()
+    }
+
+    /// `None` for a DaemonSet.
+    pub fn replicas(self) -> Option<u64> {
+        (Object(self.0).kind_name() != "DaemonSet").then(|| at(self.0, "/spec/replicas").as_u64().unwrap_or(1))
     }
 
     pub fn pod_annotation(self, key: &str) -> Option<&'v str> {

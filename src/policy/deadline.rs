@@ -11,6 +11,9 @@ pub(crate) const FLOOR: Duration = Duration::from_millis(1500);
 /// The longest `timeoutSeconds` that a webhook can have.
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// What a controller gives each write to its lease: half of its usual renew deadline.
+pub(crate) const LEASE_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Deadline {
     pub cap: Option<Duration>,
@@ -18,6 +21,11 @@ pub(crate) struct Deadline {
 }
 
 impl Deadline {
+    /// With a rule's own, if it has one.
+    pub fn with_margin(self, margin: Option<Duration>) -> Self {
+        Self { margin: margin.or(self.margin), ..self }
+    }
+
     /// `timeout` is the apiserver's.
     pub fn wait(self, timeout: Duration, policy: Policy) -> Duration {
         let margin = self.margin.unwrap_or(if policy == Policy::Ignore { IGNORE_MARGIN } else { Duration::ZERO });

@@ -1,17 +1,27 @@
-//! Every reply that is not the webhook's own.
+//! Replies in HTTP: what the webhook's says, and every one that is our own.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::{Response, StatusCode};
 use serde_json::{Map, Value, json};
 
-use crate::verdict::envelope::Remarks;
+use crate::verdict::envelope::{Answer, Remarks};
 use crate::verdict::review::Head;
 use crate::verdict::{Fault, Reason, printable};
 
 /// The apiserver may cut a longer warning short.
 const MAX_WARNING: usize = 256;
 const MAX_QUOTE: usize = 3000;
+
+/// The parts of a webhook's response that bear on its meaning.
+pub(crate) fn answer<R, B>(response: &Response<R>, body: B) -> Answer<B> {
+    Answer {
+        status: response.status().as_u16(),
+        retry_after: response.headers().contains_key(RETRY_AFTER),
+        compressed: response.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity"),
+        body,
+    }
+}
 
 /// What an allow can carry.
 #[derive(Clone, Copy)]

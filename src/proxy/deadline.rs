@@ -58,8 +58,7 @@ impl<S: Next<Response<Body>, CallError>> Service<Call> for WithDeadline<S> {
 async fn expire(deadline: Deadline, exchange: Arc<Exchange>, called: Instant) -> CallError {
     let (wait, at) = match (exchange.choice.wait().await, deadline.cap) {
         (Some(choice), _) => {
-            let wait = Deadline { margin: choice.margin().or(deadline.margin), ..deadline }
-                .wait(exchange.timeout, choice.policy);
+            let wait = deadline.with_margin(choice.margin()).wait(exchange.timeout, choice.policy);
             // Time spent receiving counts against the apiserver's timeout, but not against the least that the webhook
             // gets.
             (wait, (exchange.arrived + wait).max(called + wait.min(FLOOR)))

@@ -6,7 +6,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use hyper::header::{CONTENT_ENCODING, RETRY_AFTER};
 use hyper::{Method, Response, StatusCode};
 use tokio::time::Instant;
 use tower::Service;
@@ -21,7 +20,7 @@ use crate::client::{Blame, CallError};
 use crate::policy::reply::Patch;
 use crate::policy::{Action, Finding, Judge, Policy, Subject, Work, reply};
 use crate::telemetry::captures::Captures;
-use crate::verdict::envelope::{Answer, Remarks};
+use crate::verdict::envelope::Remarks;
 use crate::verdict::review::Head;
 use crate::verdict::{Fault, Reason, printable};
 
@@ -145,7 +144,7 @@ impl State {
     async fn examine(&self, subject: &Subject<Bytes>, came: Came, end: Instant) -> (Finding, Option<Response<Body>>) {
         match came {
             Came::Whole(response) => {
-                let answer = answer(&response);
+                let answer = reply::answer(&response, response.body().held().cloned().unwrap_or_default());
                 let may_have_patch = memchr::memmem::find(&answer.body, br#""patch""#).is_some();
                 let_others_run(may_have_patch).await;
                 let finding = self.checks.run(end, || self.judge.examine(subject, answer)).await;
@@ -184,15 +183,6 @@ const ALLOW_GRACE: Duration = Duration::from_millis(200);
 /// When checks that are still waiting give way to the answer. The apiserver rounds its timeout up to a second.
 fn checks_end(exchange: &Exchange) -> Instant {
     exchange.arrived + exchange.timeout.saturating_sub(Duration::from_secs(1)).max(exchange.timeout / 2)
-}
-
-fn answer(response: &Response<Body>) -> Answer<Bytes> {
-    Answer {
-        status: response.status().as_u16(),
-        retry_after: response.headers().contains_key(RETRY_AFTER),
-        compressed: response.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity"),
-        body: response.body().held().cloned().unwrap_or_default(),
-    }
 }
 
 /// For a request that is not ours to judge.

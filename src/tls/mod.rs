@@ -15,7 +15,7 @@ mod verify;
 pub(crate) use calling::Calling;
 pub(crate) use hello::{Hello, Name};
 pub(crate) use keyring::{Lack, Presented};
-pub(crate) use pem::now;
+pub(crate) use pem::{Authority, expiries, now};
 pub(crate) use serving::{Serving, is_refusal_of_certificate};
 pub(crate) use store::Store;
 pub(crate) use turns::Turns;

@@ -60,6 +60,11 @@ impl Validity {
     }
 }
 
+/// When each certificate of a bundle expires. What is no certificate is passed over, as Go passes over it.
+pub(crate) fn expiries(pem: &[u8]) -> Vec<i64> {
+    CertificateDer::pem_slice_iter(pem).flatten().filter_map(|der| Some(Validity::of(&parse(&der)?).until)).collect()
+}
+
 /// Seconds since the epoch.
 pub(crate) fn now() -> i64 {
     ASN1Time::now().timestamp()

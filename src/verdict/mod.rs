@@ -115,6 +115,13 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
     Verdict::Bad { fault, mended }
 }
 
+/// The review's object with a patch applied, as JSON.
+pub(crate) fn patched(request: &str, patch: &[u8]) -> Option<String> {
+    let (review, patch, arena) = (Review::read(request, Reach::Object).ok()?, json::lossy(patch), bumpalo::Bump::new());
+    let patch = apply::read(&patch).ok()?;
+    Some(apply::apply(review.field("object"), json::Json(&patch), &arena).ok()?.text())
+}
+
 /// Most patches are small, good and for a create. An outline of the object is enough to pass one, though it takes the
 /// whole to blame one. So a bad patch is applied twice, which is why it must be small.
 fn suits_outline(request: &str, patch: &str) -> bool {

@@ -37,6 +37,24 @@ impl Quantity {
         Some(Self { nanos: nanos.map(|nanos| if negative { -nanos } else { nanos }) })
     }
 
+    /// As Go writes it back: with the largest suffix of its own sort that leaves a whole number.
+    pub fn canonical(text: &str) -> Option<String> {
+        let nanos = Self::parse(text)?.nanos.filter(|_| !text.contains(['e', 'E']))?;
+        let (mut amount, step, suffixes): (_, _, &[_]) = if text.ends_with('i') && nanos % NANO == 0 {
+            (nanos / NANO, 1024, &["", "Ki", "Mi", "Gi", "Ti", "Pi"])
+        } else {
+            (nanos, 1000, &["n", "u", "m", "", "k", "M", "G", "T", "P"])
+        };
+        let mut suffixes = suffixes.iter().peekable();
+        while let Some(suffix) = suffixes.next().filter(|_| amount != 0) {
+            if amount % step != 0 || suffixes.peek().is_none() {
+                return Some(format!("{amount}{suffix}"));
+            }
+            amount /= step;
+        }
+        Some("0".to_owned())
+    }
+
     pub fn nanos(self) -> Option<i128> {
         self.nanos
     }

@@ -50,6 +50,27 @@ impl Selector {
     pub fn matches<T: AsRef<str>>(&self, label: impl Fn(&str) -> Option<T>) -> bool {
         self.0.iter().all(|requirement| requirement.holds(label(&requirement.key).as_ref().map(T::as_ref)))
     }
+
+    /// For an object of which only some labels are known: `label` gives `None` for the others.
+    pub fn decide<'l>(&self, label: impl Fn(&str) -> Option<Option<&'l str>>) -> Option<bool> {
+        let answers: Vec<_> =
+            self.0.iter().map(|requirement| Some(requirement.holds(label(&requirement.key)?))).collect();
+        if answers.contains(&Some(false)) { Some(false) } else { answers.iter().all(Option::is_some).then_some(true) }
+    }
+
+    /// Whether there are labels that all of these select.
+    pub fn can_all_match<'s>(selectors: impl Iterator<Item = &'s Self>) -> bool {
+        let mut all: Vec<_> = selectors.flat_map(|selector| &selector.0).collect();
+        all.sort_by_key(|requirement| &requirement.key);
+        all.chunk_by(|a, b| a.key == b.key).all(|on_key| {
+            let listed = on_key.iter().flat_map(|requirement| &requirement.values).map(|value| Some(value.as_str()));
+            // No label can have a space, so that stands for any value that is not listed.
+            [None, Some(" ")]
+                .into_iter()
+                .chain(listed)
+                .any(|label| on_key.iter().all(|requirement| requirement.holds(label)))
+        })
+    }
 }
 
 impl Requirement {

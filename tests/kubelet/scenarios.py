@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import time
 
@@ -12,11 +13,19 @@ from runbooks import runbooks
 from stage import Stage
 
 
+def audit(stage: Stage) -> tuple[bool, list[str]]:
+    """Whether the hook is covered, and the findings, going by the command that the help gives."""
+    kinds = re.findall(r"kubectl get (\S+) -A", stage.failopen("", "audit", "--help").replace("\\\n", ""))[0]
+    found = json.loads(stage.failopen(stage.node.kubectl("get", kinds, "-A", "-o", "yaml"), "audit", "-o", "json"))
+    return found["hooks"][0]["covered"], [finding["id"] for finding in found["findings"]]
+
+
 def lifecycle(stage: Stage, *flags: str) -> None:
     injected = stage.inject(stage.manifests(), *flags)
     stage.apply(injected)
     stage.expect("bad-patch", "failopen: the webhook sent a bad patch")
     assert stage.exec("status").splitlines()[0].endswith(": serving")
+    assert audit(stage) == (True, [])
     with stage.losing_no_call():
         stage.node.kubectl("rollout", "restart", "deployment/hook")
         stage.settle()
@@ -38,6 +47,8 @@ def keep_port(stage: Stage) -> None:
 
 
 def in_cluster(stage: Stage) -> None:
+    stage.apply(stage.manifests("Ignore"))
+    assert audit(stage) == (False, ["uncovered"])
     stage.apply(stage.inject(stage.manifests("Ignore"), "--cluster", "--set=CHECKS=admit"))
 
     def has_schema() -> bool:
@@ -54,6 +65,7 @@ def in_cluster(stage: Stage) -> None:
 def standalone(stage: Stage) -> None:
     flags = ["--standalone", "--set=RULES=[{policy: Ignore}]"]
     stage.apply(stage.inject(stage.manifests(), *flags))
+    assert audit(stage) == (False, ["not-switched"])
     # This cluster has no DNS.
     address = stage.node.kubectl("get", "service/hook-upstream", "-o", "jsonpath={.spec.clusterIP}")
     aliases = {"spec": {"template": {"spec": {"hostAliases": [{"ip": address, "hostnames": ["hook-upstream.default.svc"]}]}}}}

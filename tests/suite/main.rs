@@ -1,6 +1,8 @@
 //! Whole-program tests. Those under `cluster` need a real control plane, and run with `--ignored`.
 
 mod answers;
+mod audit;
+mod authors;
 mod check;
 mod cluster;
 mod connections;

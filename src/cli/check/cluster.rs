@@ -1,6 +1,7 @@
 //! What `failopen check` asks the cluster. Unlike the server, it waits for the answer.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::runtime::Runtime;
 
@@ -16,6 +17,9 @@ use crate::verdict::schema::Published;
 pub(super) struct OnDemand {
     connector: Arc<Connector>,
     runtime: Runtime,
+    /// By group and version, since `--url` judges many patches.
+    schemas: Mutex<HashMap<String, Option<Arc<Published>>>>,
+    admission: OnceLock<Admission>,
 }
 
 impl OnDemand {
@@ -25,22 +29,31 @@ impl OnDemand {
         let connector = runtime.block_on(async { Connector::new(source) });
         let connector =
             connector.map_err(|error| tell(&format!("failopen: warning: {error}; checking without the cluster"))).ok();
-        Ok(connector.map(|connector| Self { connector: connector.into(), runtime }))
+        Ok(connector.map(|connector| Self {
+            connector: connector.into(),
+            runtime,
+            schemas: Mutex::default(),
+            admission: OnceLock::new(),
+        }))
     }
 }
 
 impl ClusterView for OnDemand {
     fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
-        let fetched = self.runtime.block_on(self.connector.schema(&gvk.group, &gvk.version, None));
-        Some(Arc::new(fetched.map_err(|error| warn(&error, "the cluster's schema")).ok()??.published))
+        let fetch = || {
+            let fetched = self.runtime.block_on(self.connector.schema(&gvk.group, &gvk.version, None));
+            Some(Arc::new(fetched.map_err(|error| warn(&error, "the cluster's schema")).ok()??.published))
+        };
+        self.schemas.lock().ok()?.entry(format!("{}/{}", gvk.group, gvk.version)).or_insert_with(fetch).clone()
     }
 
     fn facts(&self, namespace: &str) -> Option<Facts> {
-        self.runtime.block_on(async {
+        let load = async {
             let admission = Admission::start(&self.connector, &Arc::new(Metrics::new()));
             admission.loaded(&self.connector).await.iter().for_each(|error| warn(error, "them"));
-            Some(admission.facts(namespace))
-        })
+            admission
+        };
+        Some(self.admission.get_or_init(|| self.runtime.block_on(load)).facts(namespace))
     }
 }
 

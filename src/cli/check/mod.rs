@@ -1,8 +1,10 @@
-//! `failopen check`: the server's verdict, on files.
+//! `failopen check`: the server's verdict, on files or on a webhook's own answers.
 
 mod cluster;
+mod objects;
 mod report;
 mod subject;
+mod url;
 
 use std::sync::Arc;
 
@@ -25,7 +27,7 @@ and the cluster apply as they do when serving.";
 
 #[derive(Args)]
 #[command(
-    group(ArgGroup::new("subject").required(true).args(["review", "object"])),
+    group(ArgGroup::new("subject").required(true).args(["review", "object", "url"])),
     after_help = AFTER_HELP
 )]
 pub(super) struct Arguments {
@@ -36,6 +38,8 @@ pub(super) struct Arguments {
     path: String,
     #[arg(long, short, value_enum, ignore_case = true, default_value = "text")]
     output: Output,
+    #[command(flatten)]
+    live: url::Arguments,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
@@ -45,13 +49,17 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         let rules = rules_file::read(&path).and_then(|text| Rules::parse(&text).map_err(|errors| errors.join("; ")));
         judge.set_file_rules(rules.map_err(|error| Failure::unusable(format!("FAILOPEN_RULES_FILE: {error}")))?);
     }
+    let has_cluster = kubeconfig.is_some();
+    judge.cluster = kubeconfig.map(OnDemand::new).transpose()?.flatten().map(|cluster| Arc::new(cluster) as _);
+    if let Some(url) = &arguments.live.url {
+        return url::run(url, &arguments.live, judge, arguments.output);
+    }
     let (request, answer) = subject::read(&arguments.files)?;
     let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
-    if kubeconfig.is_none() && Table::embedded().kind(&review.gvk()).is_none() {
+    if !has_cluster && Table::embedded().kind(&review.gvk()).is_none() {
         tell("failopen: warning: this kind is not built in: without FAILOPEN_KUBECONFIG, only its metadata is checked");
     }
-    judge.cluster = kubeconfig.map(OnDemand::new).transpose()?.flatten().map(|cluster| Arc::new(cluster) as _);
     let judged = Arc::new(judge).judge(&arguments.path, request.as_bytes(), Answer::ok(answer.as_bytes()));
     let (choice, finding) = judged.ok_or_else(too_large)?;
     if matches!(finding, Finding::Unjudged(_)) {

@@ -61,19 +61,53 @@ impl<'a> Report<'a> {
             (_, Some(index)) => format!("rule {index} of FAILOPEN_RULES"),
             _ => "FAILOPEN_POLICY".to_owned(),
         };
-        let (operation, policy) = (self.operation.map(|index| index.to_string()), format!("{}, by {by}", self.policy));
+        let fate = [("policy", &*format!("{}, by {by}", self.policy)), ("outcome", does)]
+            .map(|(name, value)| row(name, value));
+        [self.heading()].into_iter().chain(self.details()).chain(fate).collect()
+    }
+
+    pub fn heading(&self) -> String {
+        match self.message {
+            Some(message) => format!("fault: {message}"),
+            None if self.reason == Reason::Opaque.label() => "good, as far as failopen can read this answer".to_owned(),
+            None => self.verdict.to_owned(),
+        }
+    }
+
+    pub fn details(&self) -> Vec<String> {
+        let operation = self.operation.map(|index| index.to_string());
+        let hint = self.hint.filter(|hint| !hint.is_empty());
         let rows = [
             ("stage", self.stage),
             ("operation", operation.as_deref()),
             ("pointer", self.pointer),
             ("rule", self.rule),
-            ("hint", self.hint),
-            ("policy", Some(&policy)),
-            ("outcome", Some(does)),
+            ("hint", hint),
         ];
-        let rows = self.removed.iter().map(|pointer| ("removes", Some(*pointer))).chain(rows);
-        let rows = rows.filter_map(|(name, value)| Some(format!("  {:11}{}", format!("{name}:"), value?)));
-        let heading = self.message.map_or_else(|| self.verdict.to_owned(), |message| format!("fault: {message}"));
-        [heading].into_iter().chain(rows).collect()
+        let removed = self.removed.iter().map(|pointer| ("removes", Some(*pointer)));
+        removed.chain(rows).filter_map(|(name, value)| Some(row(name, value?))).collect()
     }
+
+    /// The server would forward such a patch, since each is good by itself.
+    pub fn changes_again(&mut self, pointer: &'a str) {
+        (self.verdict, self.rule, self.pointer) = ("fault", Some("changes-again"), Some(pointer));
+        self.message = Some("called again on the object that it has patched, the webhook changes it again");
+        self.hint = Some("Look for what the webhook adds before adding it.");
+    }
+
+    pub fn reason(&self) -> &'static str {
+        self.reason
+    }
+
+    pub fn is_fault(&self) -> bool {
+        self.verdict == "fault"
+    }
+
+    pub fn has_remarks(&self) -> bool {
+        self.is_fault() || self.reason != Reason::Ok.label() || !self.removed.is_empty()
+    }
+}
+
+fn row(name: &str, value: &str) -> String {
+    format!("  {:11}{value}", format!("{name}:"))
 }

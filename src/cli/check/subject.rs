@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::cli::input::{Input, is_stdin};
 use crate::cli::process::Failure;
+use crate::simulate::{self, Attributes};
 use crate::verdict::json::{Json, Scan, ScanError};
 use crate::verdict::review::Head;
 use crate::yaml::line_at;
@@ -67,33 +68,9 @@ fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failur
             return Err(old.input.unusable("the old object is of another kind than the new one"));
         }
     }
-    let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
-    let attributes = json!({
-        "uid": "check",
-        "kind": {"group": group, "version": version, "kind": kind},
-        "resource": {"group": group, "version": version, "resource": plural(&kind)},
-        "operation": if old.is_some() { "UPDATE" } else { "CREATE" },
-        "name": name,
-        "namespace": namespace,
-    });
-    // The objects go in as text, since a `test` operation sees how they are spelt.
-    let (attributes, old) = (attributes.to_string(), old.map_or("null", |old| &old.json));
-    Ok(format!(
-        r#"{{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{},"object":{},"oldObject":{old}}}}}"#,
-        attributes.strip_suffix('}').unwrap_or_default(),
-        object.json
-    ))
-}
-
-/// The resource of a kind, as Kubernetes guesses it when it has no discovery.
-fn plural(kind: &str) -> String {
-    let kind = kind.to_lowercase();
-    match kind.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o'])) {
-        Some(stem) => format!("{stem}ies"),
-        None if kind == "endpoints" => kind,
-        None if kind.ends_with('s') => kind + "es",
-        None => kind + "s",
-    }
+    let attributes =
+        Attributes { uid: "check", api_version: &api_version, kind: &kind, name: &name, namespace: &namespace };
+    Ok(simulate::of_objects(&attributes, &object.json, old.map(|old| &*old.json)))
 }
 
 /// A file that holds one value.

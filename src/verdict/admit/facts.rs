@@ -6,6 +6,8 @@ use serde_json::Value;
 
 use crate::verdict::quantity::Quantity;
 
+/// The newest Kubernetes whose lists of allowed values we have.
+pub(super) const NEWEST: u32 = 34;
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 /// What a quota demands of every container, if it limits it.
 pub(super) const DEMANDS: [(&str, &str, &str); 6] = [
@@ -85,6 +87,13 @@ pub(crate) struct PriorityClass {
 pub(crate) struct RuntimeClass {
     pub(super) overhead: Amounts,
     pub(super) node_selector: Vec<(String, String)>,
+}
+
+impl Facts {
+    /// Of a cluster that is as new as any we know, and has nothing but Pod Security.
+    pub fn newest(security: Security) -> Self {
+        Self { minor: Some(NEWEST), security: Some(security), ..Self::default() }
+    }
 }
 
 impl Security {

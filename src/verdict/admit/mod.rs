@@ -10,7 +10,7 @@ use super::case::Case;
 use super::fault::{Fault, LateStage, Located};
 use super::json::{Json, ScanError};
 use super::reason::Reason;
-pub(crate) use facts::{Facts, Known, LimitRange, PriorityClass, Quota, RuntimeClass, Security};
+pub(crate) use facts::{Facts, Known, Level, LimitRange, PriorityClass, Quota, RuntimeClass, Security};
 use rule::{Pod, Rule, Site};
 
 const HINT: &str = "Have the webhook give what it adds the security context and resources that the namespace needs.";

@@ -1,12 +1,12 @@
 //! The Pod Security Standards.
 
 use super::facts::Level::{self, Baseline, Restricted};
+use super::facts::NEWEST;
 use super::rule::{Pod, Rule, Site, rule};
 use crate::verdict::json::Json;
 
-/// The oldest supported Kubernetes, and the newest whose lists of allowed values these are.
+/// The oldest supported Kubernetes.
 const OLDEST: u32 = 29;
-const NEWEST: u32 = 34;
 
 const CAPABILITIES: &[&str] = &[
     "AUDIT_WRITE",

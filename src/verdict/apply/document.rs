@@ -88,6 +88,12 @@ impl<'a> Document<'a> {
         self.leaves.visit(value, depth, &mut |leaf| leaf.touched = true)
     }
 
+    pub fn text(&self) -> String {
+        let mut text = String::new();
+        self.leaves.write(&self.root, &mut text);
+        text
+    }
+
     /// The patched object, with what the patch touched marked as such.
     pub fn tokens(&self) -> Result<Vec<Token<'_>>, ScanError> {
         let mut tokens =

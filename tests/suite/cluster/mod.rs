@@ -5,6 +5,7 @@ mod alerts;
 mod deadline;
 mod dialect;
 mod edits;
+mod foresight;
 mod incidents;
 mod install;
 mod plane;

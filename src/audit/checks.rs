@@ -1,0 +1,251 @@
+//! The findings that concern one hook. Each says what would happen, and what cures it.
+
+use std::time::Duration;
+
+use super::backend::{Backend, Reach};
+use super::matching::{Match, Namespaces, Request};
+use super::report::{Audit, Id, Row, Verdict};
+use super::sidecar::Sample;
+use crate::manifest::{self, Hook, Resource, Webhook};
+use crate::policy::Policy;
+use crate::policy::deadline::LEASE_REQUEST_TIMEOUT;
+use crate::tls;
+
+const PODS: Resource<'_> = Resource { group: "", name: "pods" };
+/// A controller adds these to its pods, beside its template's.
+const GENERATED_LABELS: [&str; 5] = [
+    "pod-template-hash",
+    "controller-revision-hash",
+    "pod-template-generation",
+    "statefulset.kubernetes.io/pod-name",
+    "apps.kubernetes.io/pod-index",
+];
+/// What a cluster must be able to write in order to run: a namespace if there is one, a group, and resources.
+const VITAL: [(Option<&str>, &str, &[&str]); 7] = [
+    (Some("kube-system"), "coordination.k8s.io", &["leases"]),
+    (Some("kube-node-lease"), "coordination.k8s.io", &["leases"]),
+    (None, "", &["nodes", "nodes/status"]),
+    (
+        Some("kube-system"),
+        "",
+        &[
+            "pods",
+            "pods/binding",
+            "pods/status",
+            "configmaps",
+            "secrets",
+            "services",
+            "endpoints",
+            "serviceaccounts",
+            "serviceaccounts/token",
+        ],
+    ),
+    (Some("kube-system"), "apps", &["deployments", "daemonsets", "replicasets", "statefulsets", "controllerrevisions"]),
+    (Some("kube-system"), "discovery.k8s.io", &["endpointslices"]),
+    (Some("kube-system"), "rbac.authorization.k8s.io", &["roles", "rolebindings"]),
+];
+
+pub(super) struct Subject<'m> {
+    pub webhook: Webhook<'m>,
+    pub hook: &'m Hook,
+    pub backend: Backend<'m>,
+    pub namespaces: &'m Namespaces<'m>,
+}
+
+pub(super) fn run(subject: &Subject<'_>, now: i64, audit: &mut Audit) {
+    let verdicts = [
+        (Id::SelfLock, self_lock(subject)),
+        (Id::NoBackend, no_backend(subject)),
+        (Id::ExpiredCa, expired_ca(subject, now)),
+        (Id::ControlPlane, control_plane(subject)),
+        (Id::SingleReplica, single_replica(subject)),
+        (Id::Uncovered, uncovered(subject)),
+        (Id::NotSwitched, not_switched(subject)),
+    ];
+    for (id, verdict) in verdicts {
+        verdict.into_iter().for_each(|verdict| audit.add(id, &subject.hook.name, verdict));
+    }
+}
+
+impl Subject<'_> {
+    pub fn row(&self) -> Row {
+        let Self { hook, backend, .. } = self;
+        Row {
+            name: hook.name.clone(),
+            configuration: self.webhook.configuration.name().to_owned(),
+            kind: if hook.is_mutating { "mutating" } else { "validating" },
+            failure_policy: if hook.ignores { "Ignore" } else { "Fail" },
+            timeout_seconds: hook.timeout_seconds,
+            workloads: backend.names(&backend.workloads),
+            covered: backend.reach == Reach::Covered,
+        }
+    }
+
+    /// How long a hung call for this request lasts.
+    pub fn wait(&self, sample: &Sample<'_>) -> Duration {
+        let sidecar = self.backend.sidecar.as_ref();
+        sidecar.map_or(Duration::from_secs(self.hook.timeout_seconds), |sidecar| sidecar.treats(self.hook, sample).1)
+    }
+
+    fn inject_command(&self) -> String {
+        let named = self.hook.service.as_ref().filter(|_| !self.hook.is_mutating);
+        format!(
+            "failopen inject --image IMAGE{}",
+            named.map(|service| format!(" --service {}", service.name)).unwrap_or_default()
+        )
+    }
+}
+
+fn self_lock(subject: &Subject<'_>) -> Option<Verdict> {
+    let Subject { webhook, hook, backend, namespaces } = subject;
+    if hook.ignores || (hook.has_rules && !webhook.has_rule_for(PODS, "CREATE", true)) {
+        return None;
+    }
+    if !hook.has_rules {
+        return Some(Verdict::Unknown(
+            "it has no rules yet, and its controller may fill them in at run time".to_owned(),
+        ));
+    }
+    if let Reach::Unknown(why) = &backend.reach {
+        return Some(Verdict::Unknown(format!("it is Fail on new pods, and its own cannot be found: {why}")));
+    }
+    let matches = |id: manifest::Id| {
+        let (workload, assumed) = (backend.manifests.workload(id), backend.namespace);
+        let label = |key: &str| (!GENERATED_LABELS.contains(&key)).then(|| workload.pod_label(key));
+        (
+            namespaces.matches(
+                *webhook,
+                &Request { resource: PODS, operation: "CREATE", namespace: Some(assumed), label: &label },
+            ),
+            id,
+        )
+    };
+    // A standalone failopen outlives the webhook, and can let its pods back in.
+    let is_let_in = |&id: &manifest::Id| {
+        let sample = Sample {
+            resource: PODS,
+            operation: "CREATE",
+            namespace: backend.namespace,
+            labels: backend.manifests.workload(id).pod_labels(),
+        };
+        !backend.fronts.is_empty()
+            && backend.sidecar.as_ref().is_some_and(|it| it.treats(hook, &sample).0 == Policy::Ignore)
+    };
+    let locked = backend.workloads.iter().filter(|id| !is_let_in(id)).chain(&backend.fronts);
+    let (matched, id) = locked.map(|&id| matches(id)).max()?;
+    let (who, namespace) = (backend.manifests.object(id), backend.namespace);
+    match matched {
+        Match::No => None,
+        Match::Unknown(what) => {
+            Some(Verdict::Unknown(format!("whether it matches the pods of {who} depends on {what}")))
+        }
+        Match::Yes => Some(Verdict::Found(format!(
+            "It is Fail, and matches the creation of the pods of {who}, which answer it. Once none is running, none can \
+             start. Add to its namespaceSelector: {{key: kubernetes.io/metadata.name, operator: NotIn, values: [{namespace}]}}."
+        ))),
+    }
+}
+
+fn no_backend(Subject { webhook, hook, backend, .. }: &Subject<'_>) -> Option<Verdict> {
+    let missing = match &backend.reach {
+        _ if hook.ignores => return None,
+        Reach::Missing(what) => what.clone(),
+        Reach::Unknown(why) if hook.service.is_some() => return Some(Verdict::Unknown(why.clone())),
+        _ if backend.replicas == Some(0) && backend.fronts.is_empty() => "its workload is scaled to zero".to_owned(),
+        _ => return None,
+    };
+    let (kind, name) = (webhook.configuration.kind_name().to_lowercase(), webhook.configuration.name());
+    Some(Verdict::Found(format!(
+        "It is Fail, and {missing}, so every request that it matches is refused. Restore that, or if the webhook has been \
+         uninstalled: kubectl delete {kind} {name}"
+    )))
+}
+
+fn expired_ca(Subject { webhook, hook, .. }: &Subject<'_>, now: i64) -> Option<Verdict> {
+    let last = tls::expiries(&webhook.ca_bundle()).into_iter().max().filter(|&last| last < now)?;
+    let (day, effect) = (
+        jiff::Timestamp::from_second(last).ok()?.strftime("%F"),
+        if hook.ignores { "admitted unseen" } else { "refused" },
+    );
+    Some(Verdict::Found(format!(
+        "The last certificate in its caBundle expired on {day}, so every call fails, and each request is {effect}. Renew \
+         the webhook's certificate, and put its CA in the caBundle."
+    )))
+}
+
+fn control_plane(subject: &Subject<'_>) -> Option<Verdict> {
+    let Subject { webhook, hook, backend, namespaces } = subject;
+    let timeout = Duration::from_secs(hook.timeout_seconds);
+    let writes = VITAL
+        .iter()
+        .flat_map(|&(namespace, group, names)| names.iter().map(move |&name| (namespace, Resource { group, name })));
+    let risks = writes.flat_map(|write| ["UPDATE", "CREATE"].map(|operation| (write, operation))).filter_map(
+        |((namespace, resource), operation)| {
+            // A lease has no labels, and some of the other objects have none that a selector names.
+            let unlabelled =
+                namespaces.matches(*webhook, &Request { resource, operation, namespace, label: &|_| Some(None) });
+            let labelled =
+                || namespaces.matches(*webhook, &Request { resource, operation, namespace, label: &|_| None });
+            let matched = if unlabelled == Match::No && resource.name != "leases" { labelled() } else { unlabelled };
+            let sample = Sample { resource, operation, namespace: namespace.unwrap_or_default(), labels: None };
+            let is_risk = matched != Match::No
+                && (!hook.ignores || (timeout >= LEASE_REQUEST_TIMEOUT && subject.wait(&sample) >= timeout));
+            is_risk.then(|| {
+                (
+                    matched,
+                    namespace.map_or(resource.name.to_owned(), |namespace| format!("{} in {namespace}", resource.name)),
+                )
+            })
+        },
+    );
+    let (matched, what) =
+        risks.reduce(|worst, next| if next.0 == Match::Yes && worst.0 != Match::Yes { next } else { worst })?;
+    let exclude = "Leave that out of its rules, or out of its namespaceSelector";
+    Some(match matched {
+        Match::Unknown(depends_on) => Verdict::Unknown(format!("whether it matches {what} depends on {depends_on}")),
+        _ if !hook.ignores => Verdict::Found(format!(
+            "It is Fail on {what}, so while it is down the cluster cannot mend itself. {exclude}."
+        )),
+        _ if backend.reach == Reach::Covered && backend.sidecar.is_none() => {
+            Verdict::Unknown(format!("it matches {what}, and failopen's margin cannot be read from its container"))
+        }
+        _ => Verdict::Found(format!(
+            "It matches {what}, with a timeout of {timeout:?}. A controller gives a write {LEASE_REQUEST_TIMEOUT:?} when it \
+             renews its lease, so a hang fails such writes though the hook is Ignore. {exclude}, set timeoutSeconds to 3, \
+             or give it a margin: {} --set TIMEOUT_MARGIN=1250ms",
+            subject.inject_command()
+        )),
+    })
+}
+
+fn single_replica(Subject { hook, backend, .. }: &Subject<'_>) -> Option<Verdict> {
+    let id = backend.workloads.iter().find(|&&id| backend.manifests.workload(id).replicas() == Some(1));
+    let who = backend.manifests.object(*id.filter(|_| !hook.ignores && backend.replicas == Some(1))?);
+    Some(Verdict::Found(format!(
+        "It is Fail, and {who} has one replica, so each restart or lost node refuses requests. Set replicas to 2, or: \
+         kubectl scale -n {} {}/{} --replicas=2",
+        backend.namespace,
+        who.kind_name().to_lowercase(),
+        who.name()
+    )))
+}
+
+fn uncovered(subject: &Subject<'_>) -> Option<Verdict> {
+    match &subject.backend.reach {
+        _ if !subject.hook.is_mutating || !subject.hook.ignores => None,
+        Reach::Unknown(why) | Reach::Missing(why) => Some(Verdict::Unknown(why.clone())),
+        Reach::Covered | Reach::NotSwitched => None,
+        Reach::Direct => Some(Verdict::Found(format!(
+            "It is Ignore, which covers only a failed call: a bad patch still blocks the request. Pipe its manifests \
+             through: {}",
+            subject.inject_command()
+        ))),
+    }
+}
+
+fn not_switched(subject: &Subject<'_>) -> Option<Verdict> {
+    (subject.backend.reach == Reach::NotSwitched).then(|| {
+        let command = subject.inject_command();
+        Verdict::Found(format!("failopen is there, and the Service sends calls past it. Once its pods are ready: {command} --switch-service"))
+    })
+}

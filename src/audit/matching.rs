@@ -1,0 +1,66 @@
+//! Whether the apiserver would call a hook for a request, as far as manifests can tell.
+
+use std::collections::HashMap;
+
+use crate::manifest::{Kind, Manifests, Object, Resource, Webhook};
+
+const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Match {
+    No,
+    /// With what it depends on.
+    Unknown(String),
+    Yes,
+}
+
+/// A label's value, or `Some(None)` if it is known to be absent.
+pub(super) type Label<'v> = Option<Option<&'v str>>;
+
+pub(super) struct Request<'r> {
+    pub resource: Resource<'r>,
+    pub operation: &'r str,
+    /// `None` for a resource that has none.
+    pub namespace: Option<&'r str>,
+    pub label: &'r dyn Fn(&str) -> Label<'r>,
+}
+
+pub(super) struct Namespaces<'m>(HashMap<&'m str, Object<'m>>);
+
+impl<'m> Namespaces<'m> {
+    pub fn of(manifests: &'m Manifests) -> Self {
+        Self(
+            manifests
+                .within("", Kind::Namespace)
+                .into_iter()
+                .map(|id| manifests.object(id))
+                .map(|it| (it.name(), it))
+                .collect(),
+        )
+    }
+
+    pub fn matches(&self, webhook: Webhook<'_>, request: &Request<'_>) -> Match {
+        if !webhook.has_rule_for(request.resource, request.operation, request.namespace.is_some()) {
+            return Match::No;
+        }
+        let answer = |holds: Option<bool>, depends_on: String| match holds {
+            Some(true) => Match::Yes,
+            Some(_) => Match::No,
+            None => Match::Unknown(depends_on),
+        };
+        let by_namespace = request.namespace.map_or(Match::Yes, |name| {
+            let label =
+                |key: &str| if key == NAME_LABEL { Some(Some(name)) } else { Some(self.0.get(name)?.label(key)) };
+            answer(
+                webhook.namespace_selector().decide(label),
+                format!("the labels of the namespace {name}, which is not in the input"),
+            )
+        });
+        let by_object = answer(
+            webhook.object_selector().decide(request.label),
+            "labels that the objects get at run time".to_owned(),
+        );
+        let by_conditions = answer((!webhook.has_conditions()).then_some(true), "its matchConditions".to_owned());
+        by_namespace.min(by_object).min(by_conditions)
+    }
+}

@@ -1,0 +1,83 @@
+//! What an audit comes to. These are the fields of `--output json`.
+
+use serde::Serialize;
+
+#[derive(Default, Serialize)]
+pub(crate) struct Audit {
+    pub hooks: Vec<Row>,
+    /// The worst first.
+    pub findings: Vec<Finding>,
+    /// Findings that the input can neither show nor rule out.
+    pub unknowns: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Row {
+    pub name: String,
+    pub configuration: String,
+    pub kind: &'static str,
+    pub failure_policy: &'static str,
+    pub timeout_seconds: u64,
+    pub workloads: Vec<String>,
+    pub covered: bool,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Finding {
+    pub id: Id,
+    pub severity: &'static str,
+    pub hook: String,
+    pub message: String,
+}
+
+/// The worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(into = "&'static str")]
+pub(crate) enum Id {
+    SelfLock,
+    NoBackend,
+    ExpiredCa,
+    ControlPlane,
+    TimeoutsAddUp,
+    SingleReplica,
+    Uncovered,
+    NotSwitched,
+}
+
+impl From<Id> for &'static str {
+    fn from(id: Id) -> Self {
+        match id {
+            Id::SelfLock => "self-lock",
+            Id::NoBackend => "no-backend",
+            Id::ExpiredCa => "expired-ca",
+            Id::ControlPlane => "control-plane",
+            Id::TimeoutsAddUp => "timeouts-add-up",
+            Id::SingleReplica => "single-replica",
+            Id::Uncovered => "uncovered",
+            Id::NotSwitched => "not-switched",
+        }
+    }
+}
+
+/// What one check says of one hook.
+pub(super) enum Verdict {
+    Found(String),
+    Unknown(String),
+}
+
+impl Audit {
+    pub fn has_error(&self) -> bool {
+        self.findings.iter().any(|finding| finding.severity == "error")
+    }
+
+    pub(super) fn add(&mut self, id: Id, hook: &str, verdict: Verdict) {
+        let (list, severity, message) = match verdict {
+            Verdict::Found(message) => {
+                (&mut self.findings, if id <= Id::ExpiredCa { "error" } else { "warning" }, message)
+            }
+            Verdict::Unknown(message) => (&mut self.unknowns, "unknown", message),
+        };
+        list.push(Finding { id, severity, hook: hook.to_owned(), message });
+    }
+}

@@ -1,0 +1,12 @@
+//! The reviews that an apiserver would send for an object, made with no cluster.
+
+mod defaults;
+mod encode;
+mod review;
+mod samples;
+mod sequence;
+mod stages;
+
+pub(crate) use review::{Attributes, is_built_in, of_objects};
+pub(crate) use samples::samples;
+pub(crate) use sequence::{Outcome, Sequence, Step};

@@ -1,0 +1,181 @@
+//! Takes one object through a webhook as a cluster would, and judges each answer.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::encode::{child, encode};
+use super::review::{self, Attributes};
+use super::stages;
+use crate::client::Caller;
+use crate::manifest::Object;
+use crate::policy::{Choice, Finding, Judge, reply};
+use crate::verdict::envelope::{self, Answer, Envelope};
+use crate::verdict::review::Head;
+use crate::verdict::{self, Fault, Reason, printable};
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Step {
+    /// The create
+    Create,
+    /// The same, without its optional maps and lists
+    Bare,
+    /// The patched object again, as when another webhook has changed it
+    Reinvocation,
+    /// An update of the patched object
+    Update,
+    /// The update that removes its finalizer during deletion
+    Finalizer,
+}
+
+/// What came of one step.
+pub(crate) struct Outcome {
+    pub step: Step,
+    pub choice: Choice,
+    pub finding: Finding,
+    /// Pointers to what the patch adds, and the apiserver drops.
+    pub unknown: Vec<String>,
+    /// A pointer to what a reinvocation changed again.
+    pub changed_again: Option<String>,
+}
+
+pub(crate) struct Sequence<'s> {
+    pub judge: Arc<Judge>,
+    pub path: &'s str,
+    pub skipped: &'s [Step],
+    pub caller: Caller,
+    pub runtime: tokio::runtime::Runtime,
+    pub calls: u64,
+}
+
+impl Sequence<'_> {
+    /// Fails if the apiserver could not decode the object. Otherwise gives the fields that it would drop from it.
+    pub fn vet(&self, given: &Value) -> Result<Vec<String>, String> {
+        let (created, unknown) = stages::created(given);
+        let review = self.review(&json!({"apiVersion": created.get("apiVersion"), "kind": created.get("kind")}), None);
+        match self.judge_whole(&review, &created) {
+            Some(Finding::BadAnswer { fault, .. }) if fault.reason == Reason::PatchDecode => {
+                Err(fault.by(None).to_string())
+            }
+            _ => Ok(unknown),
+        }
+    }
+
+    pub fn run(&mut self, given: &Value) -> Vec<Outcome> {
+        let (created, bare, mut outcomes) = (stages::created(given).0, stages::bare(given), Vec::new());
+        let admitted = self.step(Step::Create, &created, None, &mut outcomes);
+        if bare != created && !outcomes.iter().any(Outcome::has_no_answer) {
+            self.step(Step::Bare, &bare, None, &mut outcomes);
+        }
+        // What is refused has no later life.
+        let Some(mut admitted) = admitted else { return outcomes };
+        if admitted != created {
+            let again = self.step(Step::Reinvocation, &admitted, None, &mut outcomes);
+            if let Some((again, outcome)) = again.zip(outcomes.last_mut()).filter(|(again, _)| *again != admitted) {
+                outcome.changed_again = Some(printable(&first_difference("", &admitted, &again), 200));
+            }
+        }
+        admitted = stages::stored(&admitted, given);
+        self.step(Step::Update, &admitted, Some(&admitted), &mut outcomes);
+        let (new, old) = stages::finalized(&admitted);
+        self.step(Step::Finalizer, &new, Some(&old), &mut outcomes);
+        outcomes
+    }
+
+    /// Returns the object as the apiserver would go on with it, or `None` if it would not.
+    fn step(&mut self, step: Step, object: &Value, old: Option<&Value>, outcomes: &mut Vec<Outcome>) -> Option<Value> {
+        if self.skipped.contains(&step) {
+            return Some(object.clone());
+        }
+        self.calls += 1;
+        let review = self.review(object, old);
+        let mut outcome =
+            |choice, finding, unknown| outcomes.push(Outcome { step, choice, finding, unknown, changed_again: None });
+        let response = match self.runtime.block_on(self.caller.post(&review)) {
+            Ok(response) => response,
+            Err(error) => {
+                outcome(self.judge.fallback(), Finding::NoAnswer(*error.fault), Vec::new());
+                return None;
+            }
+        };
+        let answer = reply::answer(&response, &**response.body());
+        let too_large =
+            || (Choice::FORWARD, Finding::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")));
+        let (choice, finding) = self.judge.judge(self.path, review.as_bytes(), answer).unwrap_or_else(too_large);
+        let Some(mut patched) = patched(&review, answer, object).filter(|_| finding.reason() == Reason::Ok) else {
+            outcome(choice, finding, Vec::new());
+            return None;
+        };
+        let unknown = encode(&mut patched);
+        // What the apiserver fills in again is not lost.
+        let lasting = if finding.removed().is_empty() { None } else { self.judge_whole(&review, &patched) };
+        outcome(choice, lasting.filter(|it| it.reason() == Reason::Ok).unwrap_or(finding), unknown);
+        Some(patched)
+    }
+
+    fn review(&self, object: &Value, old: Option<&Value>) -> String {
+        let (view, uid) = (Object(object), format!("00000000-0000-4000-8000-{:012}", self.calls));
+        let namespace = if view.kind_name() == "Namespace" { view.name() } else { view.namespace() };
+        let attributes = Attributes {
+            uid: &uid,
+            api_version: view.api_version(),
+            kind: view.kind_name(),
+            name: view.name(),
+            namespace,
+        };
+        review::of_objects(&attributes, &review::text(object), old.map(review::text).as_deref())
+    }
+
+    /// The finding on a patch that replaces the review's object with this one.
+    fn judge_whole(&self, review: &str, object: &Value) -> Option<Finding> {
+        let patch = BASE64_STANDARD.encode(review::text(&json!([{"op": "replace", "path": "", "value": object}])));
+        let response = json!({"uid": Head::read(review.as_bytes())?.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch});
+        let answer =
+            json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": response}).to_string();
+        Some(self.judge.judge(self.path, review.as_bytes(), Answer::ok(answer.as_bytes()))?.1)
+    }
+}
+
+impl Outcome {
+    pub fn has_no_answer(&self) -> bool {
+        matches!(self.finding, Finding::NoAnswer(_))
+    }
+}
+
+fn patched(review: &str, answer: Answer<&[u8]>, object: &Value) -> Option<Value> {
+    match envelope::read(&Head::read(review.as_bytes())?, answer) {
+        Envelope::Allowed { patch } if patch.is_empty() => Some(object.clone()),
+        Envelope::Allowed { patch } => {
+            let mut patched = serde_json::from_str(&verdict::patched(review, &patch)?).ok()?;
+            // A built-in kind may be left without these.
+            super::defaults::fill(
+                &mut patched,
+                json!({"apiVersion": object.get("apiVersion"), "kind": object.get("kind")}),
+            );
+            Some(patched)
+        }
+        _ => None,
+    }
+}
+
+fn first_difference(pointer: &str, before: &Value, after: &Value) -> String {
+    let inside = match (before, after) {
+        (Value::Object(old), Value::Object(new)) => {
+            let key = new.keys().chain(old.keys()).find(|key| old.get(*key) != new.get(*key));
+            key.map(|key| (child(pointer, key), old.get(key), new.get(key)))
+        }
+        (Value::Array(old), Value::Array(new)) => {
+            let index = (0..old.len().max(new.len())).find(|&index| old.get(index) != new.get(index));
+            index.map(|index| (format!("{pointer}/{index}"), old.get(index), new.get(index)))
+        }
+        _ => None,
+    };
+    match inside {
+        Some((pointer, Some(old), Some(new))) => first_difference(&pointer, old, new),
+        Some((pointer, ..)) => pointer,
+        None => pointer.to_owned(),
+    }
+}

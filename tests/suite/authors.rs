@@ -1,0 +1,121 @@
+//! `failopen check --url`.
+
+use serde_json::{Value, json};
+
+use crate::support::http::Message;
+use crate::support::pki;
+use crate::support::review::{self, bad_patch, pod};
+use crate::support::sidecar::{Output, Volume, command, run};
+use crate::support::webhook::{Act, Webhook};
+
+pub fn check(webhook: &Webhook, flags: &[&str]) -> Output {
+    run(command(&[]).args(["check", "--url", &format!("https://localhost:{}/mutate", webhook.port)]).args(flags), "")
+}
+
+/// The exit code, and what is said of each step of one annotated pod that is not plainly good.
+fn remarks(patch: fn(&Value) -> Value, flags: &[&str]) -> (i32, String) {
+    let (webhook, mut object) = (Webhook::start(), pod());
+    object["metadata"]["annotations"] = json!({"a": "b"});
+    object["spec"]["initContainers"] = json!([{"name": "mesh", "image": "mesh:1", "restartPolicy": "Always"}]);
+    let files = Volume::with(&[("pod.yaml", &object.to_string())]);
+    webhook.script(move |request| review::patch(request, &patch(&request.json()["request"]["object"])));
+    let output = check(&webhook, &[&["-o", "json", &files.path("pod.yaml")], flags].concat());
+    let results =
+        serde_json::from_str::<Value>(&output.stdout).unwrap_or_else(|_| panic!("{}", output.stderr))["results"].take();
+    let remark = |result: &Value| {
+        let what =
+            [&result["rule"], &result["removed"][0], &result["unknown"][0]].into_iter().find_map(Value::as_str)?;
+        Some(format!("{}:{what}", result["step"].as_str().unwrap()))
+    };
+    (output.code, results.as_array().unwrap().iter().filter_map(remark).collect::<Vec<_>>().join(" "))
+}
+
+fn add(path: &str, value: Value) -> Value {
+    json!([{"op": "add", "path": path, "value": value}])
+}
+
+fn inject_once(object: &Value) -> Value {
+    if object["spec"]["containers"][1].is_null() {
+        add("/spec/containers/-", json!({"name": "proxy", "image": "proxy:1"}))
+    } else {
+        json!([])
+    }
+}
+
+#[test]
+fn each_step_finds_its_own_sort_of_fault() {
+    assert_eq!(remarks(inject_once, &[]), (0, String::new()));
+    assert_eq!(remarks(|_| bad_patch(), &[]), (1, "bare:missing-parent".to_owned()));
+    assert_eq!(remarks(|_| bad_patch(), &["--skip", "bare"]).0, 0);
+    let appends = |_: &Value| add("/spec/tolerations/-", json!({"key": "a", "operator": "Exists"}));
+    assert_eq!(remarks(appends, &[]), (1, "reinvocation:changes-again".to_owned()));
+    let when_deleting = |object: &Value| {
+        if object["metadata"]["deletionTimestamp"].is_null() { json!([]) } else { inject_once(object) }
+    };
+    assert_eq!(remarks(when_deleting, &[]), (1, "finalizer:pod-immutable".to_owned()));
+    let unsafe_pod = |_: &Value| add("/spec/hostPID", json!(true));
+    assert_eq!(remarks(unsafe_pod, &[]).0, 0);
+    assert!(remarks(unsafe_pod, &["--pod-security", "baseline"]).1.starts_with("create:pss-host-namespaces"));
+}
+
+#[test]
+fn removed_and_unknown_fields_are_reported_and_defaults_that_come_back_are_not() {
+    let only_create = ["--skip", "bare,reinvocation,update,finalizer"];
+    let strips = |_: &Value| json!([{"op": "remove", "path": "/spec/dnsPolicy"}, {"op": "remove", "path": "/spec/initContainers/0/restartPolicy"}]);
+    assert_eq!(remarks(strips, &only_create), (0, "create:/spec/initContainers/0/restartPolicy".to_owned()));
+    assert_eq!(
+        remarks(|_| add("/spec/nodeSelectors", json!({"a": "b"})), &only_create),
+        (0, "create:/spec/nodeSelectors".to_owned())
+    );
+}
+
+#[test]
+fn a_denial_is_no_fault_and_a_failed_call_is() {
+    let webhook = Webhook::start();
+    assert!(
+        check(&webhook, &[]).stdout.starts_with("objects: 4, calls: 15, faults: 0"),
+        "{}",
+        check(&webhook, &[]).stdout
+    );
+    webhook.script(|request| review::deny(request, 403));
+    let denied = check(&webhook, &[]);
+    assert!(
+        denied.code == 0 && denied.stdout.contains("create: denied") && !denied.stdout.contains("update"),
+        "{}",
+        denied.stdout
+    );
+    webhook.script(|_| Message::response(500, ""));
+    assert_eq!(check(&webhook, &[]).code, 1);
+    webhook.script(|_| Act::Hang(Vec::new()));
+    let hung = check(&webhook, &["--timeout", "200ms"]);
+    assert!(
+        hung.code == 1 && hung.stdout.contains("within 200ms") && hung.stderr.contains("3 of 4"),
+        "{}",
+        hung.stdout
+    );
+}
+
+#[test]
+fn folders_are_read_and_unusable_input_is_named() {
+    let webhook = Webhook::start();
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": [pod(), pod()]}).to_string();
+    let files = Volume::with(&[
+        ("a.YML", &list),
+        ("kustomization.yaml", "resources: []"),
+        ("ca.pem", &pki::CA.pem()),
+        ("other.pem", &pki::Authority::new("b").pem()),
+    ]);
+    assert!(check(&webhook, &[&files.path(""), "--ca", &files.path("ca.pem")]).stdout.starts_with("objects: 2"));
+    assert!(check(&webhook, &["--ca", &files.path("other.pem")]).stdout.contains("cannot verify"));
+
+    let calls = webhook.calls();
+    for (text, cause) in
+        [("a: 1", "no Kubernetes object"), (&pod().to_string().replace("\"app:1\"", "5"), "/spec/containers/0/image")]
+    {
+        let output = check(&webhook, &[&Volume::with(&[("a.yaml", text)]).path("a.yaml")]);
+        assert!(output.code == 2 && output.stderr.contains(cause), "{}", output.stderr);
+    }
+    assert_eq!(webhook.calls(), calls);
+    let far = run(command(&[]).args(["check", "--url", "https://hook.example.test/a"]), "");
+    assert!(far.code == 2 && far.stderr.contains("--ca"));
+}
