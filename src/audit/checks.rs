@@ -210,9 +210,9 @@ fn control_plane(subject: &Subject<'_>) -> Option<Verdict> {
             Verdict::Unknown(format!("it matches {what}, and failopen's margin cannot be read from its container"))
         }
         _ => Verdict::Found(format!(
-            "It matches {what}, with a timeout of {timeout:?}. A controller gives a write {LEASE_REQUEST_TIMEOUT:?} when it \
-             renews its lease, so a hang fails such writes though the hook is Ignore. {exclude}, set timeoutSeconds to 3, \
-             or give it a margin: {} --set TIMEOUT_MARGIN=1250ms",
+            "It matches {what}, and a hang holds each such write for {timeout:?}. A client that gives up sooner, as one \
+             that renews a lease does after {LEASE_REQUEST_TIMEOUT:?}, fails though the hook is Ignore. {exclude}, set \
+             timeoutSeconds to 3, or give it a margin: {} --set TIMEOUT_MARGIN=1250ms",
             subject.inject_command()
         )),
     })

@@ -1,5 +1,6 @@
 //! `failopen audit`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -59,7 +60,7 @@ fn render(Audit { hooks, findings, unknowns }: &Audit) -> Vec<String> {
     for list in [findings.iter().collect(), unknowns] {
         for alike in list.chunk_by(|a, b| are_alike(a, b)) {
             let Some(Finding { id, severity, message, .. }) = alike.first() else { continue };
-            let hooks: Vec<_> = alike.iter().map(|finding| finding.hook.as_str()).collect();
+            let hooks = Vec::from_iter(alike.iter().map(|finding| finding.hook.as_str()).collect::<BTreeSet<_>>());
             lines.extend([
                 String::new(),
                 format!("{severity}: {}: {}", <&str>::from(*id), hooks.join(", ")),

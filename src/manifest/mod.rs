@@ -9,6 +9,7 @@ mod object;
 mod route;
 mod service;
 mod set;
+mod usable;
 pub(crate) mod value;
 mod volume;
 mod workload;

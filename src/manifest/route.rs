@@ -43,14 +43,6 @@ impl Manifests {
         self.within("", Kind::WebhookConfiguration).into_iter().flat_map(|id| Webhook::all_in(self.object(id)))
     }
 
-    /// Fails for a configuration that the apiserver would refuse, and that we would otherwise misread.
-    pub fn check_hooks(&self) -> Result<(), String> {
-        let mut configurations = self.within("", Kind::WebhookConfiguration).into_iter().map(|id| self.object(id));
-        configurations.try_for_each(|configuration| {
-            Webhook::check_all_in(configuration).map_err(|problem| format!("{configuration}: {problem}"))
-        })
-    }
-
     /// In the order of [`Self::webhooks`].
     pub fn hooks(&self) -> Vec<Hook> {
         // Many hooks share a Service, which is followed only once.

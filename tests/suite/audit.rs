@@ -140,6 +140,7 @@ fn the_text_has_a_row_for_each_hook_and_nothing_is_misread() {
         ("sideEffects: None", "timeoutSeconds: '5'"),
         ("kind: Service\n", ""),
         ("webhooks:", "webhook:"),
+        ("port: 443", "port: '443'"),
     ] {
         assert_eq!(audit(&manifest("operator").replace(from, to)).code, 2, "{to}");
     }
