@@ -117,12 +117,14 @@ fn is_pointer(place: &Place<'_>) -> bool {
 
 /// Whether an absent struct is created empty.
 pub(super) fn is_made(place: &Place<'_>) -> bool {
-    let has_source = || {
-        let sources = crate::verdict::types::Table::embedded().struct_named("Volume").map_or(&[][..], |ty| &ty.fields);
-        sources.iter().any(|field| !field.recent && *field.name != *"name" && place.owner.has(&field.name))
-    };
-    place.is("PodSpec", "securityContext")
-        || (place.is("Volume", "emptyDir") && !has_source() && !place.owner.has("image"))
+    place.is("PodSpec", "securityContext") || (may_be_made(place) && !place.owner.has("image"))
+}
+
+/// A cluster that does not know a volume's source drops it, and makes an `emptyDir` of the volume.
+pub(super) fn may_be_made(place: &Place<'_>) -> bool {
+    let sources = || crate::verdict::types::Table::embedded().struct_named("Volume").map_or(&[][..], |ty| &ty.fields);
+    place.is("Volume", "emptyDir")
+        && !sources().iter().any(|field| !field.recent && *field.name != *"name" && place.owner.has(&field.name))
 }
 
 /// Whether a new struct may vanish because all that it holds is gated.

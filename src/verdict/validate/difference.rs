@@ -102,6 +102,7 @@ impl<'a> Walk<'_, 'a> {
         match (is_set(new), is_set(old)) {
             (true, true) => self.value(&field.ty, new.value(), old.value(), site),
             (true, false) if defaults::is_dropped(new) => {}
+            (false, true) if defaults::may_be_made(new) => {}
             (new, old) => self.check.require(new == old, site.0, site.1),
         }
     }

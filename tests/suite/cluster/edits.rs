@@ -112,7 +112,8 @@ fn no_single_value_in_a_pod_spec_is_wrongly_blamed() {
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
 fn a_patch_that_is_sent_again_on_an_update_is_not_wrongly_blamed() {
-    let gates = if Plane::start().minor_version() >= 34 {
+    let is_newest = Plane::start().minor_version() >= 34;
+    let gates = if is_newest {
         "EnvFiles=true,ImageVolume=true,ContainerRestartRules=true,HostnameOverride=true,ContainerStopSignals=true"
     } else {
         "InPlacePodVerticalScaling=true"
@@ -144,8 +145,13 @@ fn a_patch_that_is_sent_again_on_an_update_is_not_wrongly_blamed() {
         let whole = random
             .choice(donor.as_object().unwrap())
             .map(|(key, value)| json!({"op": "add", "path": format!("{spec}/{key}"), "value": value}));
-        let patch =
-            json!([if random.bool() { whole.unwrap() } else { graft(&mut random, &object, spec, donor) }]).to_string();
+        // Types are the newest, so a wrong one in a field that this cluster lacks is a fault. The manual says so.
+        let patch = json!([if random.bool() || !is_newest {
+            whole.unwrap()
+        } else {
+            graft(&mut random, &object, spec, donor)
+        }])
+        .to_string();
         let update = bench.stored_with(name, &patch);
         for subject in [&creations[kind]].into_iter().chain(&update) {
             if let (Ok(_), fault) = bench.play(subject, &patch) {

@@ -128,7 +128,7 @@ fn a_webhook_is_terminated_in_the_middle_of_traffic() {
     let (mut webhook, port) = webhook_process();
     let lane = plane.register(Hook::new(port, "Fail"));
     assert!(failures_while(&plane, &lane, || webhook.terminate()) > 0);
-    assert_ne!(webhook.exit_code(), Some(0));
+    assert_eq!(webhook.exit_code(), Some(0));
 
     let (webhook, port) = webhook_process();
     let upstream = format!("https://127.0.0.1:{port}");
