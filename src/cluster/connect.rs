@@ -1,14 +1,17 @@
 //! A client for the apiserver, from a kubeconfig or from the pod's service account.
 
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use kube::config::KubeConfigOptions;
 use kube::{Client, Config};
+use serde_json::Value;
 
 use crate::config::Kubeconfig;
 use crate::config::values::Origin;
+use crate::yaml;
 
 pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -66,12 +69,21 @@ fn in_cluster() -> Result<Config, Failure> {
     from_kubeconfig(settings)
 }
 
-fn from_file(path: &std::path::Path) -> Result<Config, Failure> {
-    // The parser's own message quotes the file, which holds credentials.
-    let file = kube::config::Kubeconfig::read_from(path).map_err(|error| match error {
-        kube::config::KubeconfigError::ReadConfig(error, _) => error.to_string(),
-        _ => "this is not a kubeconfig".to_owned(),
-    })?;
+/// `Kubeconfig::read_from` would bring half a megabyte of a second YAML reader into the binary.
+fn from_file(path: &Path) -> Result<Config, Failure> {
+    let (text, _) = yaml::decode(&std::fs::read(path)?)?;
+    // A parser's own message quotes the file, which holds credentials.
+    let document = yaml::read(&text).unwrap_or_default().into_iter().map(|it| it.value).find(Value::is_object);
+    let file = document.and_then(|document| serde_json::from_value(document).ok());
+    let mut file: kube::config::Kubeconfig = file.ok_or("this is not a kubeconfig")?;
+
+    // As for kubectl, the files that it names are relative to its own folder.
+    let authorities = file.clusters.iter_mut().flat_map(|it| &mut it.cluster).map(|it| &mut it.certificate_authority);
+    let users = file.auth_infos.iter_mut().flat_map(|it| &mut it.auth_info);
+    let credentials = users.flat_map(|user| [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]);
+    for name in authorities.chain(credentials).flatten() {
+        *name = path.with_file_name(&name).display().to_string();
+    }
     from_kubeconfig(file)
 }
 

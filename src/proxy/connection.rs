@@ -15,7 +15,7 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::graceful::GracefulConnection;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio_rustls::server::TlsStream;
@@ -137,12 +137,12 @@ struct Inbound<S> {
     activity: Arc<Activity>,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Inbound<S> {
+impl<S: AsyncBufRead + Unpin> AsyncRead for Inbound<S> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let mut piece = ReadBuf::new(out.initialize_unfilled_to(MAX_READ.min(out.remaining())));
-        std::task::ready!(Pin::new(&mut self.stream).poll_read(context, &mut piece))?;
-        let length = piece.filled().len();
-        out.advance(length);
+        let ready = std::task::ready!(Pin::new(&mut self.stream).poll_fill_buf(context))?;
+        let length = ready.len().min(MAX_READ).min(out.remaining());
+        out.put_slice(ready.split_at(length).0);
+        Pin::new(&mut self.stream).consume(length);
         self.note();
         Poll::Ready(Ok(()))
     }

@@ -211,12 +211,14 @@ impl Plane {
     fn kubeconfig(&self, token: &str) -> String {
         let (server, ca) = (format!("https://127.0.0.1:{}", self.port), BASE64_STANDARD.encode(pki::CA.pem()));
         let cluster = json!({"server": server, "certificate-authority-data": ca});
+        let token_file = self.unique_name("token");
+        std::fs::write(self.files.path(&token_file), token).unwrap();
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "test",
             "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "test", "user": {"token": token}}],
+            "users": [{"name": "test", "user": {"tokenFile": token_file}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         });
         let path = self.files.path(&self.unique_name("kubeconfig"));
