@@ -2,8 +2,14 @@
 //!
 //! A review does not say which are on. But they have run once already, so the request's object shows which cannot be.
 
+use std::cell::LazyCell;
+use std::collections::HashMap;
+
 use super::check::Check;
 use crate::verdict::json::Json;
+
+/// The toleration that PodTolerationRestriction gives most pods.
+const MEMORY_PRESSURE: &str = "node.kubernetes.io/memory-pressure";
 
 /// The pod's containers as the webhook got them. A workload's template gets nothing from a plugin.
 fn given<'a>(check: &Check<'a>) -> impl Iterator<Item = Json<'a>> + use<'a> {
@@ -37,12 +43,29 @@ pub(super) fn may_add_toleration(spec: Json<'_>, toleration: [&str; 4]) -> bool 
             })
         }
         // PodTolerationRestriction.
-        ["node.kubernetes.io/memory-pressure", "Exists", "", "NoSchedule"] => true,
+        [MEMORY_PRESSURE, "Exists", "", "NoSchedule"] => true,
         // ExtendedResourceToleration.
         [resource, "Exists", "", "NoSchedule"] => {
             let mut containers = spec.get("containers").items().chain(spec.get("initContainers").items());
             containers.any(|it| ["requests", "limits"].iter().any(|field| it.at(&["resources", field]).has(resource)))
         }
         _ => false,
+    }
+}
+
+/// Tells the tolerations that PodTolerationRestriction may drop before they are validated, because another covers them.
+pub(super) fn merged_tolerations<'a>(spec: Json<'a>) -> impl Fn(Json<'a>) -> bool {
+    let is_wide = |toleration: &Json<'_>| toleration.get("operator").is("Exists");
+    let wide = LazyCell::new(move || {
+        let mut wide = HashMap::<_, usize>::new();
+        for toleration in spec.get("tolerations").items().filter(is_wide) {
+            *wide.entry(toleration.get("key").text()).or_default() += 1;
+        }
+        wide
+    });
+    move |toleration| {
+        let (count, key) = (|key: &str| wide.get(key).copied().unwrap_or(0), toleration.get("key").text());
+        let covering = count(&key) + if key.is_empty() { 0 } else { count("") };
+        count(MEMORY_PRESSURE) > 0 && covering > usize::from(is_wide(&toleration))
     }
 }

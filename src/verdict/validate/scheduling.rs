@@ -39,8 +39,13 @@ pub(super) const RULES: &[Rule] = &[
     .on_repeat(),
 ];
 
+fn tolerations<'a>(check: &Check<'a>, spec: Json<'a>) -> impl Iterator<Item = Json<'a>> + use<'a> {
+    let is_merged = super::plugins::merged_tolerations(spec);
+    check.each(spec.get("tolerations")).filter(move |&toleration| !is_merged(toleration))
+}
+
 fn toleration_key<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    for toleration in check.each(spec.get("tolerations")) {
+    for toleration in tolerations(check, spec) {
         check.text(toleration, "key", |key| {
             is_qualified_name(key) || (key.is_empty() && toleration.get("operator").is("Exists"))
         });
@@ -49,7 +54,7 @@ fn toleration_key<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 
 /// Operators are still being added.
 fn toleration_value<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    for toleration in check.each(spec.get("tolerations")) {
+    for toleration in tolerations(check, spec) {
         match &*toleration.get("operator").text() {
             "" | "Equal" => check.text(toleration, "value", is_label_value),
             "Exists" => check.text(toleration, "value", str::is_empty),
@@ -60,7 +65,7 @@ fn toleration_value<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 }
 
 fn effect<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    for toleration in check.each(spec.get("tolerations")) {
+    for toleration in tolerations(check, spec) {
         if toleration.has("tolerationSeconds") {
             check.one_of(toleration, "effect", &["NoExecute"])
         } else {
