@@ -2,7 +2,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    if let Err(broken) = failopen::harness::inject_round_trip(text, text.len() % 2 == 0) {
+    if let Err(broken) = failopen::harness::inject_round_trip(text, text.len().is_multiple_of(2)) {
         panic!("{broken}");
     }
 });
