@@ -7,6 +7,6 @@ mod samples;
 mod sequence;
 mod stages;
 
-pub(crate) use review::{Attributes, is_built_in, of_objects};
+pub(crate) use review::{Attributes, is_built_in, of_objects, of_patch};
 pub(crate) use samples::samples;
 pub(crate) use sequence::{Outcome, Sequence, Step};

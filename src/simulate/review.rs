@@ -1,5 +1,6 @@
-//! An AdmissionReview around one or two objects.
+//! An AdmissionReview around one or two objects, or around a patch.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::manifest::Object;
@@ -43,6 +44,13 @@ pub(crate) fn of_objects(
         attributes.to_string().strip_suffix('}').unwrap_or_default(),
         old.unwrap_or("null"),
     )
+}
+
+/// The answer of a webhook that sends this patch.
+pub(crate) fn of_patch(uid: &str, patch: &str) -> String {
+    let patch = BASE64_STANDARD.encode(patch);
+    let response = json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch});
+    json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": response}).to_string()
 }
 
 /// Go escapes these wherever it writes JSON.

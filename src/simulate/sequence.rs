@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -131,10 +130,8 @@ impl Sequence<'_> {
 
     /// The finding on a patch that replaces the review's object with this one.
     fn judge_whole(&self, review: &str, object: &Value) -> Option<Finding> {
-        let patch = BASE64_STANDARD.encode(review::text(&json!([{"op": "replace", "path": "", "value": object}])));
-        let response = json!({"uid": Head::read(review.as_bytes())?.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch});
-        let answer =
-            json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": response}).to_string();
+        let patch = review::text(&json!([{"op": "replace", "path": "", "value": object}]));
+        let answer = review::of_patch(&Head::read(review.as_bytes())?.uid, &patch);
         Some(self.judge.judge(self.path, review.as_bytes(), Answer::ok(answer.as_bytes()))?.1)
     }
 }

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::cli::input::{Input, is_stdin};
 use crate::cli::process::Failure;
@@ -51,12 +50,7 @@ pub(super) fn read(Files { review, response, object, patch, old_object }: &Files
     };
     let old = old_object.as_deref().map(Document::read).transpose()?;
     let request = review_of(&Document::read(object)?, old.as_ref())?;
-    let patch = BASE64_STANDARD.encode(Document::read(patch)?.json);
-    let response = json!({"uid": "check", "allowed": true, "patchType": "JSONPatch", "patch": patch});
-    Ok((
-        request,
-        json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "response": response}).to_string(),
-    ))
+    Ok((request, simulate::of_patch("check", &Document::read(patch)?.json)))
 }
 
 /// The review that the apiserver would send for these objects.
