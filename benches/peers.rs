@@ -77,7 +77,7 @@ fn main() {
             println!("| {name} | {} | {cpu:.1} | {ratio:.2} | {p50:.0} | {p99:.0} | {peak:.1} |", proxy.name);
         }
     }
-    println!("\n| Proxy | Listening after, ms | Idle, MiB |\n| --- | --- | --- |");
+    println!("\n| Proxy | Listening after, ms | Idle RssAnon, MiB |\n| --- | --- | --- |");
     proxies.iter().for_each(|proxy| println!("| {} | {:.0} | {:.1} |", proxy.name, proxy.ready_ms, proxy.idle_mib));
 }
 
@@ -118,7 +118,13 @@ fn start(name: &'static str, files: &Volume, webhook: u16) -> Proxy {
         assert!(process.0.try_wait().unwrap().is_none(), "{name} did not start: is it installed?");
         Connection::tls(port).is_ok()
     });
-    Proxy { name, port, ready_ms: started.elapsed().as_secs_f64() * 1e3, idle_mib: memory(&process, "VmRSS"), process }
+    Proxy {
+        name,
+        port,
+        ready_ms: started.elapsed().as_secs_f64() * 1e3,
+        idle_mib: memory(&process, "RssAnon"),
+        process,
+    }
 }
 
 /// Every answer must be a 200 of the webhook's length, which a replaced one is not.

@@ -6,7 +6,7 @@ fn read(process: &Process, file: &str) -> String {
     std::fs::read_to_string(format!("/proc/{}/{file}", process.0.id())).unwrap()
 }
 
-/// `VmRSS` or `VmHWM`, in MiB.
+/// A field of its status, such as `RssAnon` or `VmHWM`, in MiB.
 pub fn memory(process: &Process, field: &str) -> f64 {
     let status = read(process, "status");
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();

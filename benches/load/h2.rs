@@ -1,4 +1,4 @@
-//! Many calls at once over h2.
+//! Many callers that speak only h2.
 
 use std::sync::Arc;
 
@@ -11,19 +11,25 @@ use tokio::task::JoinSet;
 use crate::support::http::Message;
 use crate::support::pki;
 
-/// Every connection is open before the first call, so that none is spliced.
-pub fn call(port: u16, connections: usize, streams: usize, body: Vec<u8>) -> Vec<Message> {
-    let (body, mut calls) = (Bytes::from(body), JoinSet::new());
+/// Every connection is open before the first call, and makes its calls one after another.
+pub fn call(port: u16, connections: usize, calls_each: usize, body: Vec<u8>) -> Vec<Message> {
+    let body = Bytes::from(body);
+    let call = |mut sender: SendRequest<Full<Bytes>>| {
+        let body = body.clone();
+        async move {
+            let mut replies = Vec::new();
+            for _ in 0..calls_each {
+                let request = hyper::Request::post("https://localhost/mutate?timeout=120s").body(body.clone().into());
+                let response = sender.send_request(request.unwrap()).await.unwrap();
+                let status = response.status().as_u16();
+                replies.push(Message::response(status, response.collect().await.unwrap().to_bytes()));
+            }
+            replies
+        }
+    };
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let senders: JoinSet<_> = (0..connections).map(|_| connect(port)).collect();
-        for mut sender in senders.join_all().await.into_iter().flat_map(|sender| vec![sender; streams]) {
-            let request = hyper::Request::post("https://localhost/mutate?timeout=120s").body(body.clone().into());
-            calls.spawn(async move {
-                let response = sender.send_request(request.unwrap()).await.unwrap();
-                Message::response(response.status().as_u16(), response.collect().await.unwrap().to_bytes())
-            });
-        }
-        calls.join_all().await
+        senders.join_all().await.into_iter().map(call).collect::<JoinSet<_>>().join_all().await.concat()
     })
 }
 

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::support::hostile;
-use crate::support::http::Connection;
+use crate::support::http::{Connection, Message};
 use crate::support::review::{self, post, review};
 use crate::support::sidecar::Sidecar;
 use crate::support::webhook::Webhook;
@@ -16,14 +16,15 @@ pub fn run() {
     let sidecar = Sidecar::start(&webhook, &[("WORKERS", "1")]);
     let (_, patch, _) = hostile::patches().into_iter().find(|(name, ..)| *name == "100,000 operations").unwrap();
     let (large, small) = (post(&review("large")), post(&review("small")));
-    let answer = review::patch(&large, &patch);
-    webhook.script(move |request| {
-        if review::uid(request) == "large" { answer.clone() } else { review::patch(request, &review::good_patch()) }
-    });
-    let time = |connection: &mut Connection, request| {
+    let answers = [review::patch(&large, &patch), review::patch(&small, &review::good_patch())];
+    let (large, small) = ((large, answers[0].clone()), (small, answers[1].clone()));
+    webhook.script(move |request| answers[usize::from(review::uid(request) == "small")].clone());
+    let time = |connection: &mut Connection, (request, answer): &(Message, Message)| {
         let start = Instant::now();
-        assert_eq!(connection.call(request).unwrap().status(), 200);
-        start.elapsed()
+        let reply = connection.call(request).unwrap();
+        let elapsed = start.elapsed();
+        assert!(reply.body == answer.body, "the answer is not the webhook's own");
+        elapsed
     };
     let done = AtomicBool::new(false);
     let (large_times, mut small_times) = thread::scope(|scope| {
@@ -44,4 +45,7 @@ pub fn run() {
     println!(
         "\nbeside checks of {large:.0?}, small requests take: p50 {p50:.0?}, p99 {p99:.0?}, at most {slowest:.0?}"
     );
+    // Every patch was judged to the end, and a small request does not wait for a large check.
+    sidecar.wait_for_metric("requests_total", "reason=\"ok\"", (large_times.len() + small_times.len()) as f64);
+    assert!(p99 < large / 4);
 }

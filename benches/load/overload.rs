@@ -1,6 +1,6 @@
 //! More than the sidecar should ever be asked for, one kind at a time, each against a new process.
 
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Barrier, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use crate::support::http::{self, Connection, Message};
 use crate::support::review::{self, bad_patch, outcome, padded, post, review};
 use crate::support::sidecar::Sidecar;
 use crate::support::webhook::{Act, Webhook};
-use crate::support::{hostile, wait_until};
+use crate::support::{hostile, pki, wait_until};
 
 /// The formula in `docs/reliability.md`, for the default limits: `MAX_BUFFERED`, the base, and `MAX_CONNECTIONS`.
 const MEMORY_BOUND: f64 = 64.0 + 16.0 + 1024.0 * 80.0 / 1024.0;
@@ -27,22 +27,17 @@ pub fn run() {
             let bytes = request.to_bytes();
             held_together(webhook, CROWD, || together(CROWD, || assert_denied(&call(sidecar, &bytes))));
         });
-        // An h2 connection counts twice, so any past 512 would be spliced.
-        for connections in [200, 500] {
-            scenario(
-                &format!("2,000 calls of {size} at once, over {connections} h2 connections"),
-                |sidecar, webhook| {
-                    let call = || h2::call(sidecar.port, connections, CROWD / connections, request.body.clone());
-                    held_together(webhook, CROWD, || call().iter().for_each(assert_denied));
-                },
-            );
-        }
+        // An h2 connection counts twice, and this webhook could not take one that is spliced.
+        scenario(&format!("2,000 calls of {size}, over 500 h2 connections"), |sidecar, _| {
+            h2::call(sidecar.port, 500, CROWD / 500, request.body.clone()).iter().for_each(assert_denied);
+        });
     }
     scenario("2,000 callers, with 20 calls of 9 KB each", |sidecar, _| busy(sidecar, CROWD, 20, 9000));
     scenario("200 callers, with 5 calls of 3 MB each", |sidecar, _| busy(sidecar, 200, 5, 3_000_000));
     scenario("1,000 calls, and a webhook that hangs", hung_calls);
     scenario("1,500 callers, and a webhook that takes 3 s to deny", slow_denials);
     scenario("Slow senders, slow readers, silent handshakes", stalls);
+    scenario("500 unfinished heads on each port, and 3,000 unfinished hellos", unfinished_heads);
     scenario("1,000 stalled senders", stalled_senders);
     scenario("20 answers that never end", endless_answers);
     scenario("Descriptors exhausted", few_descriptors);
@@ -77,6 +72,7 @@ fn scenario(name: &str, work: impl FnOnce(&Sidecar, &Webhook) + Send) {
 
     webhook.script(scripted);
     sidecar.wait_for_metric("buffered_bytes", "", 0.0);
+    sidecar.wait_for_metric("connections", "", 0.0);
     assert_is_judging(&sidecar);
 }
 
@@ -142,9 +138,12 @@ fn send_for_denial(connection: &mut Connection, bytes: &[u8]) {
 fn hung_calls(sidecar: &Sidecar, webhook: &Webhook) {
     webhook.script(|_| Act::Hang(Vec::new()));
     let request = Message::request("POST", "/mutate?timeout=10s", padded("u", 9000).to_string());
+    let connected = Barrier::new(1000);
     together(1000, || {
-        let sent = Instant::now();
+        // A thousand handshakes at once would use up the margin on a small machine, and are not what is timed here.
         let mut connection = sidecar.connect();
+        connected.wait();
+        let sent = Instant::now();
         assert_eq!(outcome(&connection.call(&request).unwrap()), "allowed");
         assert!(sent.elapsed() < Duration::from_secs(10), "the allow came after {:?}", sent.elapsed());
     });
@@ -172,15 +171,24 @@ fn stalled_senders(sidecar: &Sidecar, _: &Webhook) {
     }
 }
 
+fn unfinished_heads(sidecar: &Sidecar, _: &Webhook) {
+    let head = [b"GET /livez HTTP/1.1\r\nX: ".as_slice(), &[b'x'; 400_000]].concat();
+    let hello = [[22, 3, 1, 64, 0].as_slice(), &[1; 16_000]].concat();
+    // The sidecar may stop reading, or hang up.
+    let stalling = |port| http::tcp(port).inspect(|it| it.set_write_timeout(Some(Duration::from_millis(5))).unwrap());
+    let tls = |_| Connection::over(http::handshake_on(stalling(sidecar.port).unwrap(), pki::CLIENT.clone()).unwrap());
+    let plain = |port| Connection::over(stalling(port).unwrap());
+    let mut heads: Vec<_> = (0..500).map(tls).chain((0..500).map(|_| plain(sidecar.admin))).collect();
+    heads.iter_mut().for_each(|connection| drop(connection.write(&head)));
+    assert_is_judging(sidecar);
+    let mut hellos: Vec<_> = (0..3000).map(|_| plain(sidecar.port)).collect();
+    hellos.iter_mut().for_each(|connection| drop(connection.write(&hello)));
+    assert_denied(&sidecar.call(&post(&review("deny"))));
+}
+
 fn begin(sidecar: &Sidecar, bytes: &[u8]) -> Connection {
     let mut connection = sidecar.connect();
     connection.write(bytes).unwrap();
-    connection
-}
-
-fn used_connection(sidecar: &Sidecar) -> Connection {
-    let mut connection = sidecar.connect();
-    assert_denied(&connection.call(&post(&padded("deny", 9000))).unwrap());
     connection
 }
 
@@ -211,14 +219,12 @@ fn endless_answers(sidecar: &Sidecar, _: &Webhook) {
 
 fn few_descriptors(sidecar: &Sidecar, _: &Webhook) {
     prlimit(Some(sidecar.process.pid()), Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();
-    let _silent: Vec<_> = (0..150).map(|_| http::tcp(sidecar.port).unwrap()).collect();
-
-    // Each caller keeps its connection until all are done.
-    thread::scope(|scope| {
-        let calls: Vec<_> = (0..300).map(|_| scope.spawn(|| used_connection(sidecar))).collect();
-        calls.into_iter().map(|call| call.join().unwrap()).collect::<Vec<_>>()
-    });
+    let silent: Vec<_> = (0..150).map(|_| http::tcp(sidecar.port).unwrap()).collect();
     sidecar.wait_for_log("out of file descriptors");
+    thread::scope(|scope| {
+        (0..300).for_each(|_| drop(scope.spawn(|| assert_denied(&sidecar.call(&post(&padded("deny", 9000)))))));
+        drop(silent);
+    });
 }
 
 fn hostile_patches(sidecar: &Sidecar, webhook: &Webhook) {

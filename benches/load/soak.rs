@@ -9,10 +9,10 @@ use fastrand::Rng;
 
 use crate::process::{descriptors, memory};
 use crate::support::http::{Connection, Message};
-use crate::support::pki;
 use crate::support::review::{self, bad_patch, good_patch, outcome, padded, post};
 use crate::support::sidecar::Sidecar;
 use crate::support::webhook::Webhook;
+use crate::support::{pki, wait_until};
 
 const CLIENTS: u64 = 8;
 
@@ -40,7 +40,9 @@ pub fn run(total: usize) {
             let uid = format!("{}{serial}", random.choice(['a', 'd', 'g', 'g', 'b']).unwrap());
             let request = post(&padded(&uid, if random.u16(..500) == 0 { 500_000 } else { random.usize(..9000) }));
             let (_busy, before) = (idle.read().unwrap(), restarts.load(SeqCst));
-            let reply = open.get_or_insert_with(|| sidecar.connect()).call(&request).unwrap();
+            // The connection ends with the webhook's. The apiserver would notice that, and dial again.
+            let mut call = || open.get_or_insert_with(|| sidecar.connect()).call(&request).inspect_err(|_| open = None);
+            let reply = (0..3).find_map(|_| call().ok()).unwrap();
             open.take_if(|_| reply.header("connection").is_some() || random.u16(..200) == 0);
 
             assert_eq!(reply.json()["response"]["uid"], *uid);
@@ -60,18 +62,7 @@ pub fn run(total: usize) {
         for round in (0..).take_while(|_| !clients.iter().all(|client| client.is_finished())) {
             thread::sleep(Duration::from_millis(200));
             samples.lock().unwrap().push([memory(&sidecar.process, "VmRSS"), descriptors(&sidecar.process) as f64]);
-            match round % 5 {
-                0 => sidecar.volume.publish_pair(&pki::CA.issue(|_| {})),
-                1 => {
-                    restarts.fetch_add(1, SeqCst);
-                    webhook.stop();
-                    thread::sleep(Duration::from_millis(20));
-                    webhook.resume();
-                    restarts.fetch_add(1, SeqCst);
-                }
-                // The next requests race with the close, as they do with a webhook's idle timeout.
-                _ => idle.write().map(|_idle| webhook.close_connections()).unwrap(),
-            }
+            disturb(round, &sidecar, &webhook, &restarts, &idle);
         }
     });
 
@@ -80,7 +71,7 @@ pub fn run(total: usize) {
     let (first, second) = samples.split_at(samples.len() / 2);
     let [memory, descriptors] = [0, 1].map(|field| [most(first, field), most(second, field)]);
     println!(
-        "soak: {total} requests in {:.0?}; {} restarts, in which {} got no answer; {} retries; \
+        "soak: {total} requests in {:.0?}; {} restarts, in which {} got no answer; {} requests moved to a new connection; \
          most in each half: {memory:.1?} MiB, {descriptors:?} descriptors",
         started.elapsed(),
         restarts.into_inner() / 2,
@@ -89,4 +80,28 @@ pub fn run(total: usize) {
     );
     assert!(memory[1] < memory[0] + 8.0 && descriptors[1] < descriptors[0] + 2.0 * CLIENTS as f64);
     assert_eq!(sidecar.metric("requests_total", ""), total as f64);
+}
+
+fn disturb(round: usize, sidecar: &Sidecar, webhook: &Webhook, restarts: &AtomicUsize, idle: &RwLock<()>) {
+    match round % 5 {
+        0 => sidecar.volume.publish_pair(&pki::CA.issue(|_| {})),
+        1 => {
+            restarts.fetch_add(1, SeqCst);
+            webhook.stop();
+            thread::sleep(Duration::from_millis(20));
+            webhook.resume();
+            // A refusal stands for a tenth of a second.
+            thread::sleep(Duration::from_millis(100));
+            restarts.fetch_add(1, SeqCst);
+        }
+        // As a webhook's idle timeout does. A request that raced with it would fail with no sidecar too.
+        _ => {
+            let _idle = idle.write().unwrap();
+            // A caller that has just dialled again may have a pair that the webhook has yet to accept.
+            wait_until("the callers' connections to close", || {
+                webhook.close_connections();
+                sidecar.metric("connections", "") == 0.0
+            });
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::sidecar::{Sidecar, named_service};
-use crate::manifest::{Container, Entrance, Hook, Id, Kind, Manifests, Target};
+use crate::manifest::{Container, Hook, Id, Kind, Manifests, ServicePortId, Target};
 
 /// The least replicas that each autoscaler keeps, by its target's namespace, kind and name.
 pub(super) type Autoscalers<'m> = HashMap<[&'m str; 3], u64>;
@@ -73,7 +73,7 @@ fn reach(manifests: &Manifests, hook: &Hook, namespace: &str) -> Reach {
     let Some(name) = &hook.service else { return Reach::Unknown("it is called by URL".to_owned()) };
     let (service, port) = (format!("Service {namespace}/{}", name.name), name.port.unwrap_or(443));
     let found = manifests.services_named(name);
-    let Some(&entrance) = hook.entrances.first() else {
+    let Some(&service_port) = hook.service_ports.first() else {
         return match found.first() {
             None if !manifests.has_any(Kind::Service) => Reach::Unknown("the input has no Services".to_owned()),
             None => Reach::Missing(format!("there is no {service}")),
@@ -83,15 +83,17 @@ fn reach(manifests: &Manifests, hook: &Hook, namespace: &str) -> Reach {
             Some(_) => Reach::Missing(format!("{service} has no port {port}")),
         };
     };
-    match manifests.targets(entrance) {
-        Err(problem) if manifests.service(entrance.service).target_port(port).is_some_and(|it| it.name().is_some()) => {
+    match manifests.targets(service_port) {
+        Err(problem)
+            if manifests.service(service_port.service).target_port(port).is_some_and(|it| it.name().is_some()) =>
+        {
             Reach::Missing(problem)
         }
         Err(problem) => Reach::Unknown(problem),
         Ok(targets) if targets.is_empty() => Reach::Unknown(format!("{service} selects no workload of the input")),
-        Ok(_) if manifests.reaches_failopen(entrance) => Reach::Covered,
+        Ok(_) if manifests.reaches_failopen(service_port) => Reach::Covered,
         Ok(targets) if targets.iter().any(|target| has_sidecar(manifests, target)) => Reach::NotSwitched,
-        Ok(_) if has_front(manifests, entrance, namespace) => Reach::NotSwitched,
+        Ok(_) if has_standalone(manifests, service_port, namespace) => Reach::NotSwitched,
         Ok(_) => Reach::Direct,
     }
 }
@@ -105,7 +107,7 @@ fn has_sidecar(manifests: &Manifests, target: &Target) -> bool {
 }
 
 /// A standalone failopen verifies the webhook by the name of the Service that it is to take over.
-fn has_front(manifests: &Manifests, Entrance { service, .. }: Entrance, namespace: &str) -> bool {
+fn has_standalone(manifests: &Manifests, ServicePortId { service, .. }: ServicePortId, namespace: &str) -> bool {
     let name = manifests.object(service).name();
     let mut containers =
         manifests.beside(service, Kind::Workload).into_iter().flat_map(|id| manifests.workload(id).pod().containers());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::backend::{Backend, Reach};
 use super::matching::{Match, Namespaces, Request};
-use super::report::{Audit, Id, Row, Verdict};
+use super::report::{Audit, Conclusion, Id, Row};
 use super::sidecar::Sample;
 use crate::manifest::{self, Hook, Resource, Webhook};
 use crate::policy::Policy;
@@ -45,29 +45,29 @@ const VITAL: [(Option<&str>, &str, &[&str]); 7] = [
     (Some("kube-system"), "rbac.authorization.k8s.io", &["roles", "rolebindings"]),
 ];
 
-pub(super) struct Subject<'m> {
+pub(super) struct AuditedHook<'m> {
     pub webhook: Webhook<'m>,
     pub hook: &'m Hook,
     pub backend: Backend<'m>,
     pub namespaces: &'m Namespaces<'m>,
 }
 
-pub(super) fn run(subject: &Subject<'_>, now: i64, audit: &mut Audit) {
+pub(super) fn run(audited: &AuditedHook<'_>, now: i64, audit: &mut Audit) {
     let verdicts = [
-        (Id::SelfLock, self_lock(subject)),
-        (Id::NoBackend, no_backend(subject)),
-        (Id::ExpiredCa, expired_ca(subject, now)),
-        (Id::ControlPlane, control_plane(subject)),
-        (Id::SingleReplica, single_replica(subject)),
-        (Id::Uncovered, uncovered(subject)),
-        (Id::NotSwitched, not_switched(subject)),
+        (Id::SelfLock, self_lock(audited)),
+        (Id::NoBackend, no_backend(audited)),
+        (Id::ExpiredCa, expired_ca(audited, now)),
+        (Id::ControlPlane, control_plane(audited)),
+        (Id::SingleReplica, single_replica(audited)),
+        (Id::Uncovered, uncovered(audited)),
+        (Id::NotSwitched, not_switched(audited)),
     ];
     for (id, verdict) in verdicts {
-        verdict.into_iter().for_each(|verdict| audit.add(id, &subject.hook.name, verdict));
+        verdict.into_iter().for_each(|verdict| audit.add(id, &audited.hook.name, verdict));
     }
 }
 
-impl Subject<'_> {
+impl AuditedHook<'_> {
     pub fn row(&self) -> Row {
         let Self { hook, backend, .. } = self;
         Row {
@@ -96,18 +96,18 @@ impl Subject<'_> {
     }
 }
 
-fn self_lock(subject: &Subject<'_>) -> Option<Verdict> {
-    let Subject { webhook, hook, backend, namespaces } = subject;
+fn self_lock(audited: &AuditedHook<'_>) -> Option<Conclusion> {
+    let AuditedHook { webhook, hook, backend, namespaces } = audited;
     if hook.ignores || (hook.has_rules && !webhook.has_rule_for(PODS, "CREATE", true)) {
         return None;
     }
     if !hook.has_rules {
-        return Some(Verdict::Unknown(
+        return Some(Conclusion::Unknown(
             "it has no rules yet, and its controller may fill them in at run time".to_owned(),
         ));
     }
     if let Reach::Unknown(why) = &backend.reach {
-        return Some(Verdict::Unknown(format!("it is Fail on new pods, and its own cannot be found: {why}")));
+        return Some(Conclusion::Unknown(format!("it is Fail on new pods, and its own cannot be found: {why}")));
     }
     let matches = |id: manifest::Id| {
         let (workload, assumed) = (backend.manifests.workload(id), backend.namespace);
@@ -137,44 +137,44 @@ fn self_lock(subject: &Subject<'_>) -> Option<Verdict> {
     match matched {
         Match::No => None,
         Match::Unknown(what) => {
-            Some(Verdict::Unknown(format!("whether it matches the pods of {who} depends on {what}")))
+            Some(Conclusion::Unknown(format!("whether it matches the pods of {who} depends on {what}")))
         }
-        Match::Yes => Some(Verdict::Found(format!(
+        Match::Yes => Some(Conclusion::Found(format!(
             "It is Fail, and matches the creation of the pods of {who}, which answer it. Once none is running, none can \
              start. Add to its namespaceSelector: {{key: kubernetes.io/metadata.name, operator: NotIn, values: [{namespace}]}}."
         ))),
     }
 }
 
-fn no_backend(Subject { webhook, hook, backend, .. }: &Subject<'_>) -> Option<Verdict> {
+fn no_backend(AuditedHook { webhook, hook, backend, .. }: &AuditedHook<'_>) -> Option<Conclusion> {
     let missing = match &backend.reach {
         _ if hook.ignores => return None,
         Reach::Missing(what) => what.clone(),
-        Reach::Unknown(why) if hook.service.is_some() => return Some(Verdict::Unknown(why.clone())),
+        Reach::Unknown(why) if hook.service.is_some() => return Some(Conclusion::Unknown(why.clone())),
         _ if backend.replicas == Some(0) && backend.fronts.is_empty() => "its workload is scaled to zero".to_owned(),
         _ => return None,
     };
     let (kind, name) = (webhook.configuration.kind_name().to_lowercase(), webhook.configuration.name());
-    Some(Verdict::Found(format!(
+    Some(Conclusion::Found(format!(
         "It is Fail, and {missing}, so every request that it matches is refused. Restore that, or if the webhook has been \
          uninstalled: kubectl delete {kind} {name}"
     )))
 }
 
-fn expired_ca(Subject { webhook, hook, .. }: &Subject<'_>, now: i64) -> Option<Verdict> {
+fn expired_ca(AuditedHook { webhook, hook, .. }: &AuditedHook<'_>, now: i64) -> Option<Conclusion> {
     let last = tls::expiries(&webhook.ca_bundle()).into_iter().max().filter(|&last| last < now)?;
     let (day, effect) = (
         jiff::Timestamp::from_second(last).ok()?.strftime("%F"),
         if hook.ignores { "admitted unseen" } else { "refused" },
     );
-    Some(Verdict::Found(format!(
+    Some(Conclusion::Found(format!(
         "The last certificate in its caBundle expired on {day}, so every call fails, and each request is {effect}. Renew \
          the webhook's certificate, and put its CA in the caBundle."
     )))
 }
 
-fn control_plane(subject: &Subject<'_>) -> Option<Verdict> {
-    let Subject { webhook, hook, backend, namespaces } = subject;
+fn control_plane(audited: &AuditedHook<'_>) -> Option<Conclusion> {
+    let AuditedHook { webhook, hook, backend, namespaces } = audited;
     let timeout = Duration::from_secs(hook.timeout_seconds);
     let writes = VITAL
         .iter()
@@ -189,7 +189,7 @@ fn control_plane(subject: &Subject<'_>) -> Option<Verdict> {
             let matched = if unlabelled == Match::No && resource.name != "leases" { labelled() } else { unlabelled };
             let sample = Sample { resource, operation, namespace: namespace.unwrap_or_default(), labels: None };
             let is_risk = matched != Match::No
-                && (!hook.ignores || (timeout >= LEASE_REQUEST_TIMEOUT && subject.wait(&sample) >= timeout));
+                && (!hook.ignores || (timeout >= LEASE_REQUEST_TIMEOUT && audited.wait(&sample) >= timeout));
             is_risk.then(|| {
                 (
                     matched,
@@ -202,26 +202,26 @@ fn control_plane(subject: &Subject<'_>) -> Option<Verdict> {
         risks.reduce(|worst, next| if next.0 == Match::Yes && worst.0 != Match::Yes { next } else { worst })?;
     let exclude = "Leave that out of its rules, or out of its namespaceSelector";
     Some(match matched {
-        Match::Unknown(depends_on) => Verdict::Unknown(format!("whether it matches {what} depends on {depends_on}")),
-        _ if !hook.ignores => Verdict::Found(format!(
+        Match::Unknown(depends_on) => Conclusion::Unknown(format!("whether it matches {what} depends on {depends_on}")),
+        _ if !hook.ignores => Conclusion::Found(format!(
             "It is Fail on {what}, so while it is down the cluster cannot mend itself. {exclude}."
         )),
         _ if backend.reach == Reach::Covered && backend.sidecar.is_none() => {
-            Verdict::Unknown(format!("it matches {what}, and failopen's margin cannot be read from its container"))
+            Conclusion::Unknown(format!("it matches {what}, and failopen's margin cannot be read from its container"))
         }
-        _ => Verdict::Found(format!(
+        _ => Conclusion::Found(format!(
             "It matches {what}, and a hang holds each such write for {timeout:?}. A client that gives up sooner, as one \
              that renews a lease does after {LEASE_REQUEST_TIMEOUT:?}, fails though the hook is Ignore. {exclude}, set \
              timeoutSeconds to 3, or give it a margin: {} --set TIMEOUT_MARGIN=1250ms",
-            subject.inject_command()
+            audited.inject_command()
         )),
     })
 }
 
-fn single_replica(Subject { hook, backend, .. }: &Subject<'_>) -> Option<Verdict> {
+fn single_replica(AuditedHook { hook, backend, .. }: &AuditedHook<'_>) -> Option<Conclusion> {
     let id = backend.workloads.iter().find(|&&id| backend.manifests.workload(id).replicas() == Some(1));
     let who = backend.manifests.object(*id.filter(|_| !hook.ignores && backend.replicas == Some(1))?);
-    Some(Verdict::Found(format!(
+    Some(Conclusion::Found(format!(
         "It is Fail, and {who} has one replica, so each restart or lost node refuses requests. Set replicas to 2, or: \
          kubectl scale -n {} {}/{} --replicas=2",
         backend.namespace,
@@ -230,22 +230,22 @@ fn single_replica(Subject { hook, backend, .. }: &Subject<'_>) -> Option<Verdict
     )))
 }
 
-fn uncovered(subject: &Subject<'_>) -> Option<Verdict> {
-    match &subject.backend.reach {
-        _ if !subject.hook.is_mutating || !subject.hook.ignores => None,
-        Reach::Unknown(why) | Reach::Missing(why) => Some(Verdict::Unknown(why.clone())),
+fn uncovered(audited: &AuditedHook<'_>) -> Option<Conclusion> {
+    match &audited.backend.reach {
+        _ if !audited.hook.is_mutating || !audited.hook.ignores => None,
+        Reach::Unknown(why) | Reach::Missing(why) => Some(Conclusion::Unknown(why.clone())),
         Reach::Covered | Reach::NotSwitched => None,
-        Reach::Direct => Some(Verdict::Found(format!(
+        Reach::Direct => Some(Conclusion::Found(format!(
             "It is Ignore, which covers only a failed call: a bad patch still blocks the request. Pipe its manifests \
              through: {}",
-            subject.inject_command()
+            audited.inject_command()
         ))),
     }
 }
 
-fn not_switched(subject: &Subject<'_>) -> Option<Verdict> {
-    (subject.backend.reach == Reach::NotSwitched).then(|| {
-        let command = subject.inject_command();
-        Verdict::Found(format!("failopen is there, and the Service sends calls past it. Once its pods are ready: {command} --switch-service"))
+fn not_switched(audited: &AuditedHook<'_>) -> Option<Conclusion> {
+    (audited.backend.reach == Reach::NotSwitched).then(|| {
+        let command = audited.inject_command();
+        Conclusion::Found(format!("failopen is there, and the Service sends calls past it. Once its pods are ready: {command} --switch-service"))
     })
 }

@@ -10,7 +10,7 @@ mod timeouts;
 use crate::inject;
 use crate::manifest::Manifests;
 use backend::Backend;
-use checks::Subject;
+use checks::AuditedHook;
 use matching::Namespaces;
 pub(crate) use report::{Audit, Finding, Row};
 
@@ -20,20 +20,20 @@ pub(crate) fn audit(mut manifests: Manifests, now: i64) -> Result<Audit, String>
     inject::assume_recorded_labels(&mut manifests)?;
     let (namespaces, hooks, scalers) =
         (Namespaces::of(&manifests), manifests.hooks(), backend::autoscalers(&manifests));
-    let subject = |(webhook, hook)| Subject {
+    let audited = |(webhook, hook)| AuditedHook {
         webhook,
         hook,
         backend: Backend::of(&manifests, &scalers, hook),
         namespaces: &namespaces,
     };
-    let subjects: Vec<_> = manifests.webhooks().zip(&hooks).map(subject).collect();
+    let audited_hooks: Vec<_> = manifests.webhooks().zip(&hooks).map(audited).collect();
 
     let mut audit = Audit::default();
-    for subject in &subjects {
-        audit.hooks.push(subject.row());
-        checks::run(subject, now, &mut audit);
+    for audited in &audited_hooks {
+        audit.hooks.push(audited.row());
+        checks::run(audited, now, &mut audit);
     }
-    timeouts::check(&subjects, &mut audit);
+    timeouts::check(&audited_hooks, &mut audit);
     audit.findings.sort_by_key(|finding| finding.id);
     Ok(audit)
 }

@@ -61,7 +61,7 @@ impl From<Id> for &'static str {
 }
 
 /// What one check says of one hook.
-pub(super) enum Verdict {
+pub(super) enum Conclusion {
     Found(String),
     Unknown(String),
 }
@@ -71,12 +71,12 @@ impl Audit {
         self.findings.iter().any(|finding| finding.severity == "error")
     }
 
-    pub(super) fn add(&mut self, id: Id, hook: &str, verdict: Verdict) {
+    pub(super) fn add(&mut self, id: Id, hook: &str, verdict: Conclusion) {
         let (list, severity, message) = match verdict {
-            Verdict::Found(message) => {
+            Conclusion::Found(message) => {
                 (&mut self.findings, if id <= Id::ExpiredCa { "error" } else { "warning" }, message)
             }
-            Verdict::Unknown(message) => (&mut self.unknowns, "unknown", message),
+            Conclusion::Unknown(message) => (&mut self.unknowns, "unknown", message),
         };
         list.push(Finding { id, severity, hook: hook.to_owned(), message });
     }

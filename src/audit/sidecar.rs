@@ -51,11 +51,7 @@ impl Sidecar {
             "object": object,
         }});
         let text = review.to_string();
-        let choice = self
-            .judge
-            .read(&hook.path, text.as_bytes())
-            .finish()
-            .map_or(self.judge.fallback(), |subject| subject.choice);
+        let choice = self.judge.classify(&hook.path, text.as_bytes()).map_or(self.judge.fallback(), |it| it.choice);
         let policy = if choice.policy == Policy::Inherit && self.follows_hooks && hook.ignores {
             Policy::Ignore
         } else {

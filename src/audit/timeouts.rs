@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
-use super::checks::Subject;
-use super::report::{Audit, Id, Verdict};
+use super::checks::AuditedHook;
+use super::report::{Audit, Conclusion, Id};
 use super::sidecar::Sample;
 use crate::manifest::Resource;
 use crate::verdict::Selector;
@@ -17,20 +17,20 @@ const STARTS: usize = 16;
 /// A hook, with what a request must have for it to be called.
 struct Link<'s> {
     index: usize,
-    subject: &'s Subject<'s>,
+    audited: &'s AuditedHook<'s>,
     selectors: [Selector; 2],
 }
 
-pub(super) fn check<'s>(subjects: &'s [Subject<'s>], audit: &mut Audit) {
-    let link = |(index, subject): (usize, &'s Subject<'s>)| {
-        let Subject { webhook, .. } = subject;
-        Link { index, selectors: [webhook.namespace_selector(), webhook.object_selector()], subject }
+pub(super) fn check<'s>(audited_hooks: &'s [AuditedHook<'s>], audit: &mut Audit) {
+    let link = |(index, audited): (usize, &'s AuditedHook<'s>)| {
+        let AuditedHook { webhook, .. } = audited;
+        Link { index, selectors: [webhook.namespace_selector(), webhook.object_selector()], audited }
     };
     let mut links: Vec<Link<'_>> =
-        subjects.iter().enumerate().filter(|(_, subject)| subject.hook.is_mutating).map(link).collect();
-    links.sort_by_key(|link| std::cmp::Reverse(link.subject.hook.timeout_seconds));
+        audited_hooks.iter().enumerate().filter(|(_, audited)| audited.hook.is_mutating).map(link).collect();
+    links.sort_by_key(|link| std::cmp::Reverse(link.audited.hook.timeout_seconds));
     // A wildcard matches pods, if nothing else is named.
-    let mut resources: BTreeSet<_> = links.iter().flat_map(|link| link.subject.webhook.resources()).collect();
+    let mut resources: BTreeSet<_> = links.iter().flat_map(|link| link.audited.webhook.resources()).collect();
     resources.insert(Resource { group: "", name: "pods" });
 
     let mut reported = HashSet::new();
@@ -38,26 +38,26 @@ pub(super) fn check<'s>(subjects: &'s [Subject<'s>], audit: &mut Audit) {
         resources.into_iter().flat_map(|resource| ["CREATE", "UPDATE", "DELETE"].map(|it| (resource, it)))
     {
         let called: Vec<_> =
-            links.iter().filter(|link| link.subject.webhook.has_rule_for(resource, operation, true)).collect();
-        let certain: Vec<_> = called.iter().copied().filter(|link| !link.subject.webhook.has_conditions()).collect();
+            links.iter().filter(|link| link.audited.webhook.has_rule_for(resource, operation, true)).collect();
+        let certain: Vec<_> = called.iter().copied().filter(|link| !link.audited.webhook.has_conditions()).collect();
         let sample = Sample { resource, operation, namespace: "", labels: None };
         let found = too_long(&certain, &sample)
             .map(|chain| (chain, true))
             .or_else(|| Some((too_long(&called, &sample)?, false)));
         let Some(((chain, total), is_certain)) = found else { continue };
-        let names: Vec<_> = chain.iter().map(|link| link.subject.hook.name.as_str()).collect();
+        let names: Vec<_> = chain.iter().map(|link| link.audited.hook.name.as_str()).collect();
         if !reported.insert(chain.iter().map(|link| link.index).collect::<BTreeSet<_>>()) {
             continue;
         }
         let adding_up =
             format!("On a {operation} of {}, {} may take {total:?} in turn", resource.name, names.join(", "));
         let verdict = if is_certain {
-            Verdict::Found(format!(
+            Conclusion::Found(format!(
                 "{adding_up}, and the apiserver gives a request {REQUEST_TIMEOUT:?}. If they hang together, it fails whatever \
                  their failurePolicy. Lower their timeoutSeconds."
             ))
         } else {
-            Verdict::Unknown(format!("{adding_up}, if their matchConditions can hold together"))
+            Conclusion::Unknown(format!("{adding_up}, if their matchConditions can hold together"))
         };
         audit.add(Id::TimeoutsAddUp, names.first().unwrap_or(&""), verdict);
     }
@@ -66,7 +66,7 @@ pub(super) fn check<'s>(subjects: &'s [Subject<'s>], audit: &mut Audit) {
 /// Hooks that one request can meet, and that together use up its time. Some charts have several for one resource, with
 /// selectors that exclude each other.
 fn too_long<'l, 's>(links: &[&'l Link<'s>], sample: &Sample<'_>) -> Option<(Vec<&'l Link<'s>>, Duration)> {
-    if links.iter().map(|link| link.subject.hook.timeout_seconds).sum::<u64>() < REQUEST_TIMEOUT.as_secs() {
+    if links.iter().map(|link| link.audited.hook.timeout_seconds).sum::<u64>() < REQUEST_TIMEOUT.as_secs() {
         return None;
     }
     (0..links.len().min(STARTS)).find_map(|start| {
@@ -77,7 +77,7 @@ fn too_long<'l, 's>(links: &[&'l Link<'s>], sample: &Sample<'_>) -> Option<(Vec<
             };
             if fits(0) && fits(1) {
                 chain.push(link);
-                total += link.subject.wait(sample);
+                total += link.audited.wait(sample);
             }
             if total >= REQUEST_TIMEOUT {
                 return Some((chain, total));

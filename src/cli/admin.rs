@@ -34,9 +34,9 @@ pub(super) fn drain() -> Result<(), Failure> {
 }
 
 pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, Box<dyn Error + Send + Sync>> {
-    let mut connection = Connection::over(TcpStream::connect(address).await?).await?;
-    let response =
-        connection.send(Request::get("/status").header("host", address.to_string()).body(String::new())?).await?;
+    let mut connection = Connection::over(TcpStream::connect(address).await?, false, Default::default()).await?;
+    let request = Request::get("/status").header("host", address.to_string()).body(String::new())?;
+    let response = connection.send(request).await.map_err(|failure| failure.error)?;
     let body = Limited::new(response.into_body(), 4 << 20).collect().await?.to_bytes();
     let status = serde_json::from_slice::<Status>(&body).ok().filter(|status| !status.state.is_empty());
     status.ok_or_else(|| "what listens there is not failopen".into())

@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use hyper::body::{Body, Incoming};
@@ -12,45 +13,69 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
 
 use super::error::CallError;
 use super::head::{self, Rewriter};
 use super::socket;
 
-/// A request's body.
-pub(crate) trait Sendable: Body<Data: Send, Error: Into<BoxError>> + Send + 'static {}
-impl<B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static> Sendable for B {}
+/// A server that closes every connection, or rejects our part of a TLS 1.3 handshake, has done so within this time.
+pub(crate) const SETTLED: Duration = Duration::from_millis(250);
 
+pub(crate) trait RequestBody: Body<Data: Send, Error: Into<BoxError>> + Send + 'static {}
+impl<B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static> RequestBody for B {}
+
+/// Dropping it closes the connection, even under an answer that is still arriving.
 pub(crate) struct Connection<B> {
+    /// The server asked for a client certificate, and we had none.
+    pub lacks_certificate: bool,
     sender: SendRequest<B>,
-    heard: Arc<AtomicBool>,
+    /// Some byte has come since the last request was sent.
+    has_read: Arc<AtomicBool>,
+    _task: AbortOnDropHandle<()>,
 }
 
-impl<B: Sendable> Connection<B> {
-    pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self, CallError> {
-        let heard = Arc::new(AtomicBool::new(false));
-        let stream = Answers { stream: Box::new(stream), heard: heard.clone(), head: None, rewritten: Bytes::new() };
+pub(crate) struct SendError<B> {
+    pub error: CallError,
+    /// The request, if the connection closed before any of it was written.
+    pub unsent: Option<Box<Request<B>>>,
+}
+
+impl<B: RequestBody> Connection<B> {
+    /// Cancels `closed` when the server closes the connection, unless that is how it refuses our lack of a certificate.
+    pub async fn over(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        lacks_certificate: bool,
+        closed: CancellationToken,
+    ) -> Result<Self, CallError> {
+        let (has_read, opened) = (Arc::new(AtomicBool::new(false)), Instant::now());
+        let stream =
+            Answers { stream: Box::new(stream), has_read: has_read.clone(), head: None, rewritten: Bytes::new() };
         let mut builder = Builder::new();
         builder.max_buf_size(head::MAX_BYTES).writev(true);
-        let opened = builder.handshake(TokioIo::new(stream)).await;
-        let (sender, connection) = opened.map_err(|error| CallError::of_http(&error))?;
-        tokio::spawn(connection);
-        Ok(Self { sender, heard })
+        let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.map_err(CallError::of_http)?;
+        let (connection, has_answered) = (Box::pin(connection), has_read.clone());
+        let task = tokio::spawn(async move {
+            let _ = connection.await;
+            if !lacks_certificate || has_answered.load(Relaxed) || opened.elapsed() > SETTLED {
+                closed.cancel();
+            }
+        });
+        Ok(Self { lacks_certificate, sender, has_read, _task: AbortOnDropHandle::new(task) })
     }
 
-    pub async fn send(&mut self, request: Request<B>) -> Result<Response<Incoming>, CallError> {
-        self.heard.store(false, Relaxed);
-        self.sender.send_request(request).await.map_err(|error| CallError::of_http(&error))
-    }
-
-    /// Whether any byte has come since the last request was sent.
-    pub fn has_heard(&self) -> bool {
-        self.heard.load(Relaxed)
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.sender.is_ready()
+    pub async fn send(&mut self, request: Request<B>) -> Result<Response<Incoming>, SendError<B>> {
+        if let Err(error) = self.sender.ready().await {
+            return Err(SendError { error: CallError::of_http(error), unsent: Some(request.into()) });
+        }
+        self.has_read.store(false, Relaxed);
+        self.sender.try_send_request(request).await.map_err(|mut failure| SendError {
+            unsent: failure.take_message().map(Box::new),
+            error: CallError::of_http(failure.into_error()),
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -62,7 +87,7 @@ impl<B: Sendable> Connection<B> {
 struct Answers<S> {
     stream: S,
     /// The first byte after a request starts a head.
-    heard: Arc<AtomicBool>,
+    has_read: Arc<AtomicBool>,
     head: Option<Rewriter>,
     /// What hyper has yet to read of a rewritten head.
     rewritten: Bytes,
@@ -80,7 +105,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Answers<S> {
             let Some(read) = out.filled().get(start..).filter(|read| !read.is_empty()) else {
                 return Poll::Ready(Ok(()));
             };
-            if !self.heard.swap(true, Relaxed) {
+            if !self.has_read.swap(true, Relaxed) {
                 self.head = Some(Rewriter::default());
             }
             let Some(head) = &mut self.head else { return Poll::Ready(Ok(())) };

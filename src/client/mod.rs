@@ -1,15 +1,14 @@
 //! The HTTP client. It reads what the apiserver's client reads, and its errors say whose fault they are.
 
-mod caller;
+mod addresses;
 mod connection;
-mod dial;
 mod error;
+mod handshakes;
 mod head;
-mod health;
 pub(crate) mod socket;
 mod upstream;
 
-pub(crate) use caller::Caller;
-pub(crate) use connection::Connection;
+pub(crate) use connection::{Connection, SETTLED};
 pub(crate) use error::{Blame, CallError};
-pub(crate) use upstream::{Link, Upstream};
+pub(crate) use handshakes::{Handshake, RECENT};
+pub(crate) use upstream::{Upstream, despite_shortage};

@@ -1,203 +1,192 @@
 //! Opens connections to the webhook, and works out whose fault it is when that fails.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use hyper::StatusCode;
+use arc_swap::ArcSwapOption;
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::rustls::HandshakeKind;
 use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_util::sync::CancellationToken;
 
-use super::connection::{Connection, Sendable};
-use super::dial::{self, Secured};
+use super::addresses::Addresses;
+use super::connection::{Connection, RequestBody, SETTLED};
 use super::error::{Blame, CallError};
-use super::health::{Health, Refusal};
-use super::socket::SHORTAGE_PAUSE;
+use super::handshakes::{Handshake, Handshakes, RECENT};
+use super::socket::{SHORTAGE_PAUSE, TLS_RECORD};
 use crate::config::Settings;
 use crate::config::values::Origin;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::tls::{Name, Presented, Store};
+use crate::tls::{ClientTls, Secured};
 use crate::verdict::Reason;
 
+/// The server name that a caller asked us for.
+type CallersName<'a> = Option<&'a ServerName<'static>>;
+
 pub(crate) struct Upstream {
-    pub health: Health,
     pub origin: Origin,
-    pub certificates: Arc<Store>,
+    addresses: Addresses,
+    tls: Arc<ArcSwapOption<ClientTls>>,
     name: ServerName<'static>,
     sends_callers_name: bool,
     has_client_certificate: bool,
-    unseen: Mutex<Option<Name>>,
-}
-
-/// A connection to the webhook.
-pub(crate) struct Link<B> {
-    pub connection: Connection<B>,
-    /// The caller's, which may have chosen the webhook's certificate or its virtual host.
-    pub name: Name,
-    pub opened: Instant,
-    asked_for_certificate: bool,
-}
-
-impl<B> Link<B> {
-    pub fn new(connection: Connection<B>, name: Name, asked_for_certificate: bool) -> Self {
-        Self { connection, name, opened: Instant::now(), asked_for_certificate }
-    }
+    handshakes: Handshakes,
+    is_unreachable: AtomicBool,
+    probing: Mutex<()>,
 }
 
 impl Upstream {
-    pub fn new(settings: &Settings, certificates: Arc<Store>) -> Self {
+    pub fn new(origin: Origin, name: ServerName<'static>, tls: Arc<ArcSwapOption<ClientTls>>) -> Self {
+        let (addresses, handshakes) = (Addresses::new(&origin), Handshakes::new());
+        let (sends_callers_name, has_client_certificate, is_unreachable, probing) = Default::default();
         Self {
-            health: Health::default(),
-            origin: settings.upstream.clone(),
-            certificates,
-            name: settings.tls.upstream_name.clone(),
+            origin,
+            addresses,
+            tls,
+            name,
+            sends_callers_name,
+            has_client_certificate,
+            handshakes,
+            is_unreachable,
+            probing,
+        }
+    }
+
+    pub fn for_proxy(settings: &Settings, tls: Arc<ArcSwapOption<ClientTls>>) -> Self {
+        Self {
             sends_callers_name: !settings.tls.sends_upstream_name,
             has_client_certificate: settings.tls.upstream_pair.is_some(),
-            unseen: Mutex::new(Some(None)),
+            ..Self::new(settings.upstream.clone(), settings.tls.upstream_name.clone(), tls)
         }
     }
 
-    /// Connects, and waits out a shortage of our own. `delayed` says meanwhile whether a delay is ours.
-    pub async fn tcp(&self, delayed: &AtomicBool, free_descriptors: impl Fn()) -> Result<TcpStream, CallError> {
-        let (started, mut was_short) = (Instant::now(), delayed.load(Relaxed));
-        loop {
-            delayed.store(true, Relaxed);
-            let addresses = dial::resolve(&self.origin).await;
-            delayed.store(was_short, Relaxed);
-            match async { dial::tcp(addresses?).await }.await {
-                Err(error) if error.blame == Blame::Shortage && started.elapsed() < LONGEST_TIMEOUT => was_short = true,
-                result => return result.inspect_err(|error| self.note(&None, error)),
-            }
-            delayed.store(true, Relaxed);
-            free_descriptors();
-            sleep(SHORTAGE_PAUSE).await;
-        }
+    /// Looks the webhook's name up. No dial does that.
+    pub async fn resolve(&self) {
+        self.addresses.refresh().await;
     }
 
-    pub async fn open<B: Sendable>(
+    /// A stream to splice a caller to.
+    pub async fn connect(&self) -> Result<TcpStream, CallError> {
+        self.note_result(self.addresses.connect().await)
+    }
+
+    /// `closed` is cancelled when the webhook closes the connection.
+    pub async fn dial<B: RequestBody>(
         &self,
-        name: &Name,
-        delayed: &AtomicBool,
-        free_descriptors: impl Fn(),
-    ) -> Result<Link<B>, CallError> {
-        let stream = self.tcp(delayed, free_descriptors).await?;
-        let (connection, asked_for_certificate) = if self.origin.tls {
-            let secured = self.secure(stream, name).await;
-            let Secured { stream, asked_for_certificate } = secured.inspect_err(|error| self.note(name, error))?;
-            (Connection::over(stream).await?, asked_for_certificate)
-        } else {
-            (Connection::over(stream).await?, false)
+        name: CallersName<'_>,
+        closed: CancellationToken,
+    ) -> Result<Connection<B>, CallError> {
+        if !self.origin.tls {
+            return Connection::over(self.connect().await?, false, closed).await;
+        }
+        let Secured { mut stream, was_asked_for_certificate } = self.note_result(self.secure(name).await)?;
+        stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
+        Connection::over(stream, was_asked_for_certificate && !self.has_client_certificate, closed).await
+    }
+
+    /// Whether the last dial failed by the webhook's fault.
+    pub fn is_unreachable(&self) -> bool {
+        self.is_unreachable.load(Relaxed)
+    }
+
+    /// For a name that has had none, the last that succeeded under the webhook's own name.
+    pub fn last_handshake(&self, name: CallersName<'_>) -> Option<Handshake> {
+        let under_own_name = || self.handshakes.last(&self.name).filter(|it| matches!(it, Handshake::Accepted { .. }));
+        self.handshakes.last(self.name_to_send(name)).or_else(under_own_name)
+    }
+
+    /// Under whichever name was last used.
+    pub fn latest_handshake(&self) -> Option<(ServerName<'static>, Handshake)> {
+        self.handshakes.latest()
+    }
+
+    pub fn has_handshake_within(&self, name: CallersName<'_>, max_age: Duration) -> bool {
+        self.handshakes.within(self.name_to_send(name), max_age).is_some()
+    }
+
+    /// Dials with no call to make, to learn whether the webhook is up and what its handshake shows. One probe runs at
+    /// a time, and its failure is not logged, since no call was lost to it.
+    pub async fn probe(&self, name: CallersName<'_>) {
+        let Ok(_probing) = self.probing.try_lock() else { return };
+        let dial = async {
+            if self.origin.tls { self.secure(name).await.map(drop) } else { self.addresses.connect().await.map(drop) }
         };
-        Ok(Link::new(connection, name.clone(), asked_for_certificate))
+        match timeout(LONGEST_TIMEOUT, dial).await {
+            Ok(Err(CallError { blame: Blame::Webhook, .. })) | Err(_) => {}
+            Ok(result) => drop(self.note_result(result)),
+        }
     }
 
-    /// In TLS 1.3, a server rejects a client's certificate after the handshake, and its alert is often lost to a reset.
-    /// That looks like a hang-up, until it happens to a connection that has sent no request.
-    pub async fn explain<B: Sendable>(&self, link: Link<B>, mut error: CallError) -> CallError {
-        if error.blame == Blame::Webhook && link.asked_for_certificate && !link.connection.has_heard() {
-            error = self.probe(&link.name).await.err().unwrap_or(error);
-        }
-        if error.blame == Blame::Tls {
-            self.note(&link.name, &error);
-        }
-        error
+    fn name_to_send<'a>(&'a self, name: CallersName<'a>) -> &'a ServerName<'static> {
+        name.filter(|_| self.sends_callers_name).unwrap_or(&self.name)
     }
 
-    /// Some servers let a client without a certificate finish its handshake, and then turn its requests away.
-    pub fn note_answer<B>(&self, link: &Link<B>, is_post: bool, status: StatusCode) -> Result<(), CallError> {
-        self.health.note_reachable(is_post && status.is_success());
-        let lacks_certificate = link.asked_for_certificate && !self.has_client_certificate && !self.health.has_served();
-        if is_post && lacks_certificate && matches!(status.as_u16(), 400 | 401 | 403) {
-            self.health.note_refusal(Refusal { name: link.name.clone(), is_by_status: true });
-            return Err(CallError::tls_refused(format!("it asks for a client certificate, and answered {status}")));
-        }
-        Ok(())
-    }
-
-    /// Forgets each refusal that has ended. A webhook that is down refuses nothing, and its callers can be rescued.
-    pub async fn review_refusals(&self) {
-        for Refusal { name, is_by_status } in self.health.refusals() {
-            match timeout(LONGEST_TIMEOUT, self.probe(&name)).await {
-                Ok(Ok(asked_for_certificate)) if !(is_by_status && asked_for_certificate) => {
-                    self.health.forget_refusal(&name);
-                }
-                Ok(Err(error)) if error.blame == Blame::Webhook && !is_by_status => self.health.forget_refusal(&name),
-                _ => {}
+    /// Connects, shakes hands, and records what that showed.
+    async fn secure(&self, name: CallersName<'_>) -> Result<Secured, CallError> {
+        let name = self.name_to_send(name);
+        let secured = self.handshake(name).await;
+        match secured.as_ref().map_err(|error| error.blame) {
+            Ok(Secured { stream, .. }) if stream.get_ref().1.handshake_kind() == Some(HandshakeKind::Resumed) => {}
+            Ok(Secured { stream, was_asked_for_certificate }) => {
+                let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().into();
+                let asks_for_certificate = *was_asked_for_certificate;
+                self.handshakes.record(name, Handshake::Accepted { chain, asks_for_certificate });
             }
-        }
-    }
-
-    /// What the webhook presents to this name could not be seen in time, and may have changed.
-    pub fn note_unseen(&self, name: &Name) {
-        *self.unseen() = Some(name.clone());
-    }
-
-    /// Looks with no caller waiting. One that is served the wrong certificate never gets as far as a call.
-    pub async fn look_at_unseen(&self) {
-        let Some(name) = self.unseen().clone() else { return };
-        let look = async { self.handshake(self.connect().await?, &name).await };
-        let _ = timeout(LONGEST_TIMEOUT, look).await;
-    }
-
-    pub fn follows_certificate(&self) -> bool {
-        self.origin.tls && self.certificates.follows_webhook()
-    }
-
-    fn unseen(&self) -> MutexGuard<'_, Option<Name>> {
-        self.unseen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Opens a connection and sends nothing. Says whether the webhook asked for a certificate.
-    async fn probe(&self, name: &Name) -> Result<bool, CallError> {
-        let mut secured = self.secure(self.connect().await?, name).await?;
-        if secured.asked_for_certificate && !dial::stays_open(&mut secured.stream).await {
-            return Err(CallError::tls_refused("it asks for a client certificate, and closes the connection"));
-        }
-        Ok(secured.asked_for_certificate)
-    }
-
-    /// Shakes hands, and tries once more after a hang-up. A webhook that is dying closes any connection. One that waits
-    /// for our hello, and then hangs up again, is refusing it without an alert.
-    async fn secure(&self, stream: TcpStream, name: &Name) -> Result<Secured, CallError> {
-        let first = match self.handshake(stream, name).await {
-            Err(error) if error.blame == Blame::Webhook => error,
-            result => return result,
-        };
-        let mut stream = self.connect().await?;
-        if !dial::stays_open(&mut stream).await {
-            return Err(first);
-        }
-        self.handshake(stream, name).await.map_err(|error| match error.blame {
-            Blame::Webhook => CallError::tls_refused("it hangs up on our hello"),
-            _ => error,
-        })
-    }
-
-    async fn connect(&self) -> Result<TcpStream, CallError> {
-        dial::tcp(dial::resolve(&self.origin).await?).await
-    }
-
-    async fn handshake(&self, stream: TcpStream, name: &Name) -> Result<Secured, CallError> {
-        let unusable = || CallError::new(Blame::Us, Reason::Internal, "the TLS files for the webhook are unusable");
-        let sent = name.as_deref().filter(|_| self.sends_callers_name).unwrap_or(&self.name);
-        let secured = dial::handshake(stream, &*self.certificates.calling().ok_or_else(unusable)?, sent.clone()).await;
-        let presented = match &secured {
-            _ if !self.certificates.follows_webhook() => None,
-            Ok(secured) => secured.stream.get_ref().1.peer_certificates().map(|chain| Presented::Chain(chain.into())),
-            Err(error) => (error.blame == Blame::Untrusted).then_some(Presented::Untrusted),
-        };
-        if let Some(presented) = presented {
-            self.certificates.note_presented(name, presented);
-            self.unseen().take_if(|unseen| unseen == name);
+            Err(Blame::Tls) => self.handshakes.record(name, Handshake::Refused),
+            Err(Blame::Untrusted) => self.handshakes.record(name, Handshake::Untrusted),
+            Err(Blame::Webhook) => self.handshakes.record_outage(name),
+            Err(Blame::Shortage | Blame::Us) => {}
         }
         secured
     }
 
-    fn note(&self, name: &Name, error: &CallError) {
-        match error.blame {
-            Blame::Tls => self.health.note_refusal(Refusal { name: name.clone(), is_by_status: false }),
-            _ if error.fault.reason == Reason::Unreachable => self.health.note_unreachable(),
+    /// Tries once more after a hang-up. A webhook that is dying closes any connection. One that waits for our hello,
+    /// and then hangs up again, is refusing it without an alert.
+    async fn handshake(&self, name: &ServerName<'static>) -> Result<Secured, CallError> {
+        let unusable = || CallError::new(Blame::Us, Reason::Internal, "the TLS files for the webhook are unusable");
+        let (tls, recent) = (self.tls.load_full().ok_or_else(unusable)?, self.handshakes.within(name, RECENT));
+        let may_resume = matches!(recent, Some(Handshake::Accepted { asks_for_certificate: false, .. }));
+        let stream = self.addresses.connect().await?;
+        let first = match Box::pin(tls.connect(stream, name.clone(), may_resume)).await.map_err(CallError::of_handshake)
+        {
+            Err(error) if error.blame == Blame::Webhook => error,
+            result => return result,
+        };
+        let mut stream = self.addresses.connect().await?;
+        if timeout(SETTLED, stream.read_u8()).await.is_ok() {
+            return Err(first);
+        }
+        match Box::pin(tls.connect(stream, name.clone(), false)).await.map_err(CallError::of_handshake) {
+            Err(error) if error.blame == Blame::Webhook => Err(CallError::tls_refused("it hangs up on our hello")),
+            result => result,
+        }
+    }
+
+    /// Logs each change between reachable and unreachable. A webhook that refuses us, or that we do not trust, is up.
+    fn note_result<T>(&self, result: Result<T, CallError>) -> Result<T, CallError> {
+        match &result {
+            Err(CallError { blame: Blame::Shortage | Blame::Us, .. }) => {}
+            Err(error @ CallError { blame: Blame::Webhook, .. }) if !self.is_unreachable.swap(true, Relaxed) => {
+                tracing::warn!(%error, "the webhook is unreachable: closing connections, so that callers try another replica");
+            }
+            Err(CallError { blame: Blame::Webhook, .. }) => {}
+            _ if self.is_unreachable.swap(false, Relaxed) => tracing::info!("the webhook answers again"),
             _ => {}
+        }
+        result
+    }
+}
+
+/// Dials again for as long as that fails for a shortage of our own. The caller sets the time limit.
+pub(crate) async fn despite_shortage<T, F: Future<Output = Result<T, CallError>>>(dial: impl Fn() -> F) -> F::Output {
+    loop {
+        match dial().await {
+            Err(error) if error.blame == Blame::Shortage => sleep(SHORTAGE_PAUSE).await,
+            result => return result,
         }
     }
 }

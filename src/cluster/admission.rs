@@ -9,7 +9,7 @@ use kube::api::DynamicObject;
 use super::connect::Connector;
 use super::watched::Watched;
 use crate::telemetry::Metrics;
-use crate::verdict::admit::{Facts, LimitRange, PriorityClass, Quota, RuntimeClass, Security};
+use crate::verdict::facts::{Facts, LimitRange, PriorityClass, Quota, RuntimeClass, Security};
 
 /// How often the apiserver is asked for its version, which an upgrade changes.
 const VERSION_REFRESH: Duration = Duration::from_secs(60);

@@ -1,61 +1,78 @@
 //! A client for the apiserver, from a kubeconfig or from the pod's service account.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
-use kube::config::KubeConfigOptions;
+use kube::client::AuthError;
+use kube::config::{KubeConfigOptions, KubeconfigError};
 use kube::{Client, Config};
-use serde_json::Value;
+use tokio::sync::Mutex;
 
 use crate::config::Kubeconfig;
 use crate::config::values::Origin;
-use crate::yaml;
 
-pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
-
-/// A watch is asked to end after this long, so a longer silence means that the apiserver is gone.
-pub(super) const WATCH_SECONDS: u32 = 20;
+pub(crate) type ClusterError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) struct Connector {
     source: Kubeconfig,
-    client: Mutex<Option<Client>>,
+    client: ArcSwapOption<Client>,
+    /// Held while a client is made, so that a credential plugin that hangs takes one thread, and not all of them.
+    connecting: Arc<Mutex<()>>,
 }
 
 impl Connector {
-    /// Call this inside a runtime. It fails if the credentials are unusable, and dials nothing.
+    /// Call this inside a runtime. It fails if the files are unusable. It dials nothing, and runs no plugin.
     pub fn new(source: Kubeconfig) -> Result<Self, String> {
-        let this = Self { source, client: Mutex::default() };
-        this.client().map_err(|error| format!("FAILOPEN_KUBECONFIG: {error}"))?;
-        Ok(this)
+        let client = read(&source).and_then(|config| {
+            let has_plugin = config.auth_info.exec.is_some() || config.auth_info.auth_provider.is_some();
+            (!has_plugin).then(|| Client::try_from(config)).transpose().map_err(without_secrets)
+        });
+        let client = client.map_err(|error| format!("FAILOPEN_KUBECONFIG: {error}"))?;
+        Ok(Self { source, client: ArcSwapOption::from_pointee(client), connecting: Arc::default() })
     }
 
-    pub(super) fn client(&self) -> Result<Client, Failure> {
-        let mut held = self.client.lock().unwrap_or_else(PoisonError::into_inner);
-        let client = held.take().map_or_else(|| self.connect(), Ok)?;
-        Ok(held.insert(client).clone())
+    pub(super) async fn client(&self) -> Result<Client, ClusterError> {
+        let connecting = self.connecting.clone().lock_owned().await;
+        if let Some(client) = self.client.load_full() {
+            return Ok(Client::clone(&client));
+        }
+        let source = self.source.clone();
+        let connect = move || (read(&source).and_then(|it| Client::try_from(it).map_err(without_secrets)), connecting);
+        let (client, _connecting) = tokio::task::spawn_blocking(connect).await?;
+        client.inspect(|client| self.client.store(Some(client.clone().into())))
     }
 
     /// After a failure, the files are read afresh, since tokens and certificates rotate.
     pub(super) fn forget(&self) {
-        self.client.lock().unwrap_or_else(PoisonError::into_inner).take();
-    }
-
-    fn connect(&self) -> Result<Client, Failure> {
-        let mut config = match &self.source {
-            Kubeconfig::InCluster => in_cluster()?,
-            Kubeconfig::File(path) => from_file(path).map_err(|error| format!("{}: {error}", path.display()))?,
-        };
-        config.connect_timeout = Some(Duration::from_secs(5));
-        config.read_timeout = Some(Duration::from_secs((WATCH_SECONDS + 4).into()));
-        (config.proxy_url, config.default_retry) = (None, false);
-        Ok(Client::try_from(config)?)
+        self.client.store(None);
     }
 }
 
+/// kube's errors quote what a credential plugin printed.
+pub(super) fn without_secrets(error: kube::Error) -> ClusterError {
+    let mut causes = std::iter::successors(Some::<&dyn std::error::Error>(&error), |cause| cause.source());
+    match causes.find_map(|cause| cause.downcast_ref()) {
+        Some(AuthError::AuthExecRun { out, .. }) => format!("the credential plugin failed: {}", out.status).into(),
+        Some(AuthError::AuthExecParse(_)) => "the credential plugin printed no ExecCredential".into(),
+        _ => error.into(),
+    }
+}
+
+fn read(source: &Kubeconfig) -> Result<Config, ClusterError> {
+    let mut config = match source {
+        Kubeconfig::InCluster => in_cluster()?,
+        Kubeconfig::File(path) => from_file(path).map_err(|error| format!("{}: {error}", path.display()))?,
+    };
+    config.connect_timeout = Some(Duration::from_secs(5));
+    (config.proxy_url, config.default_retry) = (None, false);
+    Ok(config)
+}
+
 /// `Config::incluster` would also want the file `namespace`, which not every token volume has.
-fn in_cluster() -> Result<Config, Failure> {
+fn in_cluster() -> Result<Config, ClusterError> {
     let variable = |name| std::env::var(name).map_err(|_| format!("{name} is not set: this is not a pod"));
     let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?.parse()?);
     let server = format!("https://{}", Origin { tls: true, host, port }.authority());
@@ -69,30 +86,19 @@ fn in_cluster() -> Result<Config, Failure> {
     from_kubeconfig(settings)
 }
 
-/// `Kubeconfig::read_from` would bring half a megabyte of a second YAML reader into the binary.
-fn from_file(path: &Path) -> Result<Config, Failure> {
-    let (text, _) = yaml::decode(&std::fs::read(path)?)?;
-    // A parser's own message quotes the file, which holds credentials.
-    let document = yaml::read(&text).unwrap_or_default().into_iter().map(|it| it.value).find(Value::is_object);
-    let file = document.and_then(|document| serde_json::from_value(document).ok());
-    let mut file: kube::config::Kubeconfig = file.ok_or("this is not a kubeconfig")?;
-
-    // As for kubectl, the files that it names are relative to its own folder.
-    let authorities = file.clusters.iter_mut().flat_map(|it| &mut it.cluster).map(|it| &mut it.certificate_authority);
-    let users = file.auth_infos.iter_mut().flat_map(|it| &mut it.auth_info);
-    let credentials = users.flat_map(|user| [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]);
-    for name in authorities.chain(credentials).flatten() {
-        *name = path.with_file_name(&name).display().to_string();
+fn from_file(path: &Path) -> Result<Config, ClusterError> {
+    match kube::config::Kubeconfig::read_from(path) {
+        Ok(file) => from_kubeconfig(file),
+        Err(KubeconfigError::ReadConfig(error, _)) => Err(error.into()),
+        // The parser's own message quotes the file, which holds credentials.
+        Err(KubeconfigError::Parse(_)) => Err("this is not a kubeconfig".into()),
+        Err(error) => Err(error.into()),
     }
-    from_kubeconfig(file)
 }
 
-fn from_kubeconfig(file: kube::config::Kubeconfig) -> Result<Config, Failure> {
+fn from_kubeconfig(file: kube::config::Kubeconfig) -> Result<Config, ClusterError> {
     let options = KubeConfigOptions::default();
-    // Only a provider that must be asked over the network makes this wait.
-    let config = Config::from_custom_kubeconfig(file, &options).now_or_never().transpose()?;
-    let is_plain = |config: &Config| config.auth_info.exec.is_none() && config.auth_info.auth_provider.is_none();
-    let config =
-        config.filter(is_plain).ok_or("credential plugins are not supported: use a token or a client certificate")?;
+    // With the features that we enable, kube's loader waits for nothing.
+    let config = Config::from_custom_kubeconfig(file, &options).now_or_never().ok_or("it cannot be loaded")??;
     if config.cluster_url.scheme_str() == Some("https") { Ok(config) } else { Err("server must be https".into()) }
 }

@@ -8,7 +8,7 @@ use hyper::header::{ACCEPT, ETAG, HeaderValue, IF_NONE_MATCH};
 use hyper::{Request, Response, StatusCode};
 use kube::client::Body;
 
-use super::connect::{Connector, Failure};
+use super::connect::{ClusterError, Connector, without_secrets};
 use crate::verdict::json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 use crate::verdict::schema::Published;
@@ -28,7 +28,7 @@ impl Connector {
         group: &str,
         version: &str,
         etag: Option<&HeaderValue>,
-    ) -> Result<Option<Fetched>, Failure> {
+    ) -> Result<Option<Fetched>, ClusterError> {
         let path = match group {
             _ if !is_dns_label(version) => return Err("not an API version".into()),
             "" => format!("api/{version}"),
@@ -53,11 +53,12 @@ impl Connector {
             .find_map(|field| version.get(field)?.as_str()?.trim_end_matches('+').parse().ok())
     }
 
-    async fn get(&self, path: &str, etag: Option<&HeaderValue>) -> Result<Response<Bytes>, Failure> {
+    async fn get(&self, path: &str, etag: Option<&HeaderValue>) -> Result<Response<Bytes>, ClusterError> {
         let mut request = Request::get(path).header(ACCEPT, "application/json").body(Body::empty())?;
         request.headers_mut().extend(etag.map(|etag| (IF_NONE_MATCH, etag.clone())));
         let get = async {
-            let (head, body) = self.client()?.send(request).await.inspect_err(|_| self.forget())?.into_parts();
+            let response = self.client().await?.send(request).await.inspect_err(|_| self.forget());
+            let (head, body) = response.map_err(without_secrets)?.into_parts();
             match head.status {
                 StatusCode::OK | StatusCode::NOT_MODIFIED => {
                     Ok(Response::from_parts(head, Limited::new(body, MAX_DOCUMENT).collect().await?.to_bytes()))

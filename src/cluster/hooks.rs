@@ -1,4 +1,4 @@
-//! `SERVICE`: the `failurePolicy` of each hook that calls our Service, as it is now.
+//! `SERVICE`: the `failurePolicy` and `reinvocationPolicy` of each hook that calls our Service, as it is now.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use super::connect::Connector;
 use super::watched::Watched;
 use crate::config::ServiceName;
 use crate::telemetry::Metrics;
+use crate::verdict::HooksOnPath;
 
 const GROUP: &str = "admissionregistration.k8s.io";
 
@@ -18,6 +19,7 @@ struct Hook {
     /// With no slash at either end.
     path: String,
     ignores: bool,
+    is_reinvoked: bool,
 }
 
 impl Hooks {
@@ -32,14 +34,17 @@ impl Hooks {
         }))
     }
 
-    /// False if there is no hook on this path, or if either list is unknown.
-    pub fn all_ignore(&self, path: &str) -> bool {
+    /// Nothing is known while either list is not.
+    pub fn on_path(&self, path: &str) -> HooksOnPath {
         let [Some(mutating), Some(validating)] = self.0.each_ref().map(|watched| watched.within("")) else {
-            return false;
+            return HooksOnPath::default();
         };
         let hooks = mutating.iter().chain(&validating).flat_map(|(_, hooks)| hooks.iter());
         let mut on_path = hooks.filter(|hook| hook.path == path.trim_matches('/')).peekable();
-        on_path.peek().is_some() && on_path.all(|hook| hook.ignores)
+        HooksOnPath {
+            all_ignore: on_path.peek().is_some() && on_path.clone().all(|hook| hook.ignores),
+            any_reinvoked: on_path.any(|hook| hook.is_reinvoked),
+        }
     }
 }
 
@@ -51,6 +56,7 @@ impl Hook {
         Some(Self {
             path: path.to_owned(),
             ignores: webhook.get("failurePolicy").is_some_and(|policy| policy == "Ignore"),
+            is_reinvoked: webhook.get("reinvocationPolicy").is_some_and(|policy| policy == "IfNeeded"),
         })
     }
 }

@@ -13,10 +13,10 @@ use tokio::runtime::Handle;
 
 use crate::config::Judging;
 use crate::telemetry::Metrics;
-use crate::verdict::ClusterView;
-use crate::verdict::admit::Facts;
+use crate::verdict::facts::Facts;
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
+use crate::verdict::{ClusterView, HooksOnPath};
 pub(crate) use admission::Admission;
 pub(crate) use connect::Connector;
 use hooks::Hooks;
@@ -56,23 +56,23 @@ impl Cluster {
 }
 
 impl ClusterView for Cluster {
-    fn notice(&self, gvk: &Gvk<'_>) {
-        self.schemas.notice(gvk);
+    fn prefetch(&self, gvk: &Gvk<'_>) {
+        self.schemas.prefetch(gvk);
     }
 
     fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
         self.schemas.lookup(gvk)
     }
 
-    fn doubt(&self, gvk: &Gvk<'_>) {
-        self.schemas.doubt(gvk);
+    fn request_refresh(&self, gvk: &Gvk<'_>) {
+        self.schemas.request_refresh(gvk);
     }
 
     fn facts(&self, namespace: &str) -> Option<Facts> {
         Some(self.admission().facts(namespace))
     }
 
-    fn all_hooks_ignore(&self, path: &str) -> bool {
-        self.hooks.as_ref().is_some_and(|hooks| hooks.all_ignore(path))
+    fn hooks(&self, path: &str) -> HooksOnPath {
+        self.hooks.as_ref().map(|hooks| hooks.on_path(path)).unwrap_or_default()
     }
 }

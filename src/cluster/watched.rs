@@ -2,25 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::pin::pin;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use kube::Api;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use kube::runtime::watcher::{self, Event, watcher};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, WatchEvent, WatchParams};
+use parking_lot::RwLock;
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::SetOnce;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::connect::{Connector, Failure, WATCH_SECONDS};
-use crate::telemetry::{Metrics, Occasional};
-use crate::verdict::admit::Known;
+use super::connect::{ClusterError, Connector, without_secrets};
+use crate::telemetry::{Counted, Metrics, Occasional};
+use crate::verdict::facts::Known;
 use crate::verdict::printable;
 
 /// A page is held whole, with all the fields that we then drop.
 const PAGE: u32 = 100;
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// Each watch is asked to end after this long, so that the apiserver has to answer again well before it is stale.
+const WATCH_SECONDS: u32 = 20;
+/// What we hold is dropped this long after the apiserver last answered.
+const STALE_AFTER: Duration = Duration::from_secs(30);
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 /// A namespace and a name.
 type Key = (Box<str>, Box<str>);
@@ -45,13 +50,13 @@ impl<T: Send + Sync + 'static> Watched<T> {
     ) -> Arc<Self> {
         let this =
             Arc::new(Self { resource, read: Box::new(read), objects: RwLock::default(), first_list: SetOnce::new() });
-        tokio::spawn(keep_watching(this.clone(), resource, connector.clone(), metrics.clone()));
+        tokio::spawn(this.clone().keep_current(connector.clone(), metrics.clone()));
         this
     }
 
     /// Those of a namespace, or with `""` those that have none.
     pub fn within(&self, namespace: &str) -> Known<T> {
-        let objects = self.objects.read().unwrap_or_else(PoisonError::into_inner);
+        let objects = self.objects.read();
         let found =
             objects.as_ref()?.range((namespace.into(), "".into())..).take_while(|((it, _), _)| **it == *namespace);
         Some(found.map(|((_, name), object)| (name.clone(), object.clone())).collect())
@@ -59,103 +64,110 @@ impl<T: Send + Sync + 'static> Watched<T> {
 
     /// One that has no namespace.
     pub fn named(&self, name: &str) -> Option<Arc<T>> {
-        self.objects.read().unwrap_or_else(PoisonError::into_inner).as_ref()?.get(&("".into(), name.into())).cloned()
+        self.objects.read().as_ref()?.get(&("".into(), name.into())).cloned()
     }
-}
 
-/// So that the loop is compiled once, and not for each type of object.
-trait Store: Send + Sync {
-    /// Takes the events of one watcher.
-    fn follow(&self) -> Box<dyn FnMut(Event<DynamicObject>) + Send + '_>;
-    fn forget(&self, error: String);
-}
-
-impl<T: Send + Sync> Store for Watched<T> {
-    fn follow(&self) -> Box<dyn FnMut(Event<DynamicObject>) + Send + '_> {
-        let mut listed = BTreeMap::new();
-        Box::new(move |event| {
-            let key = |it: &DynamicObject| -> Key {
-                [&it.metadata.namespace, &it.metadata.name]
-                    .map(|part| part.as_deref().unwrap_or_default().into())
-                    .into()
-            };
-            let put = |objects: &mut BTreeMap<Key, Arc<T>>, object: &DynamicObject| match (self.read)(object) {
-                Some(kept) => drop(objects.insert(key(object), Arc::new(kept))),
-                None => drop(objects.remove(&key(object))),
-            };
-            let mut objects = self.objects.write().unwrap_or_else(PoisonError::into_inner);
-            match event {
-                Event::Init => *objects = None,
-                Event::InitApply(object) => put(&mut listed, &object),
-                Event::InitDone => {
-                    *objects = Some(std::mem::take(&mut listed));
-                    let _ = self.first_list.set(None);
+    async fn keep_current(self: Arc<Self>, connector: Arc<Connector>, metrics: Arc<Metrics>) {
+        let resource = self.resource.1;
+        let is_current = metrics.watch_current.get_or_create_owned(&[("resource", resource)]);
+        let failures = metrics.watch_failures.get_or_create_owned(&[("resource", resource)]);
+        let (mut backoff, warning) = (MIN_BACKOFF, Occasional::default());
+        loop {
+            let started = Instant::now();
+            let ended = self.list_and_watch(&connector, &is_current).await;
+            *self.objects.write() = None;
+            if let Err(error) = ended {
+                let error = printable(&error.to_string(), 300);
+                let _ = self.first_list.set(Some(format!("{resource}: {error}")));
+                connector.forget();
+                failures.inc();
+                if warning.is_due() {
+                    tracing::warn!(resource, error, "cannot watch the cluster: doing without what it would say");
                 }
-                Event::Apply(object) => objects.iter_mut().for_each(|objects| put(objects, &object)),
-                Event::Delete(object) => objects.iter_mut().for_each(|objects| drop(objects.remove(&key(&object)))),
             }
-        })
+            backoff = if started.elapsed() > MAX_BACKOFF { MIN_BACKOFF } else { backoff };
+            sleep(backoff).await;
+            backoff = MAX_BACKOFF.min(2 * backoff);
+        }
     }
 
-    fn forget(&self, error: String) {
-        *self.objects.write().unwrap_or_else(PoisonError::into_inner) = None;
-        let _ = self.first_list.set(Some(format!("{}: {error}", self.resource.1)));
+    /// kube's own watcher is not used, since it says neither when the apiserver last answered nor when a watch ended.
+    async fn list_and_watch(&self, connector: &Connector, is_current: &Gauge) -> Result<(), ClusterError> {
+        let (group, plural) = self.resource;
+        let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", ""), plural);
+        let mut silence = Silence::new();
+        let api = Api::all_with(silence.wait(connector.client()).await??, &resource);
+
+        let (mut listed, mut next) = (BTreeMap::new(), ListParams::default().limit(PAGE));
+        let mut version = loop {
+            let page = silence.answer(api.list(&next)).await?;
+            page.items.iter().for_each(|object| self.put(&mut listed, object));
+            next.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if next.continue_token.is_none() {
+                break page.metadata.resource_version.ok_or("the list has no resourceVersion")?;
+            }
+        };
+        *self.objects.write() = Some(listed);
+        let (_current, _) = (Counted::new(is_current), self.first_list.set(None));
+
+        let parameters = WatchParams::default().timeout(WATCH_SECONDS);
+        loop {
+            let (started, from) = (Instant::now(), version.clone());
+            let mut events = pin!(silence.answer(api.watch(&parameters, &from)).await?);
+            // kube also ends the stream when its connection breaks, so only an event counts as an answer.
+            while let Some(event) = silence.wait(events.try_next()).await?.map_err(without_secrets)? {
+                silence = Silence::new();
+                let (object, is_deleted) = match event {
+                    WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, false),
+                    WatchEvent::Deleted(object) => (object, true),
+                    WatchEvent::Bookmark(bookmark) => {
+                        version = bookmark.metadata.resource_version;
+                        continue;
+                    }
+                    // Our version has been compacted away, which is routine.
+                    WatchEvent::Error(status) if status.code == 410 => return Ok(()),
+                    WatchEvent::Error(status) => return Err(status.message.into()),
+                };
+                if let Some(objects) = &mut *self.objects.write() {
+                    if is_deleted { drop(objects.remove(&key(&object))) } else { self.put(objects, &object) }
+                }
+                version = object.metadata.resource_version.unwrap_or(version);
+            }
+            if started.elapsed() < MIN_BACKOFF {
+                return Err("the watch ended at once".into());
+            }
+        }
+    }
+
+    fn put(&self, objects: &mut BTreeMap<Key, Arc<T>>, object: &DynamicObject) {
+        match (self.read)(object) {
+            Some(kept) => objects.insert(key(object), Arc::new(kept)),
+            None => objects.remove(&key(object)),
+        };
     }
 }
 
-async fn keep_watching(
-    store: Arc<dyn Store>,
-    resource: (&'static str, &'static str),
-    connector: Arc<Connector>,
-    metrics: Arc<Metrics>,
-) {
-    let labels = [("resource", resource.1)];
-    let (is_current, failures) =
-        (metrics.watch_current.get_or_create_owned(&labels), metrics.watch_failures.get_or_create_owned(&labels));
-    let (mut pause, warning) = (FIRST_PAUSE, Occasional::default());
-    loop {
-        let started = Instant::now();
-        let ended = watch(&*store, resource, &connector, || _ = is_current.set(1)).await;
-        is_current.set(0);
-        let error = printable(&ended.as_ref().err().map(ToString::to_string).unwrap_or_default(), 300);
-        store.forget(error.clone());
-        if ended.is_err() {
-            connector.forget();
-            failures.inc();
-            if warning.is_due() {
-                tracing::warn!(
-                    resource = resource.1,
-                    error,
-                    "cannot watch the cluster: doing without what it would say"
-                );
-            }
-        }
-        pause = if started.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { pause };
-        sleep(pause).await;
-        pause = LONGEST_PAUSE.min(2 * pause);
-    }
+fn key(object: &DynamicObject) -> Key {
+    [&object.metadata.namespace, &object.metadata.name].map(|part| part.as_deref().unwrap_or_default().into()).into()
 }
 
-/// The watcher could resume after an error, but would not say when it has caught up. So each error ends it.
-async fn watch(
-    store: &dyn Store,
-    (group, plural): (&str, &str),
-    connector: &Connector,
-    on_listed: impl Fn(),
-) -> Result<(), Failure> {
-    let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", ""), plural);
-    let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
-    let (mut events, mut take) = (pin!(watcher(Api::all_with(connector.client()?, &resource), config)), store.follow());
-    loop {
-        match events.try_next().await {
-            Ok(Some(event)) => {
-                let is_listed = matches!(event, Event::InitDone);
-                take(event);
-                is_listed.then(&on_listed);
-            }
-            // Our version has been compacted away, which is routine.
-            Err(watcher::Error::WatchError(status)) if status.code == 410 => return Ok(()),
-            ended => return ended.map(drop).map_err(Into::into),
-        }
+/// The time since the apiserver last answered.
+struct Silence {
+    stale_at: Instant,
+}
+
+impl Silence {
+    fn new() -> Self {
+        Self { stale_at: Instant::now() + STALE_AFTER }
+    }
+
+    async fn wait<F: Future>(&self, future: F) -> Result<F::Output, ClusterError> {
+        timeout_at(self.stale_at, future).await.map_err(|_| "the apiserver has stopped answering".into())
+    }
+
+    async fn answer<T>(&mut self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ClusterError> {
+        let answer = self.wait(request).await?.map_err(without_secrets)?;
+        *self = Self::new();
+        Ok(answer)
     }
 }

@@ -21,7 +21,7 @@ pub(crate) use tls::{Pair, ServingFiles, TlsFiles};
 use values::{Listen, Origin};
 
 /// The TLS and HTTP buffers of one connection. A caller has two: its own, and one to the webhook.
-pub(crate) const CONNECTION_BYTES: usize = 40 << 10;
+const CONNECTION_BYTES: usize = 40 << 10;
 
 pub(crate) struct Settings {
     pub judging: Judging,

@@ -3,7 +3,7 @@
 use super::options::Result;
 use super::plan::Plan;
 use super::route::{NO_WORKLOAD, Route};
-use crate::manifest::{Entrance, Hook, Kind};
+use crate::manifest::{Hook, Kind, ServicePortId};
 
 enum State {
     Covered(String),
@@ -33,9 +33,11 @@ pub(super) fn report(plan: &Plan<'_>, routes: &[Route]) -> Result<Vec<String>> {
         let is_needed = hook.is_mutating || plan.records.is_empty();
         account(subject, of_hook(plan, routes, hook), is_needed);
     }
-    for route in routes.iter().filter(|route| !plan.hooks.iter().any(|hook| hook.entrances.contains(&route.entrance))) {
-        if let Some(state) = of_entrance(plan, routes, route.entrance) {
-            account(format!("port {}", route.entrance.port), state, true);
+    for route in
+        routes.iter().filter(|route| !plan.hooks.iter().any(|hook| hook.service_ports.contains(&route.service_port)))
+    {
+        if let Some(state) = of_service_port(plan, routes, route.service_port) {
+            account(format!("port {}", route.service_port.port), state, true);
         }
     }
     lines.extend(plan.notes.iter().cloned());
@@ -53,28 +55,29 @@ pub(super) fn report(plan: &Plan<'_>, routes: &[Route]) -> Result<Vec<String>> {
 }
 
 fn of_hook(plan: &Plan<'_>, routes: &[Route], hook: &Hook) -> State {
-    if let Some(state) = hook.entrances.iter().find_map(|&entrance| of_entrance(plan, routes, entrance)) {
+    if let Some(state) = hook.service_ports.iter().find_map(|&service_port| of_service_port(plan, routes, service_port))
+    {
         return state;
     }
-    State::Skipped(match (&hook.service, hook.entrances.first()) {
+    State::Skipped(match (&hook.service, hook.service_ports.first()) {
         (None, _) => "it is called by URL, and not through a Service".to_owned(),
         (Some(name), None) => {
             format!("the input has no Service {}/{} with port {}", name.namespace, name.name, name.port.unwrap_or(443))
         }
         (Some(name), _) if !hook.is_mutating => format!("it is validating; to cover it, give --service {}", name.name),
-        (_, Some(entrance)) => format!("{} {NO_WORKLOAD}", plan.manifests.object(entrance.service)),
+        (_, Some(service_port)) => format!("{} {NO_WORKLOAD}", plan.manifests.object(service_port.service)),
     })
 }
 
 /// A Service that targets a port by name follows that name to the sidecar, whether it is a route or not.
-fn of_entrance(plan: &Plan<'_>, routes: &[Route], entrance: Entrance) -> Option<State> {
-    let service = plan.manifests.object(entrance.service);
-    if !plan.manifests.reaches_failopen(entrance) {
+fn of_service_port(plan: &Plan<'_>, routes: &[Route], service_port: ServicePortId) -> Option<State> {
+    let service = plan.manifests.object(service_port.service);
+    if !plan.manifests.reaches_failopen(service_port) {
         let step =
             format!("{service} is not switched. Once failopen's pods are ready, run this again with --switch-service");
-        return routes.iter().any(|route| route.entrance == entrance).then_some(State::Pending(step));
+        return routes.iter().any(|route| route.service_port == service_port).then_some(State::Pending(step));
     }
-    let targets = plan.manifests.targets(entrance).unwrap_or_default();
+    let targets = plan.manifests.targets(service_port).unwrap_or_default();
     let obstacle = targets.iter().find_map(|target| plan.obstacles.get(&target.workload));
     Some(obstacle.cloned().map_or_else(|| State::Covered(service.to_string()), State::Pending))
 }

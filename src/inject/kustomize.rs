@@ -63,10 +63,10 @@ fn webhook_port(given: &Manifests, workload: Id, sidecar: &Sidecar) -> Vec<Strin
 
 /// Pointers to the `targetPort` of each of this Service's routes.
 fn service_ports(given: &Manifests, service: Id, routes: &[Route]) -> Vec<String> {
-    let served = routes.iter().map(|route| route.entrance).filter(|entrance| entrance.service == service);
+    let served = routes.iter().map(|route| route.service_port).filter(|service_port| service_port.service == service);
     let index = |number| given.service(service).ports().position(|port| port.tcp_number() == Some(number));
     served
-        .filter_map(|entrance| index(entrance.port))
+        .filter_map(|service_port| index(service_port.port))
         .map(|index| format!("{SERVICE_PORTS}/{index}/targetPort"))
         .collect()
 }
@@ -100,7 +100,7 @@ fn differ(path: &str, before: &Value, after: &Value, operations: &mut Vec<Value>
         (Value::Object(old), Value::Object(new)) => {
             for key in new.keys().chain(old.keys().filter(|key| !new.contains_key(*key))) {
                 let [old, new] = [old, new].map(|map| map.get(key).unwrap_or(&Value::Null));
-                differ(&format!("{path}/{}", key.replace('~', "~0").replace('/', "~1")), old, new, operations);
+                differ(&crate::verdict::pointer::child(path, key), old, new, operations);
             }
         }
         (Value::Array(old), Value::Array(new)) if old.len() <= new.len() => {

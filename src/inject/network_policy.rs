@@ -38,7 +38,7 @@ pub(super) fn report_others(plan: &mut Plan<'_>, workload: Id, old: u16, new: u1
 }
 
 /// A standalone Deployment, and the webhook that it stands in front of.
-pub(super) struct Front<'f> {
+pub(super) struct StandalonePods<'f> {
     pub deployment: Id,
     pub labels: &'f Value,
     pub listen: u16,
@@ -48,7 +48,7 @@ pub(super) struct Front<'f> {
 }
 
 /// Lets failopen reach the webhook. Returns the spec of a policy for failopen's own pods, if they need one.
-pub(super) fn open_for(plan: &mut Plan<'_>, front: &Front<'_>) -> Result<Option<Value>> {
+pub(super) fn open_for(plan: &mut Plan<'_>, front: &StandalonePods<'_>) -> Result<Option<Value>> {
     let (selector, mut ingress) = (json!({"matchLabels": front.labels}), Vec::new());
     for (id, policy) in over(plan, front.workload) {
         for existing in NetworkPolicy(&policy).ingress().filter(|rule| rule.admits(front.port)) {

@@ -6,19 +6,20 @@ use super::options::Result;
 use super::plan::Plan;
 use super::record::{Record, identity};
 use crate::config::Judging;
-use crate::manifest::{Entrance, Hook, Id, Kind};
+use crate::manifest::{Hook, Id, Kind, ServicePortId};
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 
 /// The value of `SERVICE`. A hook that came through a second Service would be unknown to the server, and might be Fail.
 pub(super) fn service(
     plan: &mut Plan<'_>,
-    entrances: &[Entrance],
+    service_ports: &[ServicePortId],
     hooks: &[Hook],
     earlier: Option<&str>,
 ) -> Result<Option<String>> {
-    let mut all: Vec<_> = entrances.iter().chain(hooks.iter().flat_map(|hook| &hook.entrances)).copied().collect();
-    all.sort_by_key(|entrance| (entrance.service, entrance.port));
+    let mut all: Vec<_> =
+        service_ports.iter().chain(hooks.iter().flat_map(|hook| &hook.service_ports)).copied().collect();
+    all.sort_by_key(|service_port| (service_port.service, service_port.port));
     all.dedup();
     match all[..] {
         [] => Ok(earlier.map(str::to_owned)),

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::options::Result;
 use super::plan::Plan;
-use crate::manifest::{Entrance, Id, Kind, Target};
+use crate::manifest::{Id, Kind, ServicePortId, Target};
 
 pub(super) const NO_WORKLOAD: &str = "selects no Deployment, StatefulSet or DaemonSet of the input; \
                                       if one's pods label themselves at run time, give --workload NAME";
@@ -12,13 +12,13 @@ pub(super) const NO_WORKLOAD: &str = "selects no Deployment, StatefulSet or Daem
 /// One port of a Service that failopen is to serve.
 #[derive(Clone)]
 pub(super) struct Route {
-    pub entrance: Entrance,
+    pub service_port: ServicePortId,
     pub targets: Vec<Target>,
     /// By `--service`.
     pub is_named: bool,
 }
 
-/// Whether it is an error if nothing is found behind an entrance.
+/// Whether it is an error if nothing is found behind an service_port.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Need {
     Required,
@@ -28,11 +28,11 @@ enum Need {
 /// The routes of `--service`, of mutating webhooks, and of an earlier run.
 pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
     let named = asked_for(plan)?;
-    let hooked = plan.hooks.iter().filter(|hook| hook.is_mutating).flat_map(|hook| &hook.entrances);
-    let mut wanted: Vec<_> = named.iter().map(|&entrance| (entrance, Need::Required)).collect();
-    wanted.extend(hooked.map(|&entrance| (entrance, Need::IfFound)));
+    let hooked = plan.hooks.iter().filter(|hook| hook.is_mutating).flat_map(|hook| &hook.service_ports);
+    let mut wanted: Vec<_> = named.iter().map(|&service_port| (service_port, Need::Required)).collect();
+    wanted.extend(hooked.map(|&service_port| (service_port, Need::IfFound)));
     if let Some(name) = &plan.request.workload {
-        assume_workload(plan, name, wanted.iter().map(|(entrance, _)| entrance.service))?;
+        assume_workload(plan, name, wanted.iter().map(|(service_port, _)| service_port.service))?;
     }
     if !plan.earlier.is_empty() {
         plan.manifests
@@ -42,21 +42,21 @@ pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
     }
 
     let mut routes: Vec<Route> = Vec::new();
-    for (entrance, need) in wanted {
-        if routes.iter().any(|route| route.entrance == entrance) {
+    for (service_port, need) in wanted {
+        if routes.iter().any(|route| route.service_port == service_port) {
             continue;
         }
-        let targets = plan.manifests.targets(entrance)?;
-        if !targets.is_empty() || needs_no_workload(plan, entrance.service) {
-            routes.push(Route { entrance, targets, is_named: named.contains(&entrance) });
+        let targets = plan.manifests.targets(service_port)?;
+        if !targets.is_empty() || needs_no_workload(plan, service_port.service) {
+            routes.push(Route { service_port, targets, is_named: named.contains(&service_port) });
         } else if need == Need::Required {
-            return Err(format!("{} {NO_WORKLOAD}", plan.manifests.object(entrance.service)));
+            return Err(format!("{} {NO_WORKLOAD}", plan.manifests.object(service_port.service)));
         }
     }
     Ok(routes)
 }
 
-fn asked_for(plan: &Plan<'_>) -> Result<Vec<Entrance>> {
+fn asked_for(plan: &Plan<'_>) -> Result<Vec<ServicePortId>> {
     let mut wanted = Vec::new();
     for name in &plan.request.services {
         let found = plan.manifests.services_named(name);
@@ -64,7 +64,9 @@ fn asked_for(plan: &Plan<'_>) -> Result<Vec<Entrance>> {
             return Err(format!("--service {}: the input has no such Service", name.name));
         }
         for service in found {
-            wanted.extend(ports_to_serve(plan, service, name.port)?.into_iter().map(|port| Entrance { service, port }));
+            wanted.extend(
+                ports_to_serve(plan, service, name.port)?.into_iter().map(|port| ServicePortId { service, port }),
+            );
         }
     }
     Ok(wanted)
@@ -73,8 +75,9 @@ fn asked_for(plan: &Plan<'_>) -> Result<Vec<Entrance>> {
 fn ports_to_serve(plan: &Plan<'_>, service: Id, given: Option<u16>) -> Result<Vec<u16>> {
     let who = plan.manifests.object(service);
     let all: Vec<_> = plan.manifests.service(service).tcp_ports().collect();
-    let hooked = plan.hooks.iter().flat_map(|hook| &hook.entrances).filter(|entrance| entrance.service == service);
-    let hooked: Vec<_> = hooked.map(|entrance| entrance.port).collect();
+    let hooked =
+        plan.hooks.iter().flat_map(|hook| &hook.service_ports).filter(|service_port| service_port.service == service);
+    let hooked: Vec<_> = hooked.map(|service_port| service_port.port).collect();
     match given {
         Some(port) if all.contains(&port) => Ok(vec![port]),
         Some(port) => Err(format!("{who} has no TCP port {port}")),
@@ -108,21 +111,22 @@ fn assume_workload(plan: &mut Plan<'_>, name: &str, services: impl Iterator<Item
 }
 
 /// Adds the ports of this Service that an earlier run served, so that `--service` need not be repeated.
-fn add_earlier(plan: &Plan<'_>, service: Id, wanted: &mut Vec<(Entrance, Need)>) {
-    let (all, entrance) = (&plan.manifests, |port| Entrance { service, port });
+fn add_earlier(plan: &Plan<'_>, service: Id, wanted: &mut Vec<(ServicePortId, Need)>) {
+    let (all, service_port) = (&plan.manifests, |port| ServicePortId { service, port });
     let switched = plan.earlier.get(&service).into_iter().flat_map(|record| &record.target_ports);
-    wanted.extend(switched.map(|(port, _)| (entrance(*port), Need::Required)));
+    wanted.extend(switched.map(|(port, _)| (service_port(*port), Need::Required)));
     let fronted = plan.earlier_front(service).into_iter().flat_map(|record| &record.sidecars);
-    wanted.extend(fronted.map(|sidecar| (entrance(sidecar.port), Need::IfFound)));
+    wanted.extend(fronted.map(|sidecar| (service_port(sidecar.port), Need::IfFound)));
 
     // Often only the pods have a record, so take any port that is the only way to them.
-    let is_only_way_to_a_sidecar = |entrance: &Entrance| {
-        let targets = all.targets(*entrance);
+    let is_only_way_to_a_sidecar = |service_port: &ServicePortId| {
+        let targets = all.targets(*service_port);
         targets.iter().flatten().any(|target| has_sidecar(plan, target))
             && !wanted.iter().any(|(other, _)| all.targets(*other) == targets)
     };
-    let unswitched: Vec<_> = all.service(service).tcp_ports().map(entrance).filter(is_only_way_to_a_sidecar).collect();
-    wanted.extend(unswitched.into_iter().map(|entrance| (entrance, Need::IfFound)));
+    let unswitched: Vec<_> =
+        all.service(service).tcp_ports().map(service_port).filter(is_only_way_to_a_sidecar).collect();
+    wanted.extend(unswitched.into_iter().map(|service_port| (service_port, Need::IfFound)));
 }
 
 fn has_sidecar(plan: &Plan<'_>, target: &Target) -> bool {

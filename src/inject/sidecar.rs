@@ -14,13 +14,13 @@ use super::record::Sidecar;
 use super::route::Route;
 use super::switch::{self, Added};
 use super::{environment, mesh, network_policy, paths, rbac, shutdown};
-use crate::manifest::{Container, Entrance, Hook, Id, Kind, Pod, PodPort, PortRef, Target, Workload};
+use crate::manifest::{Container, Hook, Id, Kind, Pod, PodPort, PortRef, ServicePortId, Target, Workload};
 
 /// A port that is to get a sidecar, and who reaches it now.
 struct Site {
     target: Target,
     hooks: Vec<Hook>,
-    entrances: Vec<Entrance>,
+    service_ports: Vec<ServicePortId>,
     is_named: bool,
     /// Some Service will go on dialling the webhook's port by number.
     is_dialled_directly: bool,
@@ -39,7 +39,11 @@ pub(super) fn add(plan: &mut Plan<'_>, routes: &[Route]) -> Result<()> {
     // Who reaches which port must be settled before any name moves.
     let site = |target: Target| Site {
         hooks: plan.hooks.iter().filter(|hook| hook.targets.contains(&target)).cloned().collect(),
-        entrances: routes.iter().filter(|route| route.targets.contains(&target)).map(|route| route.entrance).collect(),
+        service_ports: routes
+            .iter()
+            .filter(|route| route.targets.contains(&target))
+            .map(|route| route.service_port)
+            .collect(),
         is_named: routes.iter().any(|route| route.is_named && route.targets.contains(&target)),
         is_dialled_directly: has_direct_service(plan, routes, &target),
         target,
@@ -74,7 +78,7 @@ fn has_direct_service(plan: &Plan<'_>, routes: &[Route], target: &Target) -> boo
         let view = plan.manifests.service(service);
         view.tcp_ports().any(|port| {
             view.target_port(port) == Some(PortRef::Number(target.port))
-                && !routes.iter().any(|route| route.entrance == Entrance { service, port })
+                && !routes.iter().any(|route| route.service_port == ServicePortId { service, port })
         })
     })
 }
@@ -92,7 +96,7 @@ fn add_one(plan: &mut Plan<'_>, site: &Site, who: &str) -> Result<Added> {
     if options.cluster {
         let mut earlier = plan.earlier.get(&id).into_iter().flat_map(|record| &record.sidecars);
         let earlier = earlier.find(|it| it.port == target.port).and_then(|it| it.service.clone());
-        sidecar.service = rbac::service(plan, &site.entrances, &site.hooks, earlier.as_deref())?;
+        sidecar.service = rbac::service(plan, &site.service_ports, &site.hooks, earlier.as_deref())?;
     }
 
     let workload = plan.value_mut(id)?;

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::certificate::{self, Certificate};
 use super::container::{self, Blueprint};
 use super::environment::{self, OWN_NAMESPACE};
-use super::network_policy::{self, Front};
+use super::network_policy::{self, StandalonePods};
 use super::options::{Options, Result};
 use super::plan::Plan;
 use super::ports::{self, Ports};
@@ -44,10 +44,10 @@ impl Backend<'_> {
 
 pub(super) fn add(plan: &mut Plan<'_>, route: &Route) -> Result<()> {
     let target = route.targets.first();
-    let workload = target.map_or(route.entrance.service, |target| target.workload);
-    let [service, owner] = [route.entrance.service, workload].map(|id| plan.manifests.object(id).0.clone());
+    let workload = target.map_or(route.service_port.service, |target| target.workload);
+    let [service, owner] = [route.service_port.service, workload].map(|id| plan.manifests.object(id).0.clone());
     let (pod, who) = (Workload(&owner).pod(), Object(&service).to_string());
-    let target_port = Service(&service).target_port(route.entrance.port).ok_or("a port went missing")?;
+    let target_port = Service(&service).target_port(route.service_port.port).ok_or("a port went missing")?;
     let backend = Backend {
         route,
         service: Service(&service),
@@ -63,7 +63,7 @@ pub(super) fn add(plan: &mut Plan<'_>, route: &Route) -> Result<()> {
 fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>, who: &str) -> Result<()> {
     let Backend { route, service, workload, target_port, .. } = *backend;
     let (name, upstream, labels) = (backend.name_with("failopen"), backend.name_with("upstream"), backend.labels());
-    let earlier = plan.earlier_front(route.entrance.service).and_then(|record| record.options.clone());
+    let earlier = plan.earlier_front(route.service_port.service).and_then(|record| record.options.clone());
     let options = certificate::options_for(plan, earlier, workload, backend.container, who);
     refuse_the_impossible(plan, backend, &options)?;
     let certificate = certificate::find(plan, workload, backend.container, &options)?;
@@ -71,7 +71,7 @@ fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>, who: &str) -> Result<()
         return Err("the certificate is in a volume that other pods cannot share: give --tls-secret NAME".to_owned());
     }
 
-    let ports = json!([{"port": route.entrance.port, "protocol": "TCP", "targetPort": Value::from(target_port)}]);
+    let ports = json!([{"port": route.service_port.port, "protocol": "TCP", "targetPort": Value::from(target_port)}]);
     generate(plan, service, ("v1", "Service", &upstream), json!({"selector": service.labels(), "ports": ports}))?;
     let (deployment, listen) = add_deployment(plan, backend, options, &certificate)?;
     let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": labels}});
@@ -81,12 +81,12 @@ fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>, who: &str) -> Result<()
     certificate.caveats.iter().for_each(|caveat| plan.note(format!("warning: {front}: {caveat}")));
 
     let port = PodPort { number: backend.port.unwrap_or(listen), name: target_port.name() };
-    let front = Front { deployment, labels: &labels, listen, service, workload, port };
+    let front = StandalonePods { deployment, labels: &labels, listen, service, workload, port };
     if let Some(spec) = network_policy::open_for(plan, &front)? {
         generate(plan, service, ("networking.k8s.io/v1", "NetworkPolicy", &name), spec)?;
     }
     let new_target = target_port.number().is_some_and(|number| number != listen).then_some(listen);
-    switch::to_standalone(plan, route.entrance, labels, new_target)
+    switch::to_standalone(plan, route.service_port, labels, new_target)
 }
 
 /// Returns the Deployment, and the port that it listens on.
@@ -103,10 +103,11 @@ fn add_deployment(
     let mut ports = if on_host { Ports::of(&plan.manifests, backend.workload) } else { Ports::default() };
     let listen = ports.take(options.port.or(backend.port.filter(|_| !on_host)), ports::LISTEN)?;
     let admin = ports.take(environment::admin_port(&options)?, ports::ADMIN)?;
-    let hooks: Vec<Hook> = plan.hooks.iter().filter(|hook| hook.entrances.contains(&route.entrance)).cloned().collect();
-    let earlier = plan.earlier_front(route.entrance.service).and_then(|record| record.sidecars.first());
+    let hooks: Vec<Hook> =
+        plan.hooks.iter().filter(|hook| hook.service_ports.contains(&route.service_port)).cloned().collect();
+    let earlier = plan.earlier_front(route.service_port.service).and_then(|record| record.sidecars.first());
     let paths = paths::of(&hooks, route.is_named, earlier.map(|sidecar| &sidecar.paths));
-    let port = route.entrance.port;
+    let port = route.service_port.port;
     let mut sidecar = Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, ..Sidecar::default() };
     if on_host {
         plan.note(format!("{name} is on the host's network, as the webhook is: firewalls must admit port {listen}"));
@@ -120,7 +121,7 @@ fn add_deployment(
 
     let mut pod = pod_spec(backend.pod, &labels);
     if options.cluster {
-        sidecar.service = rbac::service(plan, &[route.entrance], &hooks, None)?;
+        sidecar.service = rbac::service(plan, &[route.service_port], &hooks, None)?;
         generate(plan, service, ("v1", "ServiceAccount", &name), Value::Null)?;
         set(&mut pod, "serviceAccountName", name.clone());
     }

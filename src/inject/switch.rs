@@ -6,7 +6,7 @@ use super::options::Result;
 use super::plan::Plan;
 use super::route::Route;
 use crate::manifest::value::{list_mut, set};
-use crate::manifest::{Entrance, PortRef, SERVICE_PORTS, ServicePort, Target};
+use crate::manifest::{PortRef, SERVICE_PORTS, ServicePort, ServicePortId, Target};
 
 /// A sidecar that has been added.
 pub(super) struct Added {
@@ -18,7 +18,7 @@ pub(super) struct Added {
 }
 
 pub(super) fn to_sidecars(plan: &mut Plan<'_>, route: &Route, added: &[Added]) -> Result<()> {
-    let Entrance { service, port } = route.entrance;
+    let ServicePortId { service, port } = route.service_port;
     let who = plan.manifests.object(service).to_string();
     let mut switched = plan.earlier.get(&service).into_iter().flat_map(|record| &record.target_ports);
     let was_switched = switched.any(|(number, _)| *number == port);
@@ -48,17 +48,17 @@ pub(super) fn to_sidecars(plan: &mut Plan<'_>, route: &Route, added: &[Added]) -
         return Err(format!("{who}: its workloads' sidecars share neither a port name nor a number: give --port"));
     };
     plan.note(format!("{who}: port {port} now targets {target}"));
-    retarget(plan, route.entrance, target)
+    retarget(plan, route.service_port, target)
 }
 
 /// Done in the same step, this could leave a Fail hook with no endpoints, rejecting failopen's own pods.
 pub(super) fn to_standalone(
     plan: &mut Plan<'_>,
-    entrance: Entrance,
+    service_port: ServicePortId,
     labels: Value,
     new_target: Option<u16>,
 ) -> Result<()> {
-    let service = entrance.service;
+    let service = service_port.service;
     if !plan.request.switch_service && plan.earlier.get(&service).is_none_or(|record| record.selector.is_none()) {
         return Ok(());
     }
@@ -67,10 +67,10 @@ pub(super) fn to_standalone(
         set(spec, "selector", labels);
     }
     plan.note(format!("{}: now selects failopen's pods", plan.manifests.object(service)));
-    new_target.map_or(Ok(()), |port| retarget(plan, entrance, port.into()))
+    new_target.map_or(Ok(()), |port| retarget(plan, service_port, port.into()))
 }
 
-fn retarget(plan: &mut Plan<'_>, Entrance { service, port: number }: Entrance, target: Value) -> Result<()> {
+fn retarget(plan: &mut Plan<'_>, ServicePortId { service, port: number }: ServicePortId, target: Value) -> Result<()> {
     let port =
         list_mut(plan.value_mut(service)?, SERVICE_PORTS).find(|port| ServicePort(port).tcp_number() == Some(number));
     if let Some(port) = port {

@@ -18,7 +18,7 @@ pub(crate) use container::{Container, ContainerPort, HANDLERS, PreStop, Setting}
 pub(crate) use hook::{Resource, Webhook};
 pub(crate) use network_policy::{NetworkPolicy, PodPort};
 pub(crate) use object::{ANNOTATIONS, Kind, Object};
-pub(crate) use route::{Entrance, Hook, Target, suggests_tls};
+pub(crate) use route::{Hook, ServicePortId, Target, suggests_tls};
 pub(crate) use service::{PortRef, SERVICE_PORTS, Service, ServicePort};
 pub(crate) use set::{Id, Manifests, Place, items};
 pub(crate) use volume::{Mount, Volume};

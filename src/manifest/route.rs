@@ -11,7 +11,7 @@ use crate::config::ServiceName;
 
 /// A port of a Service.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Entrance {
+pub(crate) struct ServicePortId {
     pub service: Id,
     pub port: u16,
 }
@@ -34,7 +34,7 @@ pub(crate) struct Hook {
     pub has_rules: bool,
     pub service: Option<ServiceName>,
     pub path: String,
-    pub entrances: Vec<Entrance>,
+    pub service_ports: Vec<ServicePortId>,
     pub targets: Vec<Target>,
 }
 
@@ -50,7 +50,7 @@ impl Manifests {
         let hook = |webhook: Webhook<'_>| {
             let service = webhook.service();
             let behind = service.clone().map(|name| followed.entry(name).or_insert_with_key(|name| self.follow(name)));
-            let (entrances, targets) = behind.cloned().unwrap_or_default();
+            let (service_ports, targets) = behind.cloned().unwrap_or_default();
             Hook {
                 name: webhook.name().to_owned(),
                 is_mutating: webhook.is_mutating(),
@@ -59,21 +59,22 @@ impl Manifests {
                 has_rules: webhook.has_rules(),
                 service,
                 path: webhook.path(),
-                entrances,
+                service_ports,
                 targets,
             }
         };
         self.webhooks().map(hook).collect()
     }
 
-    fn follow(&self, name: &ServiceName) -> (Vec<Entrance>, Vec<Target>) {
-        let entrance = |service| {
+    fn follow(&self, name: &ServiceName) -> (Vec<ServicePortId>, Vec<Target>) {
+        let service_port = |service| {
             let port = name.port.filter(|&port| self.service(service).target_port(port).is_some())?;
-            Some(Entrance { service, port })
+            Some(ServicePortId { service, port })
         };
-        let entrances: Vec<_> = self.services_named(name).into_iter().filter_map(entrance).collect();
-        let targets = entrances.iter().flat_map(|&entrance| self.targets(entrance).unwrap_or_default()).collect();
-        (entrances, targets)
+        let service_ports: Vec<_> = self.services_named(name).into_iter().filter_map(service_port).collect();
+        let targets =
+            service_ports.iter().flat_map(|&service_port| self.targets(service_port).unwrap_or_default()).collect();
+        (service_ports, targets)
     }
 
     /// A Service that names the namespace goes before one that names none.
@@ -94,9 +95,11 @@ impl Manifests {
         self.beside(workload, Kind::Service).into_iter().filter(selects).collect()
     }
 
-    pub fn targets(&self, entrance: Entrance) -> Result<Vec<Target>, String> {
-        let Some(wanted) = self.service(entrance.service).target_port(entrance.port) else { return Ok(Vec::new()) };
-        let selected = self.selected_by(entrance.service);
+    pub fn targets(&self, service_port: ServicePortId) -> Result<Vec<Target>, String> {
+        let Some(wanted) = self.service(service_port.service).target_port(service_port.port) else {
+            return Ok(Vec::new());
+        };
+        let selected = self.selected_by(service_port.service);
         let name = match wanted {
             PortRef::Name(name) => name,
             PortRef::Number(number) => {
@@ -107,7 +110,7 @@ impl Manifests {
         // A pod that lacks the name is simply no endpoint.
         let targets: Vec<_> = selected.iter().filter_map(|&workload| self.declared(workload, wanted)).collect();
         if targets.is_empty() && !selected.is_empty() {
-            let service = self.object(entrance.service);
+            let service = self.object(service_port.service);
             return Err(format!("{service} targets the port {name:?}, which none of its pods has"));
         }
         Ok(targets)
@@ -117,9 +120,9 @@ impl Manifests {
         self.workload(target.workload).pod().container(&target.container)
     }
 
-    /// Whether there are pods behind an entrance, and failopen answers in all of them.
-    pub fn reaches_failopen(&self, entrance: Entrance) -> bool {
-        let targets = self.targets(entrance).unwrap_or_default();
+    /// Whether there are pods behind an service_port, and failopen answers in all of them.
+    pub fn reaches_failopen(&self, service_port: ServicePortId) -> bool {
+        let targets = self.targets(service_port).unwrap_or_default();
         !targets.is_empty() && targets.iter().all(|target| self.container(target).is_some_and(Container::is_failopen))
     }
 

@@ -1,15 +1,17 @@
 //! The one sequence from a request and its answer to a finding: rules, envelope, checks.
 
 use std::ops::Deref;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::Duration;
+
+use arc_swap::ArcSwap;
 
 use super::errors::Errors;
 use super::finding::Finding;
 use super::mark;
-use super::rules::{Rule, Rules};
+use super::rules::{PolicyRule, Rules};
 use super::table::Policy;
-use super::work::{Work, is_large, is_large_patch};
+use super::work::{Work, is_large};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::review::{Head, Reach, Review};
 use crate::verdict::{self, Checks, ClusterView, Fault, Keep, Options, Reason, json};
@@ -21,7 +23,7 @@ pub(crate) struct Judge {
     pub errors: Errors,
     pub rules: Arc<Rules>,
     /// Those of `RULES_FILE`, which come first.
-    pub file_rules: Arc<RwLock<Arc<Rules>>>,
+    pub file_rules: Arc<ArcSwap<Rules>>,
     pub checks: Checks,
     pub keep: Keep,
     pub repair: bool,
@@ -36,12 +38,14 @@ pub(crate) struct Choice {
     pub rule: Option<usize>,
     pub file_rule: Option<usize>,
     /// That rule, for the settings that it replaces.
-    settings: Option<Arc<Rule>>,
+    settings: Option<Arc<PolicyRule>>,
+    /// A hook on this path is known to be `reinvocationPolicy: IfNeeded`.
+    may_be_reinvoked: bool,
 }
 
 /// A review whose answer is to be judged.
 #[derive(Clone)]
-pub(crate) struct Subject<B> {
+pub(crate) struct Classified<B> {
     pub request: B,
     pub head: Head,
     pub choice: Choice,
@@ -54,66 +58,47 @@ impl<B: Deref<Target = [u8]> + Clone + Send> Text for B {}
 impl Judge {
     /// All of it at once, for a caller that has both sides and time to spare. `None` if the request is no review.
     pub fn judge(self: &Arc<Self>, path: &str, request: &[u8], answer: Answer<&[u8]>) -> Option<(Choice, Finding)> {
-        let subject = self.read(path, request).finish()?;
-        Some((subject.choice.clone(), self.examine(&subject, answer).finish()))
+        let review = self.classify(path, request)?;
+        Some((review.choice.clone(), self.examine(&review, answer).finish()))
     }
 
     /// Applies the rules to a request. `None` if it is no review.
-    pub fn read<'a, B: Text + 'a>(self: &Arc<Self>, path: &str, request: B) -> Work<'a, Option<Subject<B>>> {
-        let (head, by_path) = (Head::from_first_bytes(&request), self.choose_by_path(path));
-        if let (Some(head), Some(choice), None) = (&head, &by_path, &self.cluster) {
-            return Work::Done(Some(Subject { request, head: head.clone(), choice: choice.clone() }));
-        }
-        let (judge, path) = (self.clone(), path.to_owned());
-        Work::new(is_large(&request), move || {
-            let head = head.or_else(|| Head::read(&request))?;
+    pub fn classify<B: Text>(&self, path: &str, request: B) -> Option<Classified<B>> {
+        let (head, by_path) = (Head::read(&request)?, self.choose_by_path(path));
+        let choice = match by_path {
+            Some(choice) if self.cluster.is_none() => choice,
             // A review that is too deep for the rules must not slip past a stricter one.
-            let choice = judge.choose(&path, &request).or(by_path).unwrap_or(Choice::FORWARD);
-            Some(Subject { request, head, choice })
-        })
+            _ => self.choose(path, &request).or(by_path).unwrap_or(Choice::FORWARD),
+        };
+        Some(Classified { request, head, choice })
     }
 
-    /// Judges an answer that came whole.
-    pub fn examine<'a, B: Text + 'a>(self: &Arc<Self>, subject: &Subject<B>, answer: Answer<B>) -> Work<'a, Finding> {
-        let (judge, subject) = (self.clone(), subject.clone());
-        if is_large(&answer.body) {
-            return Work::new(true, move || judge.check(&subject, envelope::read(&subject.head, answer.borrow())));
+    /// Judges an answer that came whole. Only the check of a patch is left for later, so a denial never waits.
+    pub fn examine<'a, B: Text + 'a>(
+        self: &Arc<Self>,
+        review: &Classified<B>,
+        answer: Answer<&[u8]>,
+    ) -> Work<'a, Finding> {
+        let envelope = envelope::read(&review.head, answer);
+        if !matches!(&envelope, Envelope::Allowed { patch } if is_large(&review.request, patch)) {
+            return Work::Done(self.check(review, envelope));
         }
-        let envelope = envelope::read(&subject.head, answer.borrow());
-        let is_large = match &envelope {
-            Envelope::Allowed { patch } if !patch.is_empty() => is_large(&subject.request) || is_large_patch(patch),
-            Envelope::Failed(_) => is_large(&subject.request),
-            _ => false,
-        };
-        Work::new(is_large, move || judge.check(&subject, envelope))
+        let (judge, review) = (self.clone(), review.clone());
+        Work::Large(Box::new(move || judge.check(&review, envelope)))
     }
 
     /// Judges a call that the webhook failed, after sending `partial` of its answer's body.
-    pub fn examine_failure<'a, B: Text + 'a>(subject: &Subject<B>, fault: Fault, partial: B) -> Work<'a, Finding> {
-        let Subject { request, head, .. } = subject.clone();
-        Work::new(is_large(&request) || is_large(&partial), move || {
-            if envelope::may_be_denial(&head, &partial) || !is_review(&request) {
-                Finding::Unanswerable(fault)
-            } else {
-                Finding::NoAnswer(fault)
-            }
-        })
+    pub fn examine_failure(review: &Classified<impl Text>, fault: Fault, partial: &[u8]) -> Finding {
+        if envelope::may_be_denial(&review.head, partial) || !is_review(&review.request) {
+            Finding::Unanswerable(fault)
+        } else {
+            Finding::NoAnswer(fault)
+        }
     }
 
     /// The patch for an allow, if the rule asks for a mark.
-    pub fn mark<'a, B: Text + 'a>(subject: &Subject<B>, reason: Reason) -> Work<'a, Option<String>> {
-        if subject.choice.settings.as_ref().is_none_or(|rule| !rule.mark) {
-            return Work::Done(None);
-        }
-        Work::on(subject.request.clone(), move |request| mark::patch(request, reason))
-    }
-
-    pub fn file_rules(&self) -> Arc<Rules> {
-        self.file_rules.read().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    pub fn set_file_rules(&self, rules: Rules) {
-        *self.file_rules.write().unwrap_or_else(PoisonError::into_inner) = rules.into();
+    pub fn mark(review: &Classified<impl Text>, reason: Reason) -> Option<String> {
+        review.choice.settings.as_ref().filter(|rule| rule.mark).and_then(|_| mark::patch(&review.request, reason))
     }
 
     pub fn may_admit(&self) -> bool {
@@ -126,7 +111,7 @@ impl Judge {
 
     /// The choice, if the path alone settles it, as it does when there are no rules.
     fn choose_by_path(&self, path: &str) -> Option<Choice> {
-        let from_file = self.file_rules().for_path(path).next().map(Choice::by_file);
+        let from_file = self.file_rules.load().for_path(path).next().map(Choice::by_file);
         let choice =
             from_file.or_else(|| self.rules.for_path(path).next().map(Choice::by)).unwrap_or_else(|| self.fallback());
         choice.settings.as_ref().is_none_or(|rule| rule.names_only_paths()).then_some(choice)
@@ -134,22 +119,19 @@ impl Judge {
 
     fn choose(&self, path: &str, request: &[u8]) -> Option<Choice> {
         let text = json::lossy(request);
-        let file_rules = self.file_rules();
+        let file_rules = self.file_rules.load();
         let review = Review::read(&text, self.rules.reach().max(file_rules.reach())).ok()?;
-        self.cluster.iter().for_each(|cluster| cluster.notice(&review.gvk()));
+        self.cluster.iter().for_each(|cluster| cluster.prefetch(&review.gvk()));
         let from_file = file_rules.first_match(path, &review).map(Choice::by_file);
         let choice = from_file
             .or_else(|| self.rules.first_match(path, &review).map(Choice::by))
             .unwrap_or_else(|| self.fallback());
-        let is_known_to_ignore = || self.cluster.as_ref().is_some_and(|cluster| cluster.all_hooks_ignore(path));
-        Some(if choice.policy == Policy::Inherit && is_known_to_ignore() {
-            Choice { policy: Policy::Ignore, ..choice }
-        } else {
-            choice
-        })
+        let hooks = self.cluster.as_ref().map(|cluster| cluster.hooks(path)).unwrap_or_default();
+        let policy = if choice.policy == Policy::Inherit && hooks.all_ignore { Policy::Ignore } else { choice.policy };
+        Some(Choice { policy, may_be_reinvoked: hooks.any_reinvoked, ..choice })
     }
 
-    fn check(&self, Subject { request, choice, .. }: &Subject<impl Text>, envelope: Envelope) -> Finding {
+    fn check(&self, Classified { request, choice, .. }: &Classified<impl Text>, envelope: Envelope) -> Finding {
         let rule = choice.settings.as_deref();
         let codes = rule.and_then(|rule| rule.error_codes.as_ref()).unwrap_or(&self.errors.codes);
         let messages = rule.and_then(|rule| rule.error_messages.as_ref()).or(self.errors.messages.as_ref());
@@ -158,6 +140,7 @@ impl Judge {
             keep: &self.keep,
             repair: self.repair && choice.policy != Policy::Fail,
             cluster: self.cluster.as_deref(),
+            may_be_reinvoked: choice.may_be_reinvoked,
         };
         match Finding::of(envelope, (codes, messages), |patch| verdict::judge(request, patch, options)) {
             Finding::FailedCall(_) if !is_review(request) => Finding::Sound(Reason::NotReview),
@@ -168,17 +151,18 @@ impl Judge {
 
 impl Choice {
     /// For a review that the rules could not be applied to.
-    pub const FORWARD: Self = Self { policy: Policy::Fail, rule: None, file_rule: None, settings: None };
+    pub const FORWARD: Self =
+        Self { policy: Policy::Fail, rule: None, file_rule: None, settings: None, may_be_reinvoked: false };
 
     pub fn margin(&self) -> Option<Duration> {
         self.settings.as_ref()?.margin
     }
 
-    fn by((index, rule): (usize, &Arc<Rule>)) -> Self {
-        Self { policy: rule.policy, rule: Some(index), file_rule: None, settings: Some(rule.clone()) }
+    fn by((index, rule): (usize, &Arc<PolicyRule>)) -> Self {
+        Self { policy: rule.policy, rule: Some(index), settings: Some(rule.clone()), ..Self::FORWARD }
     }
 
-    fn by_file(found: (usize, &Arc<Rule>)) -> Self {
+    fn by_file(found: (usize, &Arc<PolicyRule>)) -> Self {
         Self { rule: None, file_rule: Some(found.0), ..Self::by(found) }
     }
 }
@@ -193,20 +177,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_large_review_is_scanned_only_if_a_rule_for_its_path_looks_further() {
-        let rules = "[{paths: [/a], operations: [CREATE], policy: Fail}, {paths: [/a, /b/*], policy: Ignore}]";
-        let (rules, (errors, keep, file_rules)) = (Rules::parse(rules).unwrap().into(), Default::default());
-        let (default, checks) = (Policy::Inherit, Checks::Validate);
+    fn a_denial_of_any_size_is_never_left_for_later_and_a_large_patch_is() {
+        let (rules, errors, keep, file_rules) = Default::default();
+        let (default, checks) = (Policy::Ignore, Checks::Validate);
         let judge = Arc::new(Judge { default, errors, rules, file_rules, checks, keep, repair: false, cluster: None });
         let start = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"u""#;
-        let review = format!(r#"{start},"operation":"CREATE","object":["{}"]}}}}"#, "x".repeat(200_000));
-        let chosen = |path| {
-            let work = judge.read(path, review.as_bytes());
-            let is_large = matches!(work, Work::Large(_));
-            work.finish().map(|subject| (is_large, subject.choice.policy, subject.choice.rule)).unwrap()
+        let unclosed = format!(r#"{start},"object":["{}"]}}"#, "x".repeat(200_000));
+        let request = format!("{unclosed}}}");
+        let review = judge.classify("/", request.as_bytes()).unwrap();
+        let waits = |response: &str| {
+            let echo = format!(r#"{unclosed},"response":{{"uid":"u",{response}}}}}"#);
+            matches!(judge.examine(&review, Answer::ok(echo.as_bytes())), Work::Large(_))
         };
-        assert_eq!(chosen("/a"), (true, Policy::Fail, Some(0)));
-        assert_eq!(chosen("/b/pods"), (false, Policy::Ignore, Some(1)));
-        assert_eq!(chosen("/c"), (false, Policy::Inherit, None));
+        assert!(!waits(r#""allowed":false"#) && !waits(r#""allowed":true"#));
+        assert!(waits(r#""allowed":true,"patchType":"JSONPatch","patch":"W10=""#));
     }
 }

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::verdict::Reason;
 use crate::verdict::json::{self, Kind};
 use crate::verdict::review::{Reach, Review};
+use crate::verdict::{Reason, pointer};
 
 const LABEL: &str = "failopen/skipped";
 
@@ -24,7 +24,7 @@ pub(super) fn patch(request: &[u8], reason: Reason) -> Option<String> {
     }
     let (path, value) = match metadata.get("labels").kind() {
         Kind::Null => ("/metadata/labels".to_owned(), json!({LABEL: reason.label()})),
-        Kind::Map => (format!("/metadata/labels/{}", LABEL.replace('/', "~1")), json!(reason.label())),
+        Kind::Map => (pointer::child("/metadata/labels", LABEL), json!(reason.label())),
         _ => return None,
     };
     Some(json!([{"op": "add", "path": path, "value": value}]).to_string())

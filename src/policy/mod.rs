@@ -14,7 +14,7 @@ mod work;
 
 pub(crate) use errors::{Codes, Errors};
 pub(crate) use finding::Finding;
-pub(crate) use judge::{Choice, Judge, Subject};
+pub(crate) use judge::{Choice, Classified, Judge};
 pub(crate) use rules::Rules;
 pub(crate) use table::{Action, Policy};
 pub(crate) use work::Work;

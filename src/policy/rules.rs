@@ -22,13 +22,13 @@ const FIELDS: &str = "policy, errorCodes, errorMessages, timeoutMargin, checks, 
 
 #[derive(Debug, Default)]
 pub(crate) struct Rules {
-    rules: Vec<Arc<Rule>>,
+    rules: Vec<Arc<PolicyRule>>,
     /// The rules as they were given.
     pub written: Vec<Value>,
 }
 
 #[derive(Debug)]
-pub(super) struct Rule {
+pub(super) struct PolicyRule {
     pub policy: Policy,
     pub error_codes: Option<Codes>,
     pub error_messages: Option<Regex>,
@@ -67,7 +67,7 @@ impl Rules {
         for (index, rule) in written.iter().enumerate() {
             let mut report =
                 |field: &str, error: &str| errors.push(format!("rule {index}: {}: {error}", field.escape_debug()));
-            rules.extend(Rule::parse(rule, &mut report).map(Arc::new));
+            rules.extend(PolicyRule::parse(rule, &mut report).map(Arc::new));
         }
         if errors.is_empty() { Ok(Self { rules, written }) } else { Err(errors) }
     }
@@ -80,13 +80,14 @@ impl Rules {
         if conditions.any(reads_objects) { Reach::BothObjects } else { Reach::Attributes }
     }
 
-    pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, &Arc<Rule>)> {
-        let matches = |rule: &Rule| rule.conditions.iter().all(|condition| condition.holds(path, review, rule.policy));
+    pub(super) fn first_match(&self, path: &str, review: &Review<'_>) -> Option<(usize, &Arc<PolicyRule>)> {
+        let matches =
+            |rule: &PolicyRule| rule.conditions.iter().all(|condition| condition.holds(path, review, rule.policy));
         self.for_path(path).find(|(_, rule)| matches(rule))
     }
 
     /// The rules that a request on this path could match, with their indices.
-    pub(super) fn for_path(&self, path: &str) -> impl Iterator<Item = (usize, &Arc<Rule>)> {
+    pub(super) fn for_path(&self, path: &str) -> impl Iterator<Item = (usize, &Arc<PolicyRule>)> {
         let rules_out =
             move |condition: &Condition| matches!(condition, Condition::Paths(paths) if !has_path(paths, path));
         self.rules.iter().enumerate().filter(move |(_, rule)| {
@@ -107,7 +108,7 @@ impl Rules {
     }
 }
 
-impl Rule {
+impl PolicyRule {
     pub fn names_only_paths(&self) -> bool {
         self.conditions.iter().all(|condition| matches!(condition, Condition::Paths(_)))
     }

@@ -1,44 +1,39 @@
 //! Tells when something has been idle, without reading a clock for each request.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-
-/// A caller that has said nothing for this long is unlikely to be about to, so closing its connection is safe.
-pub(super) const QUIET: Duration = Duration::from_secs(1);
-const TICK: Duration = Duration::from_millis(250);
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 #[derive(Default)]
 pub(super) struct Activity {
     events: AtomicUsize,
-    calls: AtomicUsize,
+    calls: TaskTracker,
 }
-
-/// A call in flight.
-pub(super) struct Busy(Arc<Activity>);
 
 impl Activity {
     pub fn note(&self) {
         self.events.fetch_add(1, Relaxed);
     }
 
-    pub fn begin(self: &Arc<Self>) -> Busy {
-        self.calls.fetch_add(1, Relaxed);
-        Busy(self.clone())
+    /// The call is in flight until the token is dropped.
+    pub fn begin_call(&self) -> TaskTrackerToken {
+        self.note();
+        self.calls.token()
     }
 
     pub fn calls(&self) -> usize {
-        self.calls.load(Relaxed)
+        self.calls.len()
     }
 
-    /// Returns once there has been no event and no call for as long as `limit` then says.
-    pub async fn idle(&self, limit: impl Fn() -> Duration) {
+    /// Returns once there has been no event and no call for `limit`, give or take a tenth.
+    pub async fn idle_for(&self, limit: Duration) {
         let (mut seen, mut since) = (self.events.load(Relaxed), Instant::now());
         loop {
-            sleep(TICK).await;
-            let (events, limit) = (self.events.load(Relaxed), limit());
+            sleep((limit / 10).max(Duration::from_millis(10))).await;
+            let events = self.events.load(Relaxed);
             if events != seen || self.calls() > 0 {
                 (seen, since) = (events, Instant::now());
             } else if since.elapsed() >= limit {
@@ -48,26 +43,19 @@ impl Activity {
     }
 }
 
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.0.note();
-        self.0.calls.fetch_sub(1, Relaxed);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_call_restarts_the_quiet_time() {
-        let (activity, start) = (Arc::new(Activity::default()), Instant::now());
+    async fn a_call_restarts_the_idle_time() {
+        let (activity, start) = (Activity::default(), Instant::now());
         let call = async {
             sleep(Duration::from_secs(4)).await;
-            let _busy = activity.begin();
-            sleep(Duration::from_secs(7)).await;
+            let _in_flight = activity.begin_call();
+            sleep(Duration::from_millis(7100)).await;
         };
-        tokio::join!(activity.idle(|| Duration::from_secs(5)), call);
+        tokio::join!(activity.idle_for(Duration::from_secs(5)), call);
         assert_eq!(start.elapsed().as_secs(), 16);
     }
 }

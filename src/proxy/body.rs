@@ -20,7 +20,7 @@ pub(super) struct Body {
 }
 
 /// A chunk that tells when it is dropped.
-struct InFlight {
+struct TrackedChunk {
     bytes: Bytes,
     _written: oneshot::Sender<()>,
 }
@@ -84,7 +84,7 @@ impl hyper::body::Body for Body {
         let watch = |bytes| {
             let (_written, written) = oneshot::channel();
             self.written = Some(written);
-            Bytes::from_owner(InFlight { bytes, _written })
+            Bytes::from_owner(TrackedChunk { bytes, _written })
         };
         Poll::Ready(frame.map(|frame| frame.map(|frame| frame.map_data(watch))))
     }
@@ -100,7 +100,7 @@ impl hyper::body::Body for Body {
     }
 }
 
-impl AsRef<[u8]> for InFlight {
+impl AsRef<[u8]> for TrackedChunk {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }

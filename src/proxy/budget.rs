@@ -14,7 +14,7 @@ use crate::client::CallError;
 use crate::verdict::{Fault, Reason};
 
 /// A sender that takes longer than this may not keep more than half of the budget from the others.
-const PATIENCE: Duration = Duration::from_secs(1);
+const SLOW_SENDER: Duration = Duration::from_secs(1);
 
 pub(super) struct Budget {
     max_body: usize,
@@ -33,12 +33,12 @@ pub(super) struct Held {
 /// Why a body is not held whole.
 pub(super) enum Unfinished {
     /// What was read is back in the body, which is to be streamed.
-    PastLimit(Limit),
+    PastLimit(BodyLimit),
     Broken(CallError),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Limit {
+pub(super) enum BodyLimit {
     Body,
     Buffered,
 }
@@ -55,25 +55,18 @@ impl Held {
         Self { budget, permits: 0, bytes: Vec::new() }
     }
 
-    /// Takes permits, if there are any, for memory that is not a body.
-    pub fn set_aside(budget: Arc<Budget>, permits: usize) -> Self {
-        let mut held = Self::new(budget);
-        held.grow_to(permits);
-        held
-    }
-
     /// Reads to the end of a body. If that fails, or the future is dropped, what came so far is still here.
     pub async fn fill(&mut self, body: &mut Body) -> Result<(), Unfinished> {
         let declared = body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
-        let mut slow_at = Instant::now() + PATIENCE;
+        let mut slow_at = Instant::now() + SLOW_SENDER;
         let (limit, last) = loop {
             let chunk = tokio::select! {
                 biased;
                 chunk = body.next_chunk() => chunk.transpose().map_err(Unfinished::Broken)?,
                 () = async { sleep_until(slow_at).await } => {
-                    slow_at += PATIENCE;
+                    slow_at += SLOW_SENDER;
                     if self.permits > 0 && self.budget.free.available_permits() < self.budget.total / 2 {
-                        break (Limit::Buffered, Bytes::new());
+                        break (BodyLimit::Buffered, Bytes::new());
                     }
                     continue;
                 }
@@ -82,7 +75,7 @@ impl Held {
             match self.reserve(declared.unwrap_or(0).max(self.bytes.len() + chunk.len()), declared.is_some()) {
                 Ok(()) => self.bytes.extend_from_slice(&chunk),
                 // It came in one read, so streaming it would save nothing.
-                Err(Limit::Buffered)
+                Err(BodyLimit::Buffered)
                     if self.bytes.is_empty() && body.held().is_some() && chunk.len() <= self.budget.total =>
                 {
                     self.bytes.extend_from_slice(&chunk);
@@ -98,14 +91,14 @@ impl Held {
         Bytes::from_owner(self)
     }
 
-    fn reserve(&mut self, length: usize, is_final: bool) -> Result<(), Limit> {
+    fn reserve(&mut self, length: usize, is_final: bool) -> Result<(), BodyLimit> {
         if length > self.budget.max_body {
-            return Err(Limit::Body);
+            return Err(BodyLimit::Body);
         }
         // A body of unknown length doubles, so that it is not copied for each chunk.
         let roomy = if is_final { length } else { length.max(2 * self.permits).min(self.budget.max_body) };
         if length > self.permits && !self.grow_to(roomy) && !self.grow_to(length) {
-            return Err(Limit::Buffered);
+            return Err(BodyLimit::Buffered);
         }
         self.bytes.reserve_exact(self.permits - self.bytes.len());
         Ok(())
@@ -134,13 +127,13 @@ impl Drop for Held {
     }
 }
 
-impl Limit {
+impl BodyLimit {
     /// `what` is the request or the answer.
-    pub fn fault(self, what: &str) -> Fault {
+    pub fn fault(self, what: &str) -> Box<Fault> {
         let (reason, setting) = match self {
             Self::Body => (Reason::TooLarge, "FAILOPEN_MAX_BODY"),
             Self::Buffered => (Reason::BufferFull, "FAILOPEN_MAX_BUFFERED"),
         };
-        Fault::plain(reason, format!("the {what} passed {setting}, and was streamed unjudged"))
+        Fault::plain(reason, format!("the {what} passed {setting}, and was streamed unjudged")).into()
     }
 }

@@ -1,104 +1,107 @@
-//! What passes down the stack, and what comes back up.
+//! The values that pass down the stack, and those that come back up.
 
+use std::ops::Range;
 use std::pin::Pin;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::{Request, Response};
-use tokio::sync::SetOnce;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use tower::Service;
-use tracing::Span;
 
 use super::body::Body;
+use crate::client::CallError;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::policy::{Action, Choice, Finding, duration};
-use crate::telemetry::shorten_tokens;
-use crate::tls::Name;
-use crate::verdict::review::Head;
-use crate::verdict::{Fault, printable};
+use crate::policy::{Action, Choice, Classified, Finding, duration, reply};
+use crate::verdict::{Fault, Reason};
 
 pub(super) type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// The rest of the stack, as a layer sees it. No layer holds a call back, so each is always ready.
-pub(super) trait Next<T, E>:
-    Service<Call, Response = T, Error = E, Future: Send> + Clone + Send + 'static
+pub(super) trait Next<In, Out, E>:
+    Service<In, Response = Out, Error = E, Future: Send + 'static> + Clone + Send + 'static
 {
 }
-impl<T, E, S: Service<Call, Response = T, Error = E, Future: Send> + Clone + Send + 'static> Next<T, E> for S {}
-
-pub(super) struct Call {
-    pub request: Request<Body>,
-    pub exchange: Arc<Exchange>,
-    /// The limit that the request is past, if it is not held whole.
-    pub streamed: Option<Box<Fault>>,
-    pub needs_new_connection: bool,
-    /// It came over h2, where it could not be spliced.
-    pub is_past_connection_limit: bool,
+impl<In, Out, E, S> Next<In, Out, E> for S where
+    S: Service<In, Response = Out, Error = E, Future: Send + 'static> + Clone + Send + 'static
+{
 }
 
-/// What is known of one request. It outlives the call, which the caller or the deadline may cut short.
-pub(super) struct Exchange {
-    pub path: String,
-    pub server_name: Name,
+/// A caller's request. It is boxed, since every layer's future holds it.
+pub(super) struct Call {
+    pub request: Box<Request<Body>>,
     pub arrived: Instant,
     /// The apiserver's.
     pub timeout: Duration,
-    /// The request's body, or its start if it is streamed.
-    pub request: OnceLock<Bytes>,
-    span: OnceLock<Span>,
-    /// What the rules say, or `None` if the request is not ours to judge. The call does not wait for it.
-    pub choice: SetOnce<Option<Choice>>,
-    pub called: OnceLock<Instant>,
-    pub answered: OnceLock<Instant>,
-    /// We kept the webhook from having its whole time, so a timeout is not its fault.
-    pub delayed_by_us: AtomicBool,
+    /// Cancelled if the caller leaves. The call then ends early, and its reply still comes up to be counted.
+    pub hung_up: CancellationToken,
 }
 
-/// What the caller gets, and why.
+/// From `buffer` to `classify`: with the request's body, or the limit for which that is streamed.
+pub(super) type BufferedCall = (Call, Result<Bytes, Box<Fault>>);
+
+/// From `classify` to `fail_open`: with the review, or what to report of a request that is not ours to judge.
+pub(super) type ClassifiedCall = (Call, Result<Classified<Bytes>, Box<Finding>>);
+
+/// From `fail_open` to `deadline`: with what the rules say, if it is ours to judge.
+pub(super) type TimedCall = (Call, Option<Choice>);
+
+/// From `deadline` to `send`.
+pub(super) struct Outbound {
+    pub request: Box<Request<Body>>,
+    /// When the deadline falls.
+    pub expires: Option<Instant>,
+}
+
+/// The webhook's answer.
+pub(super) struct Answer {
+    pub response: Response<Body>,
+    /// The limit that its body is past, if that is not held whole.
+    pub streamed: Option<Box<Fault>>,
+}
+
+pub(super) struct NoAnswer {
+    pub error: CallError,
+    /// As much of the answer's body as had arrived.
+    pub partial: Bytes,
+}
+
+/// An extension of the webhook's response, which may be its refusal of a caller that has no client certificate.
+#[derive(Clone, Copy)]
+pub(super) struct Unauthenticated;
+
+/// What the caller gets, and why. Each layer adds what it alone knows.
 pub(super) struct Reply {
     pub response: Response<Body>,
     pub action: Action,
     pub finding: Finding,
     /// The webhook answered 404.
     pub has_unknown_path: bool,
-}
-
-impl Exchange {
-    /// Made when it is first needed, since most reviews log nothing.
-    pub fn span(&self) -> &Span {
-        self.span.get_or_init(|| {
-            let head = self.request.get().and_then(|request| Head::from_first_bytes(request));
-            let uid = head.map(|head| printable(&head.uid, 253));
-            tracing::error_span!("review", uid, path = printable(&shorten_tokens(&self.path), 200))
-        })
-    }
+    /// From calling the webhook to having its answer or giving up.
+    pub waited: Option<Range<Instant>>,
+    pub choice: Option<Choice>,
+    /// The request's body, or its start if it was streamed.
+    pub request: Bytes,
 }
 
 impl Call {
-    pub fn new(request: Request<Body>, server_name: Name) -> Self {
+    pub fn new(request: Request<Body>, hung_up: CancellationToken) -> Self {
         let query = request.uri().query().unwrap_or_default();
         let timeout = query.split('&').find_map(|pair| duration::parse(pair.strip_prefix("timeout=")?).ok());
-        let exchange = Exchange {
-            path: request.uri().path().to_owned(),
-            server_name,
-            arrived: Instant::now(),
-            timeout: timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(LONGEST_TIMEOUT),
-            request: OnceLock::new(),
-            span: OnceLock::new(),
-            choice: SetOnce::new(),
-            called: OnceLock::new(),
-            answered: OnceLock::new(),
-            delayed_by_us: AtomicBool::new(false),
-        };
-        Self {
-            request,
-            exchange: Arc::new(exchange),
-            streamed: None,
-            needs_new_connection: false,
-            is_past_connection_limit: false,
-        }
+        let timeout = timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(LONGEST_TIMEOUT);
+        Self { request: request.into(), arrived: Instant::now(), timeout, hung_up }
+    }
+}
+
+impl Reply {
+    /// With no `response`, the caller gets the finding as an error.
+    pub fn new(action: Action, finding: Finding, response: Option<Response<Body>>) -> Box<Self> {
+        let response = response.unwrap_or_else(|| {
+            let cancelled = Fault::plain(Reason::Cancelled, "the request did not arrive whole");
+            reply::error(finding.fault().unwrap_or(&cancelled)).map(Body::whole)
+        });
+        let (has_unknown_path, waited, choice, request) = Default::default();
+        Box::new(Self { response, action, finding, has_unknown_path, waited, choice, request })
     }
 }

@@ -1,76 +1,80 @@
-//! The layer that gives up on the webhook in time to tell the caller.
+//! The layer that waits for the webhook's whole answer, and gives up in time to tell the caller.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::time::Duration;
 
-use hyper::Response;
-use tokio::time::{Instant, sleep_until};
-use tower::Service;
+use bytes::Bytes;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
 
 use super::body::Body;
-use super::call::{Call, Exchange, Next, Pending};
-use crate::client::{Blame, CallError};
+use super::budget::{Budget, Held, Unfinished};
+use super::call::{Answer, Call, Next, NoAnswer, Outbound, TimedCall};
+use crate::client::CallError;
+use crate::client::socket::TLS_RECORD;
 use crate::policy::deadline::{Deadline, FLOOR};
-use crate::verdict::Reason;
 
-#[derive(Clone)]
-pub(super) struct WithDeadline<S> {
+/// After a spell with no CPU, a timer can fire before the sockets have been polled. What is in one reaches this layer
+/// in three turns of the runtime: that of the poll, that of the connection's task, and ours.
+const TURNS_TO_READ: usize = 3;
+
+pub(super) struct Timing {
+    pub deadline: Deadline,
+    pub budget: Arc<Budget>,
+}
+
+pub(super) async fn call<S: Next<Outbound, hyper::Response<Body>, CallError>>(
+    timing: Arc<Timing>,
     inner: S,
-    deadline: Deadline,
-}
-
-/// An answer whose head has come. Its body has until the same deadline.
-pub(super) struct Answering {
-    pub response: Response<Body>,
-    pub expiry: Pending<CallError>,
-}
-
-impl<S> WithDeadline<S> {
-    pub fn new(inner: S, deadline: Deadline) -> Self {
-        Self { inner, deadline }
-    }
-}
-
-impl<S: Next<Response<Body>, CallError>> Service<Call> for WithDeadline<S> {
-    type Response = Answering;
-    type Error = CallError;
-    type Future = Pending<Result<Answering, CallError>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), CallError>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, call: Call) -> Self::Future {
-        let called = *call.exchange.called.get_or_init(Instant::now);
-        let mut expiry: Pending<_> = Box::pin(expire(self.deadline, call.exchange.clone(), called));
-        let answering = self.inner.call(call);
-        Box::pin(async move {
-            tokio::select! {
-                biased;
-                response = answering => Ok(Answering { response: response?, expiry }),
-                error = &mut expiry => Err(error),
-            }
-        })
-    }
-}
-
-async fn expire(deadline: Deadline, exchange: Arc<Exchange>, called: Instant) -> CallError {
-    let (wait, at) = match (exchange.choice.wait().await, deadline.cap) {
-        (Some(choice), _) => {
-            let wait = deadline.with_margin(choice.margin()).wait(exchange.timeout, choice.policy);
-            // Time spent receiving counts against the apiserver's timeout, but not against the least that the webhook
-            // gets.
-            (wait, (exchange.arrived + wait).max(called + wait.min(FLOOR)))
+    (Call { request, arrived, timeout, hung_up }, choice): TimedCall,
+) -> Result<Answer, NoAnswer> {
+    let called = Instant::now();
+    let limit = match choice {
+        Some(choice) => {
+            let wait = timing.deadline.with_margin(choice.margin()).wait(timeout, choice.policy);
+            // Time spent receiving counts against the apiserver's timeout, but not against the webhook's least wait.
+            Some((wait, (arrived + wait).max(called + wait.min(FLOOR))))
         }
         // An error from us could count as an allow, so only the operator's cap applies to what we do not judge.
-        (None, Some(cap)) => (cap, called + cap),
-        (None, None) => std::future::pending().await,
+        None => timing.deadline.cap.map(|cap| (cap, called + cap)),
     };
-    sleep_until(at).await;
-    if exchange.delayed_by_us.load(Relaxed) {
-        let problem = "the call was held up for a file descriptor, a local port or DNS";
-        return CallError::new(Blame::Us, Reason::Internal, problem);
+    let head = tokio::select! {
+        biased;
+        head = inner.oneshot(Outbound { request, expires: limit.map(|(_, at)| at) }) => head,
+        error = give_up(limit, &hung_up) => Err(error),
+    };
+    let mut response = head.map_err(|error| NoAnswer { error, partial: Bytes::new() })?;
+
+    let mut held = Held::new(timing.budget.clone());
+    let filled = loop {
+        let before = held.as_ref().len();
+        let error = tokio::select! {
+            biased;
+            filled = held.fill(response.body_mut()) => break filled,
+            error = give_up(limit, &hung_up) => error,
+        };
+        // A long answer takes many turns to read. One that only trickles has not arrived.
+        if held.as_ref().len() - before < TLS_RECORD {
+            break Err(Unfinished::Broken(error));
+        }
+    };
+    match filled {
+        Ok(()) => Ok(Answer { response: response.map(|_| Body::whole(held.freeze())), streamed: None }),
+        Err(Unfinished::PastLimit(limit)) => Ok(Answer { response, streamed: Some(limit.fault("answer")) }),
+        Err(Unfinished::Broken(error)) => Err(NoAnswer { error, partial: held.freeze() }),
     }
-    CallError::new(Blame::Webhook, Reason::Timeout, format!("the webhook did not answer within {wait:?}"))
+}
+
+/// `limit` is how long the webhook has, and when that ends.
+async fn give_up(limit: Option<(Duration, Instant)>, hung_up: &CancellationToken) -> CallError {
+    let expire = async {
+        let Some((wait, at)) = limit else { return std::future::pending().await };
+        sleep_until(at).await;
+        for _ in 0..TURNS_TO_READ {
+            sleep(Duration::from_millis(1)).await;
+        }
+        CallError::timed_out(wait)
+    };
+    hung_up.run_until_cancelled(expire).await.unwrap_or_else(CallError::cancelled)
 }

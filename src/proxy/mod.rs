@@ -1,25 +1,28 @@
-//! The [`listener`] splices a connection or terminates it, and [`stack`] is the path of each request.
+//! The [`listener`] accepts a connection, [`route`] says whether to splice it, and [`stack`] is the path of each request.
 
 mod activity;
 mod body;
 mod budget;
 mod buffer;
 mod call;
-mod checks;
-mod connection;
+mod callers;
+mod classify;
 mod deadline;
 mod drain;
 mod fail_open;
 mod headers;
-mod limit;
+mod http;
 mod listener;
 mod observe;
-mod pool;
-mod retry;
+mod route;
+mod send;
+mod session;
+mod socket;
 mod splice;
 mod stack;
 #[cfg(test)]
 mod tests;
+mod worker;
 
 pub(crate) use drain::Drain;
 pub(crate) use listener::serve;

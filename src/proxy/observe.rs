@@ -2,107 +2,65 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper::{Method, Response};
 use tokio::time::Instant;
-use tower::Service;
+use tower::ServiceExt;
 
 use super::body::Body;
-use super::call::{Call, Exchange, Next, Pending, Reply};
-use crate::policy::{Action, Finding, Judge};
-use crate::telemetry::{About, Faults, Incident, Metrics};
+use super::call::{Call, Next, Reply};
+use crate::policy::{Action, Choice, Finding};
+use crate::telemetry::{About, Faults, Incident, Metrics, review_span};
 use crate::verdict::{Fault, Reason};
 
-#[derive(Clone)]
-pub(super) struct Observe<S> {
+pub(super) struct Observer {
+    pub metrics: Arc<Metrics>,
+    pub faults: Arc<Faults>,
+    /// What to log as the policy of a request that no rule was applied to.
+    pub fallback: Choice,
+}
+
+pub(super) async fn call<S: Next<Call, Box<Reply>, Infallible>>(
+    observer: Arc<Observer>,
     inner: S,
-    state: Arc<State>,
-}
-
-struct State {
-    metrics: Arc<Metrics>,
-    faults: Arc<Faults>,
-    judge: Arc<Judge>,
-}
-
-/// Written when it is dropped, so that a caller that hangs up is counted too.
-struct Record {
-    state: Arc<State>,
-    exchange: Arc<Exchange>,
-    may_be_hook: bool,
-    ending: Option<(Action, Finding)>,
-}
-
-impl<S> Observe<S> {
-    pub fn new(inner: S, metrics: Arc<Metrics>, faults: Arc<Faults>, judge: Arc<Judge>) -> Self {
-        Self { inner, state: Arc::new(State { metrics, faults, judge }) }
+    call: Call,
+) -> Result<Response<Body>, Infallible> {
+    let _in_flight = observer.metrics.count_request();
+    let (path, is_post) = (call.request.uri().path().to_owned(), call.request.method() == Method::POST);
+    let (arrived, timeout, hung_up) = (call.arrived, call.timeout, call.hung_up.clone());
+    let mut reply = inner.oneshot(call).await?;
+    if hung_up.is_cancelled() {
+        // The apiserver rounds its timeout up, so a hang-up in the last second is that timeout.
+        let is_timeout = reply.waited.is_some() && arrived.elapsed() + Duration::from_secs(1) >= timeout;
+        let timed_out =
+            Finding::NoAnswer(Fault::plain(Reason::Timeout, "the caller timed out waiting for the webhook"));
+        reply.finding = if is_timeout { timed_out } else { Finding::Sound(Reason::Cancelled) };
+        reply.action = Action::Abandon;
     }
+    observer.record(&path, is_post, &reply);
+    Ok(reply.response)
 }
 
-impl<S: Next<Reply, Infallible>> Service<Call> for Observe<S> {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = Pending<Result<Response<Body>, Infallible>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, call: Call) -> Self::Future {
-        self.state.metrics.in_flight.inc();
-        let may_be_hook = call.request.method() == Method::POST;
-        let record = Record { state: self.state.clone(), exchange: call.exchange.clone(), may_be_hook, ending: None };
-        let replying = self.inner.call(call);
-        Box::pin(async move { replying.await.map(|reply| record.end(reply)) })
-    }
-}
-
-impl Record {
-    fn end(mut self, Reply { response, action, finding, has_unknown_path }: Reply) -> Response<Body> {
-        self.may_be_hook &= !has_unknown_path;
-        self.ending = Some((action, finding));
-        response
-    }
-
-    /// The apiserver rounds its timeout up, so a hang-up in the last second is that timeout.
-    fn abandoned(&self) -> Finding {
-        let Exchange { called, arrived, timeout, .. } = &*self.exchange;
-        if called.get().is_some() && arrived.elapsed() + Duration::from_secs(1) >= *timeout {
-            Finding::NoAnswer(Fault::plain(Reason::Timeout, "the caller timed out waiting for the webhook"))
-        } else {
-            Finding::Sound(Reason::Cancelled)
+impl Observer {
+    fn record(&self, path: &str, is_post: bool, reply: &Reply) {
+        let (Self { metrics, faults, fallback }, Reply { action, finding, choice, request, .. }) = (self, reply);
+        let is_hook =
+            is_post && !reply.has_unknown_path && (choice.is_some() || matches!(finding, Finding::Unjudged(_)));
+        metrics.count(path, is_hook, action.outcome(), finding.reason());
+        if let Some(waited) = &reply.waited {
+            metrics.webhook_seconds.observe((waited.end - waited.start).as_secs_f64());
+            metrics.own_seconds.observe((Instant::now() - waited.end).as_secs_f64());
         }
-    }
-}
-
-impl Drop for Record {
-    fn drop(&mut self) {
-        let (action, finding) = self.ending.take().unwrap_or_else(|| (Action::Abandon, self.abandoned()));
-        let (State { metrics, faults, judge }, exchange) = (&*self.state, &*self.exchange);
-        let choice = exchange.choice.get().and_then(Option::as_ref);
-        let is_hook = self.may_be_hook && (choice.is_some() || matches!(finding, Finding::Unjudged(_)));
-
-        metrics.in_flight.dec();
-        metrics.count(&exchange.path, is_hook, action.outcome(), finding.reason());
-        if let Some(&called) = exchange.called.get() {
-            let now = Instant::now();
-            let answered = *exchange.answered.get().unwrap_or(&now);
-            metrics.webhook_seconds.observe((answered - called).as_secs_f64());
-            metrics.own_seconds.observe((now - answered).as_secs_f64());
-        }
-        let about = || About::new(&exchange.path, exchange.request.get().map_or(&[][..], |request| request));
         if let removed @ [_, ..] = finding.removed() {
-            let _span = exchange.span().enter();
-            metrics.count_removed(&exchange.path, removed);
-            faults.report_removed(about, removed);
+            metrics.count_removed(path, removed);
+            review_span(path, request).in_scope(|| faults.report_removed(|| About::new(path, request), removed));
         } else if let Some(fault) = finding.fault() {
-            let choice = &choice.cloned().unwrap_or_else(|| judge.fallback());
-            let _span = exchange.span().enter();
-            faults.report(fault.reason, Incident::new(about(), choice, action, fault));
+            let incident =
+                Incident::new(About::new(path, request), choice.as_ref().unwrap_or(fallback), *action, fault);
+            review_span(path, request).in_scope(|| faults.report(fault.reason, incident));
         } else if tracing::enabled!(tracing::Level::DEBUG) {
-            let _span = exchange.span().enter();
+            let _span = review_span(path, request).entered();
             tracing::debug!(outcome = action.outcome(), reason = finding.reason().label(), "answered");
         }
     }

@@ -3,59 +3,99 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::Shutdown;
-use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use socket2::SockRef;
-use tokio::io::{AsyncWriteExt, ReadBuf};
+use tokio::io::ReadBuf;
 use tokio::net::TcpStream;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use super::activity::{Activity, QUIET};
+use super::drain::Drain;
 use crate::client::socket::TLS_RECORD;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::tls::Turns;
 
-/// Once `should_end`, the connection is closed as soon as it can have no call in flight.
+/// A cause that comes and goes must not churn connections. And the webhook's session ticket, which can cross the
+/// first request, must not be taken for the answer to it.
+const CAUSE_GONE_FOR: Duration = Duration::from_secs(10);
+/// A caller that has said nothing for this long is unlikely to be about to.
+const QUIET: Duration = Duration::from_secs(1);
+/// More than a TLS alert after a ChangeCipherSpec, and less than the end of any handshake.
+const MAX_ALERT: usize = 40;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    Closed,
+    /// All that the caller had to say to the webhook's certificate was an alert.
+    HandshakeRefused,
+}
+
+/// What can be told of encrypted bytes.
+struct Traffic {
+    last: Instant,
+    webhook_spoke_last: bool,
+    /// The bytes that the caller has sent since the webhook first spoke.
+    from_caller: Option<usize>,
+}
+
+/// Once it is no longer `needed`, the connection is closed between two calls, so that the caller dials again.
 pub(super) async fn run(
     caller: TcpStream,
-    mut webhook: TcpStream,
-    hello: Vec<u8>,
+    webhook: TcpStream,
     is_multiplexed: bool,
-    all_callers: &Activity,
-    should_end: impl Fn() -> bool,
-) {
-    if webhook.write_all(&{ hello }).await.is_err() {
-        return;
-    }
-    let (activity, turns) = (Activity::default(), Mutex::new(Turns::default()));
-    let turns = || turns.lock().unwrap_or_else(PoisonError::into_inner);
-    let note = |by: fn(&mut Turns, &[u8]), bytes: &[u8]| {
-        activity.note();
-        all_callers.note();
-        by(&mut turns(), bytes);
+    drain: &Drain,
+    is_needed: impl Fn() -> bool,
+) -> Ending {
+    let opened = Instant::now();
+    let traffic = Mutex::new(Traffic { last: opened, webhook_spoke_last: false, from_caller: None });
+    let note = |is_webhook: bool, bytes: usize| {
+        drain.activity.note();
+        traffic.lock().note(is_webhook, bytes);
     };
-    turns().caller_sent(&[]);
     let requests = async {
         // A caller that has finished sending may still be waiting for its answer.
-        if relay(&caller, &webhook, |bytes| note(Turns::caller_sent, bytes)).await.is_ok() {
+        if relay(&caller, &webhook, |bytes| note(false, bytes)).await.is_ok() {
             sleep(LONGEST_TIMEOUT).await;
         }
     };
-    let patience = || match should_end() {
-        true if is_multiplexed || turns().awaits_answer => LONGEST_TIMEOUT,
-        true => QUIET,
-        _ => Duration::MAX,
+    let needless = async {
+        // In h2, the answer to one call says nothing of the others.
+        let (mut needed, quiet) = (opened, if is_multiplexed { LONGEST_TIMEOUT } else { QUIET });
+        while needed.elapsed() < CAUSE_GONE_FOR || !traffic.lock().is_between_calls(quiet) {
+            sleep(QUIET / 2).await;
+            if drain.has_started() {
+                needed = opened;
+            } else if is_needed() {
+                needed = Instant::now();
+            }
+        }
     };
     tokio::select! {
         () = requests => {}
-        _ = relay(&webhook, &caller, |bytes| note(Turns::webhook_sent, bytes)) => {}
-        () = activity.idle(patience) => {}
+        _ = relay(&webhook, &caller, |bytes| note(true, bytes)) => {}
+        () = needless => {}
+    }
+    traffic.into_inner().ending()
+}
+
+impl Traffic {
+    fn note(&mut self, is_webhook: bool, bytes: usize) {
+        self.from_caller =
+            if is_webhook { self.from_caller.or(Some(0)) } else { self.from_caller.map(|sent| sent + bytes) };
+        (self.last, self.webhook_spoke_last) = (Instant::now(), is_webhook);
+    }
+
+    fn is_between_calls(&self, quiet: Duration) -> bool {
+        self.webhook_spoke_last && self.last.elapsed() >= quiet
+    }
+
+    fn ending(&self) -> Ending {
+        if matches!(self.from_caller, Some(1..=MAX_ALERT)) { Ending::HandshakeRefused } else { Ending::Closed }
     }
 }
 
-async fn relay(from: &TcpStream, to: &TcpStream, note: impl Fn(&[u8])) -> io::Result<()> {
+async fn relay(from: &TcpStream, to: &TcpStream, note: impl Fn(usize)) -> io::Result<()> {
     loop {
         to.writable().await?;
         match poll_fn(|context| poll_copy(from, to, &note, context)).await {
@@ -70,7 +110,7 @@ async fn relay(from: &TcpStream, to: &TcpStream, note: impl Fn(&[u8])) -> io::Re
 fn poll_copy(
     from: &TcpStream,
     to: &TcpStream,
-    note: impl Fn(&[u8]),
+    note: impl Fn(usize),
     context: &mut Context<'_>,
 ) -> Poll<io::Result<usize>> {
     ready!(from.poll_read_ready(context))?;
@@ -81,6 +121,6 @@ fn poll_copy(
     }
     let written = to.try_write(peeked.filled())?;
     let sent = space.get_mut(..written).unwrap_or_default();
-    note(sent);
+    note(written);
     Poll::Ready(io::Read::read_exact(&mut &*SockRef::from(from), sent).map(|()| written))
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,30 +10,33 @@ use http_body_util::BodyExt;
 use http_body_util::channel::{Channel, Sender};
 use hyper::{Request, Response};
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::time::{Instant, sleep, timeout};
-use tower::retry::Retry;
-use tower::{ServiceExt, service_fn};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tower::service_fn;
 
 use super::body::Body;
 use super::budget::Budget;
-use super::buffer::Buffer;
-use super::call::{Call, Reply};
-use super::deadline::{Answering, WithDeadline};
-use super::drain::{CloseWhileDraining, Drain};
-use super::fail_open::FailOpen;
-use super::observe::Observe;
-use super::retry::IfStale;
-use crate::client::{Blame, CallError};
-use crate::config::Judging;
+use super::call::{Answer, BufferedCall, Call, ClassifiedCall, NoAnswer, Outbound, Pending, Reply};
+use super::deadline::Timing;
+use super::drain::Drain;
+use super::fail_open::Judging;
+use super::observe::Observer;
+use super::send::{Dialled, Paired};
+use super::worker::Worker;
+use super::{buffer, classify, deadline, fail_open, headers, http, observe};
+use crate::client::{Blame, CallError, Connection};
+use crate::config::values::Origin;
 use crate::policy::deadline::Deadline;
-use crate::policy::{Action, Finding, Judge};
+use crate::policy::{Action, Finding, Judge, Policy};
 use crate::telemetry::Telemetry;
 use crate::verdict::Reason;
 
 const REVIEW: &str = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"u"}}"#;
 
 fn call(body: Body) -> Call {
-    Call::new(Request::post("/?timeout=10s").body(body).unwrap(), None)
+    Call::new(Request::post("/?timeout=10s").body(body).unwrap(), CancellationToken::new())
 }
 
 fn arriving() -> (Sender<Bytes, CallError>, Body) {
@@ -42,105 +45,234 @@ fn arriving() -> (Sender<Bytes, CallError>, Body) {
 }
 
 fn ignoring() -> Arc<Judge> {
-    Judging::parse(&|name| (name == "FAILOPEN_POLICY").then(|| "Ignore".to_owned())).unwrap().judge.into()
+    let lookup = |name: &str| (name == "FAILOPEN_POLICY").then(|| "Ignore".to_owned());
+    crate::config::Judging::parse(&lookup).unwrap().judge.into()
 }
 
 fn budget(bytes: usize) -> Arc<Budget> {
     Budget::new(bytes, bytes, Gauge::default())
 }
 
-/// Answers with the request's body after some seconds, and with the limit that it is past.
-async fn echo(call: Call, seconds: u64) -> Result<Reply, Infallible> {
-    sleep(Duration::from_secs(seconds)).await;
-    let finding = call.streamed.map_or(Finding::Sound(Reason::Ok), |limit| Finding::Unjudged(*limit));
-    let response = Response::new(call.request.into_body());
-    Ok(Reply { response, action: Action::Forward, finding, has_unknown_path: false })
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+fn forward(finding: Finding, body: Body) -> Result<Box<Reply>, Infallible> {
+    Ok(Reply::new(Action::Forward, finding, Some(Response::new(body))))
 }
 
 #[tokio::test(start_paused = true)]
 async fn observe_tells_a_caller_that_left_from_one_that_timed_out() {
     let Telemetry { metrics, faults, .. } = Telemetry::new();
-    let layer = Observe::new(service_fn(|call| echo(call, 60)), metrics.clone(), faults, ignoring());
-    for (seconds, reason) in [(3, "cancelled"), (10, "timeout")] {
-        let call = call(Body::whole(REVIEW));
-        call.exchange.called.set(Instant::now()).unwrap();
-        assert!(timeout(Duration::from_secs(seconds), layer.clone().oneshot(call)).await.is_err());
+    let observer = Arc::new(Observer { metrics: metrics.clone(), faults, fallback: ignoring().fallback() });
+    for (leaves_after, reason) in [(3, "cancelled"), (10, "timeout")] {
+        let inner = service_fn(move |call: Call| async move {
+            sleep(seconds(leaves_after)).await;
+            call.hung_up.cancel();
+            let mut reply = forward(Finding::Sound(Reason::Ok), Body::default());
+            reply.iter_mut().for_each(|reply| reply.waited = Some(call.arrived..Instant::now()));
+            reply
+        });
+        observe::call(observer.clone(), inner, call(Body::default())).await.unwrap();
         assert!(metrics.render().contains(&format!(r#"outcome="abandoned",reason="{reason}"}} 1"#)));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_drain_waits_for_a_call_and_asks_its_caller_to_leave() {
-    let (drain, start) = (Arc::new(Drain::default()), Instant::now());
-    let layer = CloseWhileDraining::new(service_fn(|call| echo(call, 7)), drain.clone());
-    let replying = layer.oneshot(call(Body::default()));
-    let (reply, (), ()) = tokio::join!(replying, async { drain.start() }, drain.quiet_for(Duration::from_secs(2)));
-    assert_eq!(reply.unwrap().response.headers()["connection"], "close");
-    assert_eq!(start.elapsed().as_secs(), 9);
-}
-
-#[tokio::test(start_paused = true)]
 async fn buffer_streams_a_stalled_sender_that_holds_most_of_the_budget() {
-    let (layer, (mut sender, body)) = (Buffer::new(service_fn(|call| echo(call, 0)), budget(10)), arriving());
+    let echo = service_fn(async |(call, whole): BufferedCall| {
+        forward(Finding::Unjudged(*whole.unwrap_err()), call.request.into_body())
+    });
+    let (mut sender, body) = arriving();
     sender.send_data("12345678".into()).await.unwrap();
-    let Reply { response, finding, .. } = layer.oneshot(call(body)).await.unwrap();
-    assert_eq!(finding.reason(), Reason::BufferFull);
+    let reply = buffer::call(budget(10), echo, call(body)).await.unwrap();
+    assert_eq!((reply.finding.reason(), &*reply.request), (Reason::BufferFull, &b"12345678"[..]));
     sender.send_data("9".into()).await.unwrap();
     drop(sender);
-    let copied = response.map_frame(|frame| frame.map_data(|chunk| Bytes::copy_from_slice(&chunk)));
+    let copied = reply.response.map_frame(|frame| frame.map_data(|chunk| Bytes::copy_from_slice(&chunk)));
     assert_eq!(copied.collect().await.unwrap().to_bytes(), "123456789");
 }
 
 #[tokio::test(start_paused = true)]
-async fn fail_open_allows_only_what_is_the_webhooks_fault() {
-    for blame in [Blame::Webhook, Blame::StaleConnection, Blame::Tls, Blame::Shortage, Blame::Us] {
-        let fails = service_fn(move |_| async move { Err::<Answering, _>(CallError::new(blame, Reason::Hangup, "")) });
-        let reply =
-            FailOpen::new(fails, ignoring(), budget(999), None).oneshot(call(Body::whole(REVIEW))).await.unwrap();
-        assert_eq!(reply.action, if blame == Blame::Webhook { Action::Allow } else { Action::Error });
+async fn classify_gives_a_policy_to_a_review_and_to_nothing_else() {
+    let inner = service_fn(async |(_, review): ClassifiedCall| {
+        forward(review.map_or_else(|finding| *finding, |_| Finding::Sound(Reason::Ok)), Body::default())
+    });
+    for (body, reason, policy) in [(REVIEW, Reason::Ok, Some(Policy::Ignore)), ("{}", Reason::NotReview, None)] {
+        let reply = classify::call(ignoring(), inner, (call(Body::default()), Ok(body.into()))).await.unwrap();
+        assert_eq!((reply.finding.reason(), reply.choice.map(|choice| choice.policy)), (reason, policy));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_deadline_leaves_the_webhook_its_floor_and_does_not_blame_it_for_our_delay() {
-    let layer = WithDeadline::new(service_fn(|_| std::future::pending()), Deadline::default());
-    for (receiving, is_delayed, blame, millis) in
-        [(0, false, Blame::Webhook, 8750), (8, false, Blame::Webhook, 9500), (0, true, Blame::Us, 8750)]
+async fn fail_open_allows_only_what_is_the_webhooks_fault_and_closes_the_connection() {
+    let judging = Arc::new(Judging { judge: ignoring(), worker: Worker::new(), captures: None });
+    for (blame, partial, action) in [
+        (Blame::Webhook, "", Action::Allow),
+        (Blame::Webhook, r#"{"response":{"allowed":false"#, Action::Error),
+        (Blame::Tls, "", Action::Error),
+        (Blame::Untrusted, "", Action::Error),
+        (Blame::Shortage, "", Action::Error),
+        (Blame::Us, "", Action::Error),
+    ] {
+        let fails = service_fn(move |_| async move {
+            Err::<Answer, _>(NoAnswer { error: CallError::new(blame, Reason::Hangup, ""), partial: partial.into() })
+        });
+        let review = ignoring().classify("/", Bytes::from(REVIEW)).unwrap();
+        let reply = fail_open::call(judging.clone(), fails, (call(Body::default()), Ok(review))).await.unwrap();
+        assert_eq!((reply.action, headers::closes(&reply.response)), (action, true), "{blame:?}");
+    }
+}
+
+fn timing() -> Arc<Timing> {
+    Arc::new(Timing { deadline: Deadline::default(), budget: budget(1 << 20) })
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deadline_leaves_the_webhook_its_floor_and_ends_when_the_caller_leaves() {
+    let hangs = service_fn(|_| std::future::pending());
+    for (receiving, has_left, blame, hundredths) in
+        [(0, false, Blame::Webhook, 875), (8, false, Blame::Webhook, 950), (2, true, Blame::Us, 200)]
     {
         let (call, start) = (call(Body::default()), Instant::now());
-        call.exchange.choice.set(Some(ignoring().fallback())).unwrap();
-        call.exchange.delayed_by_us.store(is_delayed, Relaxed);
-        sleep(Duration::from_secs(receiving)).await;
-        let error = layer.clone().oneshot(call).await.err().unwrap();
-        assert_eq!((error.blame, start.elapsed().as_millis()), (blame, millis));
+        sleep(seconds(receiving)).await;
+        has_left.then(|| call.hung_up.cancel());
+        let failure = deadline::call(timing(), hangs, (call, Some(ignoring().fallback()))).await.err().unwrap();
+        assert_eq!((failure.error.blame, start.elapsed().as_millis() / 10), (blame, hundredths));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_whole_request_on_a_stale_connection_is_sent_again_and_only_once() {
-    for (blame, body, expected) in [
-        (Blame::StaleConnection, Body::whole(REVIEW), 2),
-        (Blame::StaleConnection, arriving().1, 1),
-        (Blame::Webhook, Body::whole(REVIEW), 1),
-    ] {
-        let sent = &AtomicUsize::new(0);
-        let fails = service_fn(|_| async move {
-            sent.fetch_add(1, Relaxed);
-            Err::<(), _>(CallError::new(blame, Reason::Hangup, ""))
+async fn the_deadline_reads_an_answer_that_has_arrived_and_not_one_that_trickles() {
+    for (chunk, is_read) in [(20_000, true), (1, false)] {
+        let late = service_fn(move |Outbound { expires, .. }| async move {
+            tokio::time::sleep_until(expires.unwrap() + Duration::from_millis(1)).await;
+            let (mut sender, body) = arriving();
+            tokio::spawn(async move {
+                for _ in 0..40 {
+                    let _ = sender.send_data(vec![b' '; chunk].into()).await;
+                    sleep(Duration::from_millis(1)).await;
+                }
+            });
+            Ok(Response::new(body))
         });
-        assert!(Retry::new(IfStale::new(Default::default()), fails).oneshot(call(body)).await.is_err());
-        assert_eq!(sent.load(Relaxed), expected);
+        let result = deadline::call(timing(), late, (call(Body::default()), Some(ignoring().fallback()))).await;
+        assert_eq!(result.is_ok(), is_read);
     }
 }
 
+/// Each dial gives the next of `errors`, and then a connection whose other end the test gets.
+fn paired(errors: Vec<Blame>) -> (Arc<Paired>, mpsc::UnboundedReceiver<DuplexStream>, CancellationToken) {
+    let ((ends, accepted), closed) = (mpsc::unbounded_channel(), CancellationToken::new());
+    let (errors, closing) = (parking_lot::Mutex::new(errors.into_iter()), closed.clone());
+    let dial = move || -> Pending<Dialled> {
+        if let Some(blame) = errors.lock().next() {
+            return Box::pin(std::future::ready(Err(CallError::new(blame, Reason::Unreachable, ""))));
+        }
+        let (ours, theirs) = duplex(4096);
+        ends.send(theirs).unwrap();
+        Box::pin(Connection::over(ours, false, closing.clone()))
+    };
+    (Paired::new(dial, Default::default()).into(), accepted, closed)
+}
+
+fn outbound() -> Outbound {
+    Outbound { request: call(Body::whole(REVIEW)).request, expires: Some(Instant::now() + seconds(5)) }
+}
+
+async fn read(stream: &mut DuplexStream) -> String {
+    let mut bytes = Vec::with_capacity(4096);
+    stream.read_buf(&mut bytes).await.unwrap();
+    String::from_utf8(bytes).unwrap()
+}
+
+async fn answer(stream: &mut DuplexStream) {
+    assert!(read(stream).await.ends_with(REVIEW));
+    stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").await.unwrap();
+}
+
 #[tokio::test(start_paused = true)]
-async fn a_pooled_connection_is_closed_once_it_is_old() {
-    use tokio::io::AsyncReadExt;
-    let ((ours, mut theirs), start) = (tokio::io::duplex(64), Instant::now());
-    let idle = super::pool::Idle::default();
-    idle.put(crate::client::Link::new(crate::client::Connection::over(ours).await.unwrap(), None, false));
-    tokio::select! {
-        _ = idle.sweep() => {}
-        read = theirs.read_u8() => assert_eq!((read.is_err(), start.elapsed().as_secs()), (true, 30)),
-    }
+async fn send_moves_an_unwritten_request_to_a_new_connection_and_never_a_written_one() {
+    let (paired, mut accepted, closed) = paired(Vec::new());
+    drop(accepted.recv().await);
+    closed.cancelled().await;
+    let (response, mut second) = tokio::join!(paired.clone().send(outbound()), async {
+        let mut second = accepted.recv().await.unwrap();
+        answer(&mut second).await;
+        second
+    });
+    assert_eq!(response.unwrap().status(), 200);
+
+    let (response, _) = tokio::join!(paired.send(outbound()), async move { read(&mut second).await });
+    assert_eq!((response.err().unwrap().fault.reason, accepted.is_empty()), (Reason::Hangup, true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn send_takes_a_recent_refusal_for_its_own_and_dials_again_after_an_old_one() {
+    let (refused, ..) = paired(vec![Blame::Webhook]);
+    assert_eq!(refused.send(outbound()).await.err().unwrap().blame, Blame::Webhook);
+
+    let (recovered, mut accepted, _) = paired(vec![Blame::Webhook]);
+    sleep(seconds(1)).await;
+    let (response, ()) =
+        tokio::join!(recovered.send(outbound()), async { answer(&mut accepted.recv().await.unwrap()).await });
+    assert_eq!(response.unwrap().status(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn send_waits_out_a_shortage_and_then_does_not_blame_the_webhook_for_a_timeout() {
+    let ((paired, accepted, _), start) = (paired(vec![Blame::Shortage; 100]), Instant::now());
+    assert_eq!(paired.send(outbound()).await.err().unwrap().blame, Blame::Shortage);
+    assert_eq!((start.elapsed(), accepted.len()), (seconds(5), 1));
+}
+
+/// A caller's connection to a stack that takes 7 s. The flag says whether a call has learnt that its caller left.
+fn inbound(drain: Arc<Drain>, closing: CancellationToken) -> (DuplexStream, Arc<AtomicBool>) {
+    let ((ours, theirs), has_left) = (duplex(4096), Arc::new(AtomicBool::new(false)));
+    let noted = has_left.clone();
+    let stack = service_fn(move |call: Call| {
+        let noted = noted.clone();
+        async move {
+            noted.store(call.hung_up.run_until_cancelled(sleep(seconds(7))).await.is_none(), Relaxed);
+            Ok(Response::new(Body::default()))
+        }
+    });
+    let connection = http::Inbound::new(drain, closing, &Origin::parse("http://localhost").unwrap());
+    tokio::spawn(connection.serve(BufReader::new(ours), false, stack, Semaphore::new(0).into()));
+    (theirs, has_left)
+}
+
+const GET: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_ends_with_its_pair_or_after_the_apiservers_own_idle_time() {
+    let (closing, start) = (CancellationToken::new(), Instant::now());
+    let (mut idle, _) = inbound(Arc::default(), closing.clone());
+    closing.cancel();
+    assert_eq!((&*read(&mut idle).await, start.elapsed()), ("", Duration::ZERO));
+
+    let (mut idle, _) = inbound(Arc::default(), CancellationToken::new());
+    assert!(read(&mut idle).await.is_empty() && (91..=120).contains(&start.elapsed().as_secs()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_learns_that_its_caller_has_left() {
+    let (mut caller, has_left) = inbound(Arc::default(), CancellationToken::new());
+    caller.write_all(GET).await.unwrap();
+    sleep(seconds(1)).await;
+    drop(caller);
+    sleep(seconds(1)).await;
+    assert!(has_left.load(Relaxed));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_asks_a_caller_to_leave_and_closes_an_idle_one_only_when_all_are_quiet() {
+    let (drain, start) = (Arc::new(Drain::default()), Instant::now());
+    let [mut busy, mut idle] = [(); 2].map(|()| inbound(drain.clone(), drain.quiet.child_token()).0);
+    busy.write_all(GET).await.unwrap();
+    drain.start();
+    let closed = async { (read(&mut idle).await, start.elapsed().as_secs_f32().round()) };
+    let (answer, closed, ()) = tokio::join!(read(&mut busy), closed, drain.wait_for_quiet(seconds(2)));
+    assert!(answer.contains("connection: close"));
+    assert_eq!(closed, (String::new(), 9.0));
 }

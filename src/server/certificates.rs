@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use crate::client::{Handshake, Upstream};
 use crate::telemetry::{Metrics, Occasional};
-use crate::tls::{self, Store};
+use crate::tls::{self, Offer, Store};
 
 pub(super) struct Certificates {
     pub store: Arc<Store>,
+    upstream: Arc<Upstream>,
     may_splice: bool,
     metrics: Arc<Metrics>,
     only_a_ca: Occasional,
@@ -14,9 +16,10 @@ pub(super) struct Certificates {
 }
 
 impl Certificates {
-    pub fn new(store: Store, may_splice: bool, metrics: Arc<Metrics>) -> Self {
+    pub fn new(store: Store, upstream: Arc<Upstream>, may_splice: bool, metrics: Arc<Metrics>) -> Self {
         let this = Self {
             store: store.into(),
+            upstream,
             may_splice,
             metrics,
             only_a_ca: Occasional::default(),
@@ -42,9 +45,15 @@ impl Certificates {
         }
     }
 
+    /// What a new caller would be served with, going by the webhook's latest handshake.
+    pub fn current(&self) -> Option<Offer> {
+        let (name, handshake) = self.upstream.latest_handshake().unzip();
+        self.store.offer(name.as_ref(), handshake.as_ref().and_then(Handshake::presented).as_ref(), None).ok()
+    }
+
     /// Returns when the certificate that we serve expires, or 0.
     fn report(&self) -> i64 {
-        let validity = self.store.current().ok().map(|serving| serving.validity);
+        let validity = self.current().map(|offer| offer.identity.validity);
         let expires = validity.map_or(0, |validity| validity.until);
         self.metrics.splicing.set((self.may_splice && validity.is_none()).into());
         self.metrics.certificate_start.set(validity.map_or(0, |validity| validity.from));

@@ -15,17 +15,17 @@ use tokio::time::{sleep, timeout};
 use self::certificates::Certificates;
 use self::listen::listen;
 use self::rules_file::RulesFile;
-use crate::client::Upstream;
+use crate::client::{Handshake, Upstream};
 use crate::cluster::Cluster;
-use crate::config::Settings;
+use crate::config::{ServingFiles, Settings};
 use crate::policy::Judge;
 use crate::proxy::{self, Drain};
-use crate::telemetry::admin::{self, Admin, Condition, Phase};
+use crate::telemetry::admin::{self, Admin, Health, Phase};
 use crate::telemetry::{Cause, Telemetry, shorten_tokens};
 use crate::tls::Store;
 use crate::verdict::types::Table;
 
-/// How often files are read again, and a webhook that refuses our TLS is asked again.
+/// How often files are read again, and the webhook's name is looked up again.
 const TICK: Duration = Duration::from_secs(1);
 
 /// Why the server did not start.
@@ -40,7 +40,8 @@ pub(crate) struct Server {
     settings: Settings,
     judge: Arc<Judge>,
     telemetry: Telemetry,
-    certificates: Certificates,
+    certificates: Arc<Certificates>,
+    upstream: Arc<Upstream>,
     rules_file: Option<Arc<RulesFile>>,
     socket: TcpListener,
     admin: TcpListener,
@@ -51,14 +52,15 @@ impl Server {
     pub fn bind(settings: Settings) -> Result<Self, StartError> {
         let telemetry = Telemetry::new();
         let cluster = Cluster::new(&settings.judging, &telemetry.metrics);
-        let ((certificates, missing), cluster) = match (Store::load(settings.tls.clone()), cluster) {
-            (Ok(certificates), Ok(cluster)) => (certificates, cluster),
-            (certificates, cluster) => {
-                return Err(StartError::Settings(
-                    certificates.err().into_iter().flatten().chain(cluster.err()).collect(),
-                ));
-            }
-        };
+        let ((certificates, missing), cluster) =
+            match (Store::load(settings.tls.clone(), settings.may_splice()), cluster) {
+                (Ok(certificates), Ok(cluster)) => (certificates, cluster),
+                (certificates, cluster) => {
+                    return Err(StartError::Settings(
+                        certificates.err().into_iter().flatten().chain(cluster.err()).collect(),
+                    ));
+                }
+            };
         match missing {
             Some(error) if settings.may_splice() => tracing::warn!(error, "{}", Cause::NoCertificate.advice()),
             Some(error) => tracing::warn!(
@@ -67,7 +69,9 @@ impl Server {
             ),
             None => {}
         }
-        let certificates = Certificates::new(certificates, settings.may_splice(), telemetry.metrics.clone());
+        let upstream = Arc::new(Upstream::for_proxy(&settings, certificates.client.clone()));
+        let certificates =
+            Certificates::new(certificates, upstream.clone(), settings.may_splice(), telemetry.metrics.clone()).into();
         let listen = |name, address| {
             listen(address).map_err(|error| StartError::Listen(format!("{name}: cannot listen: {error}")))
         };
@@ -82,7 +86,7 @@ impl Server {
             .rules_file
             .clone()
             .map(|path| RulesFile::new(path, judge.clone(), telemetry.metrics.clone()));
-        Ok(Self { settings, judge, telemetry, certificates, rules_file, socket, admin })
+        Ok(Self { settings, judge, telemetry, certificates, upstream, rules_file, socket, admin })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -92,32 +96,10 @@ impl Server {
     /// Serves until `stop`, and then drains.
     pub async fn run(self, stop: impl Future<Output = ()>) {
         self.announce();
-        let Self { settings, judge, telemetry, certificates, rules_file, socket, admin } = self;
-        let (may_splice, drain) = (settings.may_splice(), Arc::new(Drain::default()));
-        let upstream = Arc::new(Upstream::new(&settings, certificates.store.clone()));
-
-        let (phase, calling) = (watch::Sender::new(Phase::Serving), upstream.clone());
-        let (judging, file) = (judge.clone(), rules_file.clone());
-        let condition = Box::new(move || Condition {
-            has_certificate: calling.certificates.current().is_ok(),
-            may_splice,
-            is_unreachable: calling.health.is_unreachable(),
-            file_rules: judging
-                .file_rules()
-                .written
-                .iter()
-                .map(|rule| shorten_tokens(&rule.to_string()).into())
-                .collect(),
-            rules_file_error: file.as_ref().and_then(|file| file.error()),
-        });
-        let (Telemetry { metrics, faults, splices }, effective) = (
-            telemetry.clone(),
-            settings.effective.iter().map(|(name, value)| {
-                (name.clone(), if name.ends_with("RULES") { shorten_tokens(value).into() } else { value.clone() })
-            }),
-        );
-        let reports =
-            Admin { phase: phase.clone(), condition, settings: effective.collect(), metrics, faults, splices };
+        let (drain, phase) = (Arc::new(Drain::default()), watch::Sender::new(Phase::Serving));
+        let reports = self.reports(phase.clone());
+        let Self { settings, judge, telemetry, certificates, upstream, rules_file, socket, admin } = self;
+        let sides = (upstream.clone(), certificates.store.clone());
         let too_long = async {
             stop.await;
             tracing::info!("draining");
@@ -126,25 +108,58 @@ impl Server {
             sleep(settings.shutdown_timeout).await;
         };
         tokio::select! {
-            () = proxy::serve(socket, &settings, judge, upstream.clone(), drain.clone(), telemetry) => {
+            () = proxy::serve(socket, &settings, judge, sides, drain.clone(), telemetry) => {
                 tracing::info!("drained");
             }
             () = too_long => tracing::warn!(in_flight = drain.calls(), "stopping at FAILOPEN_SHUTDOWN_TIMEOUT"),
             () = admin::serve(admin, reports) => {}
             _ = repeatedly(|| certificates.reload()) => {}
             _ = repeatedly(|| reload(rules_file.clone())), if rules_file.is_some() => {}
-            _ = repeatedly(|| upstream.review_refusals()), if may_splice => {}
-            _ = repeatedly(|| upstream.look_at_unseen()), if upstream.follows_certificate() => {}
+            _ = repeatedly(|| upstream.resolve()) => {}
+            _ = repeatedly(|| probe_if_unknown(&upstream, &settings)) => {}
         }
         // A preStop that is cut off counts as failed, so let those that are waiting have their answers.
         phase.send_replace(Phase::Drained);
         let _ = timeout(TICK, phase.closed()).await;
     }
 
+    fn reports(&self, phase: watch::Sender<Phase>) -> Admin {
+        let (certificates, upstream) = (self.certificates.clone(), self.upstream.clone());
+        let (judge, file, may_splice) = (self.judge.clone(), self.rules_file.clone(), self.settings.may_splice());
+        let health = Box::new(move || Health {
+            has_certificate: certificates.current().is_some(),
+            may_splice,
+            is_unreachable: upstream.is_unreachable(),
+            file_rules: judge
+                .file_rules
+                .load()
+                .written
+                .iter()
+                .map(|it| shorten_tokens(&it.to_string()).into())
+                .collect(),
+            rules_file_error: file.as_ref().and_then(|file| file.error()),
+        });
+        let settings = self.settings.effective.iter().map(|(name, value)| {
+            (name.clone(), if name.ends_with("RULES") { shorten_tokens(value).into() } else { value.clone() })
+        });
+        let Telemetry { metrics, faults, splices } = self.telemetry.clone();
+        Admin { phase, health, settings: settings.collect(), metrics, faults, splices }
+    }
+
     fn announce(&self) {
         let [listen, admin] = [&self.socket, &self.admin].map(|socket| Some(socket.local_addr().ok()?.to_string()));
         let (version, policy) = (env!("CARGO_PKG_VERSION"), self.judge.default.name());
         tracing::info!(version, listen, admin, upstream = self.settings.upstream.authority(), policy, "listening");
+    }
+}
+
+/// Shakes hands with the webhook in the background, so that the status is true while no calls come: that it is up
+/// again, and which certificate of a folder is the one to serve.
+async fn probe_if_unknown(upstream: &Upstream, settings: &Settings) {
+    let (name, handshake) = upstream.latest_handshake().unzip();
+    let follows_webhook = settings.upstream.tls && matches!(settings.tls.serving, ServingFiles::Folders { .. });
+    if upstream.is_unreachable() || (follows_webhook && matches!(handshake, None | Some(Handshake::Untrusted))) {
+        upstream.probe(name.as_ref()).await;
     }
 }
 

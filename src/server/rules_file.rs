@@ -2,7 +2,9 @@
 
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::policy::{Judge, Rules};
 use crate::telemetry::{Metrics, shorten_tokens};
@@ -30,7 +32,7 @@ impl RulesFile {
     /// This reads a file, so it is not for the runtime's own threads.
     pub fn reload(&self) {
         let text = read(&self.path);
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
         if state.0 == text {
             return;
         }
@@ -40,14 +42,14 @@ impl RulesFile {
         match rules {
             Ok(rules) => {
                 tracing::info!(rules = rules.written.len(), "loaded FAILOPEN_RULES_FILE");
-                self.judge.set_file_rules(rules);
+                self.judge.file_rules.store(rules.into());
             }
             Err(_) => tracing::warn!(error = state.1, "FAILOPEN_RULES_FILE is unusable; keeping the last good rules"),
         }
     }
 
     pub fn error(&self) -> Option<String> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).1.clone()
+        self.state.lock().1.clone()
     }
 }
 

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::defaults;
+use super::fill;
 use super::review::gvk;
 use crate::manifest::value::set;
-use crate::verdict::printable;
 use crate::verdict::quantity::Quantity;
 use crate::verdict::types::{Struct, Table, Type};
+use crate::verdict::{pointer, printable};
 
 /// The numbers and flags that are no pointer, so that Go leaves out a zero. OpenAPI does not say which those are.
 const PLAIN: [&str; 18] = [
@@ -36,7 +36,7 @@ const KEPT_EMPTY: [&str; 4] = ["storageClassName", "ingressClassName", "apiGroup
 /// Returns the pointers of the fields that are dropped as unknown. Of a custom resource, only the metadata has a type.
 pub(super) fn encode(object: &mut Value) -> Vec<String> {
     let (table, mut unknown) = (Table::embedded(), Vec::new());
-    defaults::fill(object, json!({"metadata": {}}));
+    fill::set_absent(object, json!({"metadata": {}}));
     match (table.kind(&gvk(object)), object.get_mut("metadata")) {
         (Some(ty), _) => walk(ty, object, "", &mut unknown),
         (None, Some(metadata)) => walk(table.object_meta(), metadata, "/metadata", &mut unknown),
@@ -58,7 +58,7 @@ fn walk(ty: &Type, value: &mut Value, pointer: &str, unknown: &mut Vec<String>) 
         }
         (Type::Map(member), Value::Object(map)) => {
             map.sort_keys();
-            map.iter_mut().for_each(|(key, value)| walk(member, value, &child(pointer, key), unknown));
+            map.iter_mut().for_each(|(key, value)| walk(member, value, &pointer::child(pointer, key), unknown));
         }
         (Type::Quantity, Value::Number(_) | Value::String(_)) => {
             let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
@@ -76,27 +76,23 @@ fn fields(ty: &Struct, value: &mut Value, pointer: &str, unknown: &mut Vec<Strin
     map.retain(|key, member| match field(key).map(|field| &field.ty) {
         _ if member.is_null() => false,
         None => {
-            unknown.extend((!is_empty(member)).then(|| printable(&child(pointer, key), 200)));
+            unknown.extend((!is_empty(member)).then(|| printable(&pointer::child(pointer, key), 200)));
             false
         }
         Some(Type::String) => member != "" || KEPT_EMPTY.contains(&key.as_str()) || *ty.name == *"HTTPHeader",
         Some(Type::List(_) | Type::Map(_)) => !is_empty(member),
         Some(_) => !(PLAIN.contains(&key.as_str()) && (member == false || member == 0)),
     });
-    defaults::fill(
+    fill::set_absent(
         value,
         ty.fields.iter().filter(|field| field.by_value).map(|field| (&*field.name, json!({}))).collect(),
     );
-    defaults::apply(&ty.name, value);
+    fill::defaults(&ty.name, value);
     for field in &ty.fields {
         let Some(member) = value.get_mut(&*field.name) else { continue };
-        walk(&field.ty, member, &child(pointer, &field.name), unknown);
+        walk(&field.ty, member, &pointer::child(pointer, &field.name), unknown);
         if matches!(field.ty, Type::List(_) | Type::Map(_)) && is_empty(member) {
             set(value, &field.name, Value::Null);
         }
     }
-}
-
-pub(super) fn child(pointer: &str, key: &str) -> String {
-    format!("{pointer}/{}", key.replace('~', "~0").replace('/', "~1"))
 }

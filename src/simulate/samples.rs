@@ -10,12 +10,12 @@ pub(crate) fn samples(hardened: bool) -> Vec<Value> {
         let mut container = json!({"name": name, "image": format!("{name}:1")});
         let context = json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
         set(&mut container, "securityContext", hardened.then_some(context));
-        super::defaults::fill(&mut container, more);
+        super::fill::set_absent(&mut container, more);
         container
     };
     let pod = |metadata: Value, mut spec: Value| {
         let context = json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}});
-        super::defaults::fill(
+        super::fill::set_absent(
             &mut spec,
             json!({"containers": [container("app", json!({}))], "securityContext": hardened.then_some(context)}),
         );

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::encode::{child, encode};
+use super::client::WebhookClient;
+use super::encode::encode;
 use super::review::{self, Attributes};
 use super::stages;
-use crate::client::Caller;
 use crate::manifest::Object;
 use crate::policy::{Choice, Finding, Judge, reply};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::review::Head;
-use crate::verdict::{self, Fault, Reason, printable};
+use crate::verdict::{self, Fault, Reason, pointer, printable};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -45,7 +45,7 @@ pub(crate) struct Sequence<'s> {
     pub judge: Arc<Judge>,
     pub path: &'s str,
     pub skipped: &'s [Step],
-    pub caller: Caller,
+    pub client: WebhookClient,
     pub runtime: tokio::runtime::Runtime,
     pub calls: u64,
 }
@@ -93,7 +93,7 @@ impl Sequence<'_> {
         let review = self.review(object, old);
         let mut outcome =
             |choice, finding, unknown| outcomes.push(Outcome { step, choice, finding, unknown, changed_again: None });
-        let response = match self.runtime.block_on(self.caller.post(&review)) {
+        let response = match self.runtime.block_on(self.client.post(&review)) {
             Ok(response) => response,
             Err(error) => {
                 outcome(self.judge.fallback(), Finding::NoAnswer(*error.fault), Vec::new());
@@ -148,7 +148,7 @@ fn patched(review: &str, answer: Answer<&[u8]>, object: &Value) -> Option<Value>
         Envelope::Allowed { patch } => {
             let mut patched = serde_json::from_str(&verdict::patched(review, &patch)?).ok()?;
             // A built-in kind may be left without these.
-            super::defaults::fill(
+            super::fill::set_absent(
                 &mut patched,
                 json!({"apiVersion": object.get("apiVersion"), "kind": object.get("kind")}),
             );
@@ -162,7 +162,7 @@ fn first_difference(pointer: &str, before: &Value, after: &Value) -> String {
     let inside = match (before, after) {
         (Value::Object(old), Value::Object(new)) => {
             let key = new.keys().chain(old.keys()).find(|key| old.get(*key) != new.get(*key));
-            key.map(|key| (child(pointer, key), old.get(key), new.get(key)))
+            key.map(|key| (pointer::child(pointer, key), old.get(key), new.get(key)))
         }
         (Value::Array(old), Value::Array(new)) => {
             let index = (0..old.len().max(new.len())).find(|&index| old.get(index) != new.get(index));

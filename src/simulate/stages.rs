@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::defaults::fill;
 use super::encode::encode;
+use super::fill::set_absent;
 use super::review::is_built_in;
 use crate::manifest::value::{at, list_mut, set};
 use crate::manifest::{Object, POD};
@@ -29,7 +29,7 @@ const CLUSTER_SCOPED: [&str; 10] = [
 pub(super) fn created(given: &Value) -> (Value, Vec<String>) {
     let (mut object, kind) = (given.clone(), Object(given).kind_name());
     set(&mut object, "status", Value::Null);
-    fill(&mut object, json!({"metadata": {}}));
+    set_absent(&mut object, json!({"metadata": {}}));
     remove(
         &mut object,
         "/metadata",
@@ -49,7 +49,7 @@ pub(super) fn created(given: &Value) -> (Value, Vec<String>) {
     if let Some(metadata) = object.get_mut("metadata") {
         let has_namespace = !CLUSTER_SCOPED.contains(&kind) && !kind.starts_with("Cluster");
         let fields = json!({"manager": "failopen", "operation": "Update", "apiVersion": Object(given).api_version(), "time": TIME, "fieldsType": "FieldsV1", "fieldsV1": {}});
-        fill(
+        set_absent(
             metadata,
             json!({"name": metadata.get("generateName").is_none().then_some("example"), "namespace": has_namespace.then_some("default")}),
         );
@@ -97,7 +97,7 @@ pub(super) fn stored(admitted: &Value, given: &Value) -> Value {
     let (mut object, kind) = (admitted.clone(), Object(admitted).kind_name());
     let name = json!(format!("{}x7k2p", at(admitted, "/metadata/generateName").as_str().unwrap_or_default()));
     let mut fill_at = |pointer: &str, defaults| {
-        object.pointer_mut(pointer).into_iter().zip([defaults]).for_each(|(it, defaults)| fill(it, defaults))
+        object.pointer_mut(pointer).into_iter().zip([defaults]).for_each(|(it, defaults)| set_absent(it, defaults))
     };
     fill_at(
         "/metadata",
@@ -133,7 +133,7 @@ pub(super) fn finalized(stored: &Value) -> (Value, Value) {
     let mut new = stored.clone();
     new.get_mut("metadata")
         .into_iter()
-        .for_each(|it| fill(it, json!({"deletionTimestamp": TIME, "deletionGracePeriodSeconds": 0})));
+        .for_each(|it| set_absent(it, json!({"deletionTimestamp": TIME, "deletionGracePeriodSeconds": 0})));
     let mut old = new.clone();
     let others = at(stored, "/metadata/finalizers").as_array().into_iter().flatten().cloned();
     old.get_mut("metadata")

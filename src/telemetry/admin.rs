@@ -2,9 +2,9 @@
 //!
 //! The whole cluster can reach it, so no request changes anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use hyper::body::Incoming;
@@ -14,8 +14,9 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
+use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use super::faults::Faults;
@@ -23,6 +24,10 @@ use super::incident::Incident;
 use super::metrics::Metrics;
 use super::splices::{Splices, Splicing};
 use super::workloads::Group;
+
+/// The kubelet's probes and a few scrapers need far fewer connections, and far shorter heads.
+pub(crate) const MAX_CONNECTIONS: usize = 32;
+const MAX_HEAD: usize = 32 << 10;
 
 /// Answers once the drain is over. A webhook's preStop asks for it.
 pub(crate) const DRAINED: &str = "/drained";
@@ -61,14 +66,14 @@ pub(crate) struct Status {
 pub(crate) struct Admin {
     /// Whoever waits for the drain holds a receiver, until it has been answered.
     pub phase: watch::Sender<Phase>,
-    pub condition: Box<dyn Fn() -> Condition + Send + Sync>,
+    pub health: Box<dyn Fn() -> Health + Send + Sync>,
     pub settings: BTreeMap<String, String>,
     pub metrics: Arc<Metrics>,
     pub faults: Arc<Faults>,
     pub splices: Arc<Splices>,
 }
 
-pub(crate) struct Condition {
+pub(crate) struct Health {
     pub has_certificate: bool,
     pub may_splice: bool,
     pub is_unreachable: bool,
@@ -83,11 +88,11 @@ impl Admin {
     }
 
     fn status(&self) -> Status {
-        let (condition, splicing) = ((self.condition)(), self.splices.report());
-        let state = match condition {
+        let (health, splicing) = ((self.health)(), self.splices.report());
+        let state = match health {
             _ if !self.is_ready() => "draining",
-            Condition { has_certificate: false, may_splice: false, .. } => "waiting for a certificate",
-            _ if !condition.has_certificate || splicing.iter().any(|cause| cause.open > 0) => "splicing",
+            Health { has_certificate: false, may_splice: false, .. } => "waiting for a certificate",
+            _ if !health.has_certificate || splicing.iter().any(|cause| cause.open > 0) => "splicing",
             _ => "serving",
         };
         let (workloads, workloads_dropped) = self.faults.workloads();
@@ -95,42 +100,58 @@ impl Admin {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: rustix::process::getpid().as_raw_nonzero().get(),
             state: state.to_owned(),
-            webhook_unreachable: condition.is_unreachable,
+            webhook_unreachable: health.is_unreachable,
             workloads,
             workloads_dropped,
             splicing,
-            file_rules: condition.file_rules,
-            rules_file_error: condition.rules_file_error,
+            file_rules: health.file_rules,
+            rules_file_error: health.rules_file_error,
             settings: self.settings.clone(),
             faults: self.faults.last(),
         }
     }
 }
 
+/// At its limit it closes the oldest connection, so that no pod can shut the kubelet's probes out by holding some.
 pub(crate) async fn serve(listener: TcpListener, admin: Admin) {
-    let admin = Arc::new(admin);
+    let (admin, mut open) = (Arc::new(admin), VecDeque::<(AbortHandle, Weak<DrainWatch>)>::new());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
-        let admin = admin.clone();
-        tokio::spawn(async move {
-            let waiting = OnceLock::new();
-            let service = service_fn(|request: Request<Incoming>| {
-                let (admin, waiting) = (&admin, &waiting);
-                async move {
-                    Ok::<_, Infallible>(match request.uri().path() {
-                        DRAINED => drained(waiting.get_or_init(|| admin.phase.subscribe()).clone()).await,
-                        path => answer(admin, path),
-                    })
-                }
-            });
-            let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10));
-            builder.serve_connection(TokioIo::new(stream), service).await
-        });
+        open.retain(|(task, _)| !task.is_finished());
+        if open.len() >= MAX_CONNECTIONS {
+            // A preStop that is cut off lets the webhook stop under its calls, so those are the last to go.
+            let oldest =
+                open.iter().position(|(_, waiting)| waiting.upgrade().is_none_or(|it| it.get().is_none())).unwrap_or(0);
+            open.remove(oldest).inspect(|(task, _)| task.abort());
+        }
+        let waiting = Arc::new(DrainWatch::new());
+        let task = tokio::spawn(serve_one(stream, admin.clone(), waiting.clone()));
+        open.push_back((task.abort_handle(), Arc::downgrade(&waiting)));
+        drop(waiting);
+        // Lets the closed connection give back its descriptor, and the new one be read.
+        tokio::task::yield_now().await;
     }
+}
+
+/// Set once a connection has asked for [`DRAINED`].
+type DrainWatch = OnceLock<watch::Receiver<Phase>>;
+
+async fn serve_one(stream: TcpStream, admin: Arc<Admin>, waiting: Arc<DrainWatch>) {
+    let service = service_fn(|request: Request<Incoming>| {
+        let (admin, waiting) = (&admin, &waiting);
+        async move {
+            Ok::<_, Infallible>(match request.uri().path() {
+                DRAINED => drained(waiting.get_or_init(|| admin.phase.subscribe()).clone()).await,
+                path => answer(admin, path),
+            })
+        }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10)).max_buf_size(MAX_HEAD);
+    let _ = builder.serve_connection(TokioIo::new(stream), service).await;
 }
 
 async fn drained(mut phase: watch::Receiver<Phase>) -> Response<String> {

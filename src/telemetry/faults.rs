@@ -1,9 +1,9 @@
 //! One rate-limited log line per fault, and what `/status` keeps of them.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 
 use super::incident::{About, Incident};
@@ -54,7 +54,7 @@ impl Faults {
             let Incident { outcome, reason, policy, rule, file_rule, about, message, .. } = &incident;
             warn_about!(about, reason, outcome, policy, rule, file_rule, suppressed, "{message}");
         });
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.workloads.count(&incident);
         if state.last.len() == KEPT {
             state.last.pop_front();
@@ -72,27 +72,23 @@ impl Faults {
 
     /// Oldest first.
     pub fn last(&self) -> Vec<Incident> {
-        self.lock().last.iter().cloned().collect()
+        self.state.lock().last.iter().cloned().collect()
     }
 
     /// With the number of groups that have been dropped.
     pub fn workloads(&self) -> (Vec<Group>, u64) {
-        let state = self.lock();
+        let state = self.state.lock();
         (state.workloads.groups(), state.workloads.dropped)
     }
 
     /// `write` is told how many lines were held back before its own.
     fn if_within_rate(&self, reason: Reason, write: impl FnOnce(Option<u64>)) {
         let fresh = || Window { opened: Instant::now(), lines: 0, suppressed: 0 };
-        let admitted = self.lock().windows.entry(reason).or_insert_with(fresh).admit();
+        let admitted = self.state.lock().windows.entry(reason).or_insert_with(fresh).admit();
         match admitted {
             Some(suppressed) => write((suppressed > 0).then_some(suppressed)),
             None => _ = self.suppressed.inc(),
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

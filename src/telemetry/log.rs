@@ -1,13 +1,19 @@
 //! The log, on standard error.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use tracing::Span;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
+
+use super::redact::shorten_tokens;
+use crate::verdict::printable;
+use crate::verdict::review::Head;
 
 static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
 
@@ -28,6 +34,12 @@ pub(crate) fn start(filter: Targets, as_json: bool) -> WorkerGuard {
     guard
 }
 
+/// What every line about one review carries. Make it only to log, since most reviews log nothing.
+pub(crate) fn review_span(path: &str, request: &[u8]) -> Span {
+    let uid = Head::read(request).map(|head| printable(&head.uid, 253));
+    tracing::error_span!("review", uid, path = printable(&shorten_tokens(path), 200))
+}
+
 /// Lines that were lost because nobody read the log.
 pub(super) fn dropped_lines() -> u64 {
     DROPPED.get().map_or(0, |dropped| dropped.dropped_lines() as u64)
@@ -40,7 +52,7 @@ pub(crate) struct Occasional(Mutex<Option<Instant>>);
 impl Occasional {
     /// True at most once a minute.
     pub fn is_due(&self) -> bool {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.0.lock();
         let is_due = last.is_none_or(|last| last.elapsed() >= Duration::from_secs(60));
         if is_due {
             *last = Some(Instant::now());

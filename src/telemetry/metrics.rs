@@ -1,8 +1,9 @@
 //! Every metric. Their names are a promise: see `docs/metrics.md`.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 
+use parking_lot::{Mutex, RwLock};
 use prometheus_client::encoding::{EncodeLabelSet, prometheus_text};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -56,14 +57,14 @@ pub(crate) struct Metrics {
     requests: Family<RequestLabels, Counter>,
     pub webhook_seconds: Histogram,
     pub own_seconds: Histogram,
-    pub in_flight: Gauge,
+    in_flight: Gauge,
     connections: Gauge,
     pub(super) spliced: ByOneLabel,
     pub(super) open_splices: Family<[(&'static str, &'static str); 1], Gauge>,
     pub rules_file_unusable: Gauge,
     pub(super) dropped_lines: ByOneLabel,
     pub buffered_bytes: Gauge,
-    pub stale_retries: Counter,
+    pub redials: Counter,
     pub certificate_start: Gauge,
     pub certificate_expiry: Gauge,
     pub certificate_refusals: Counter,
@@ -98,7 +99,7 @@ impl Metrics {
             rules_file_unusable: all.add("rules_file_unusable", "1 while the rules file has a mistake"),
             dropped_lines: all.add("log_lines_dropped", "Log lines that were not written"),
             buffered_bytes: all.add("buffered_bytes", "Body bytes held"),
-            stale_retries: all.add("upstream_retries", "Requests sent again after a pooled connection closed"),
+            redials: all.add("upstream_retries", "Requests moved to a new connection, since theirs had closed"),
             certificate_expiry: all
                 .add("certificate_expiry_timestamp_seconds", "When the served certificate expires; 0 if there is none"),
             certificate_start: all
@@ -124,7 +125,7 @@ impl Metrics {
     /// A path gets a label of its own only if it `is_hook`, so that a scanner cannot use them up.
     pub fn count(&self, path: &str, is_hook: bool, outcome: &'static str, reason: Reason) {
         let series = |path| self.requests.get_or_create_owned(&RequestLabels { path, outcome, reason: reason.label() });
-        let paths = self.paths.read().unwrap_or_else(PoisonError::into_inner);
+        let paths = self.paths.read();
         match paths.iter().find(|known| known.full == path) {
             Some(known) if reason == Reason::Ok => known.ok.get_or_init(|| series(known.label)).inc(),
             Some(known) => series(known.label).inc(),
@@ -136,8 +137,7 @@ impl Metrics {
     }
 
     pub fn count_removed(&self, path: &str, removed: &[Removed]) {
-        let (path, mut known) =
-            (self.add_path(path), self.removed_fields.lock().unwrap_or_else(PoisonError::into_inner));
+        let (path, mut known) = (self.add_path(path), self.removed_fields.lock());
         for Removed { field, .. } in removed {
             if !known.contains(&field.as_str()) && known.len() < MAX_FIELDS {
                 known.push(field.clone().leak());
@@ -149,7 +149,7 @@ impl Metrics {
 
     /// Returns the path's label.
     fn add_path(&self, path: &str) -> &'static str {
-        let mut paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
+        let mut paths = self.paths.write();
         let find = |paths: &[Path]| paths.iter().find(|known| known.full == path).map(|known| known.label);
         if find(&paths).is_none() && paths.len() < MAX_PATHS && printable(path, 200) == path {
             let label = shorten_tokens(path).into_owned().leak();
@@ -173,9 +173,12 @@ impl Metrics {
         }
     }
 
-    pub fn count_connection(&self) -> Counted {
-        self.connections.inc();
-        Counted(self.connections.clone())
+    pub fn count_connection(&self) -> Counted<'_> {
+        Counted::new(&self.connections)
+    }
+
+    pub fn count_request(&self) -> Counted<'_> {
+        Counted::new(&self.in_flight)
     }
 
     pub fn render(&self) -> String {
@@ -189,9 +192,16 @@ impl Metrics {
 }
 
 /// Adds one to a gauge for as long as it lives.
-pub(crate) struct Counted(Gauge);
+pub(crate) struct Counted<'a>(&'a Gauge);
 
-impl Drop for Counted {
+impl<'a> Counted<'a> {
+    pub fn new(gauge: &'a Gauge) -> Self {
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Counted<'_> {
     fn drop(&mut self) {
         self.0.dec();
     }

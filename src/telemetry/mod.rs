@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 pub(crate) use faults::Faults;
 pub(crate) use incident::{About, Incident};
-pub(crate) use log::Occasional;
-pub(crate) use metrics::Metrics;
+pub(crate) use log::{Occasional, review_span};
+pub(crate) use metrics::{Counted, Metrics};
 pub(crate) use redact::shorten_tokens;
 pub(crate) use splices::{Cause, Splices, Splicing};
 pub(crate) use workloads::{Group, Key, Tally};

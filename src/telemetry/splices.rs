@@ -5,8 +5,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use serde::{Deserialize, Serialize};
 
 use super::log::Occasional;
-use super::metrics::Metrics;
-use crate::tls::Lack;
+use super::metrics::{Counted, Metrics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
@@ -35,27 +34,18 @@ impl Cause {
                  If this lasts, check that failopen can read the webhook's certificate and key"
             }
             Self::NewerCertificate => {
-                "the webhook presents a certificate that failopen lacks: splicing TCP to it, unjudged. \
+                "the webhook presents a certificate that failopen lacks or cannot verify: splicing TCP to it, unjudged. \
                  A mounted Secret catches up within two minutes; if this lasts, failopen has the wrong one"
             }
             Self::TlsRefused => {
-                "the webhook will not speak TLS with failopen: splicing TCP to it, unjudged. \
-                 If it wants a client certificate, set FAILOPEN_CLIENT_CA, FAILOPEN_UPSTREAM_CERT and \
-                 FAILOPEN_UPSTREAM_KEY; otherwise let it offer TLS 1.2 or later with an AEAD cipher"
+                "the webhook or a caller will not speak TLS with failopen: splicing TCP, unjudged. \
+                 If the webhook wants a client certificate, set FAILOPEN_CLIENT_CA, FAILOPEN_UPSTREAM_CERT and \
+                 FAILOPEN_UPSTREAM_KEY; otherwise let both offer TLS 1.2 or later with an AEAD cipher"
             }
             Self::ConnectionLimit => {
-                "at FAILOPEN_MAX_CONNECTIONS: closing idle connections, and splicing new ones to the webhook, \
-                 unjudged. Raise it and the memory limit, or add replicas"
+                "at FAILOPEN_MAX_CONNECTIONS: splicing new connections to the webhook, unjudged. \
+                 Raise it and the memory limit, or add replicas"
             }
-        }
-    }
-}
-
-impl From<Lack> for Cause {
-    fn from(lack: Lack) -> Self {
-        match lack {
-            Lack::NoCertificate => Self::NoCertificate,
-            Lack::NewerCertificate => Self::NewerCertificate,
         }
     }
 }
@@ -70,23 +60,20 @@ pub(crate) struct Splicing {
     pub advice: String,
 }
 
-pub(crate) struct Splices([Tally; Cause::ALL.len()]);
+pub(crate) struct Splices([CauseMetrics; Cause::ALL.len()]);
 
-struct Tally {
+struct CauseMetrics {
     cause: Cause,
     open: Gauge,
     total: Counter,
     warning: Occasional,
 }
 
-/// A spliced connection.
-pub(crate) struct Open<'a>(&'a Tally);
-
 impl Splices {
     pub fn new(metrics: &Metrics) -> Self {
         Self(Cause::ALL.map(|cause| {
             let total = metrics.spliced.get_or_create_owned(&[("cause", cause.label())]);
-            Tally {
+            CauseMetrics {
                 cause,
                 open: metrics.open_splices.get_or_create_owned(&[("cause", cause.label())]),
                 total,
@@ -95,30 +82,23 @@ impl Splices {
         }))
     }
 
-    pub fn open(&self, cause: Cause) -> Option<Open<'_>> {
+    pub fn open(&self, cause: Cause) -> Option<Counted<'_>> {
         let tally = self.0.iter().find(|tally| tally.cause == cause)?;
-        tally.open.inc();
         tally.total.inc();
         if tally.warning.is_due() {
             tracing::warn!(cause = cause.label(), "{}", cause.advice());
         }
-        Some(Open(tally))
+        Some(Counted::new(&tally.open))
     }
 
     /// Each cause that has spliced a connection.
     pub fn report(&self) -> Vec<Splicing> {
-        let report = |Tally { cause, open, total, .. }: &Tally| Splicing {
+        let report = |CauseMetrics { cause, open, total, .. }: &CauseMetrics| Splicing {
             cause: cause.label().to_owned(),
             open: open.get(),
             total: total.get(),
             advice: cause.advice().to_owned(),
         };
         self.0.iter().map(report).filter(|splicing| splicing.total > 0).collect()
-    }
-}
-
-impl Drop for Open<'_> {
-    fn drop(&mut self) {
-        self.0.open.dec();
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::pem::{Identity, without_mark};
+use super::pem::{Identity, without_bom};
 
 /// A Secret holds no more than this.
 const MAX_FILE: u64 = 1 << 20;
@@ -25,7 +25,7 @@ pub(super) fn read(folder: &Path) -> std::io::Result<Vec<Vec<u8>>> {
 pub(super) fn pairs(files: &[Vec<u8>]) -> Vec<Identity> {
     let (keys, mut pairs) = (keys(files), Vec::new());
     for file in files {
-        let certificates: Vec<_> = CertificateDer::pem_slice_iter(without_mark(file)).flatten().collect();
+        let certificates: Vec<_> = CertificateDer::pem_slice_iter(without_bom(file)).flatten().collect();
         for chain in (0..certificates.len()).filter_map(|start| certificates.get(start..)) {
             pairs.extend(keys.iter().find_map(|key| Identity::new(chain.to_vec(), key.clone_key()).ok()));
         }
@@ -34,5 +34,5 @@ pub(super) fn pairs(files: &[Vec<u8>]) -> Vec<Identity> {
 }
 
 fn keys(files: &[Vec<u8>]) -> Vec<PrivateKeyDer<'static>> {
-    files.iter().flat_map(|file| PrivateKeyDer::pem_slice_iter(without_mark(file)).flatten()).collect()
+    files.iter().flat_map(|file| PrivateKeyDer::pem_slice_iter(without_bom(file)).flatten()).collect()
 }

@@ -1,31 +1,32 @@
-//! `TLS_DIR` and `TLS_CA_DIR`: which certificate to serve, going by what the webhook presents.
+//! Which certificate to serve. Without a sidecar the caller would get the webhook's, so that one comes first.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::num::NonZero;
+use std::sync::Arc;
 
+use lru::LruCache;
+use parking_lot::Mutex;
 use tokio_rustls::rustls::client::verify_server_name;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::server::ParsedCertificate;
-use x509_parser::extensions::GeneralName;
+use x509_parser::certificate::X509Certificate;
+use x509_parser::oid_registry::OID_X509_EXT_AUTHORITY_KEY_IDENTIFIER;
 
-use super::hello::Name;
-use super::pem::{Authority, Identity, Validity, now, parse};
-use super::serving::Serving;
+use super::pem::{Identity, Validity, now, parse};
 use super::sign;
 
-/// One for each certificate that the webhook has presented of late. Its replicas may each have their own.
-const KEPT_MATCHES: usize = 16;
+/// The webhook's replicas may each have a certificate of their own.
+const CACHED_PAIRS: NonZero<usize> = NonZero::new(16).unwrap();
 
-pub(super) type Chain = Arc<[CertificateDer<'static>]>;
+pub(crate) type Chain = Arc<[CertificateDer<'static>]>;
 
-/// Why there is nothing to serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lack {
+pub(crate) enum MissingCertificate {
     NoCertificate,
     /// The webhook presents one that we do not have.
     NewerCertificate,
 }
 
-/// What the webhook last showed in a handshake.
+/// What the webhook showed in a handshake.
 #[derive(Clone)]
 pub(crate) enum Presented {
     Chain(Chain),
@@ -34,97 +35,132 @@ pub(crate) enum Presented {
 }
 
 pub(super) struct Keyring {
-    pairs: Vec<Identity>,
-    /// Those pairs that are no CA and no client's.
-    leaves: Vec<(Identity, Arc<Serving>)>,
-    issuers: Vec<Identity>,
-    clients: Option<Authority>,
-    matches: Mutex<Vec<Match>>,
+    /// The one pair was named by `TLS_CERT` and `TLS_KEY`, and need not be the webhook's.
+    pub is_pinned: bool,
+    /// If not, the best pair that we have is better than none.
+    pub may_splice: bool,
+    pub pairs: Vec<Arc<Identity>>,
+    pub issuers: Vec<Arc<Identity>>,
+    /// What to sign for until the webhook's certificate has been seen.
+    pub upstream_name: Option<ServerName<'static>>,
+    pub cache: Arc<Cache>,
 }
 
-struct Match {
-    presented: Chain,
-    serving: Option<Arc<Serving>>,
-    /// Seconds since the epoch.
-    renew_at: i64,
+/// Pairs that the files once had, and leaves that we signed. It outlives a reload, since a webhook may go on presenting
+/// a certificate that has left its files. Each entry has the time at which to sign it again.
+pub(super) struct Cache(Mutex<LruCache<CacheKey, (Arc<Identity>, i64)>>);
+
+#[derive(PartialEq, Eq, Hash)]
+enum CacheKey {
+    /// What to serve while the webhook presents this leaf.
+    Leaf(CertificateDer<'static>),
+    /// What this CA signed for `upstream_name`.
+    Issuer(CertificateDer<'static>),
 }
 
 impl Keyring {
-    pub fn new(pairs: Vec<Identity>, issuers: Vec<Identity>, clients: Option<Authority>) -> Result<Self, String> {
-        let leaf = |pair: &Identity| Ok((pair.clone(), Arc::new(Serving::new(pair, clients.clone())?)));
-        let leaves = pairs.iter().filter(|pair| is_server_leaf(pair)).map(leaf).collect::<Result<_, String>>()?;
-        Ok(Self { pairs, leaves, issuers, clients, matches: Mutex::default() })
-    }
-
     pub fn has_only_a_ca(&self) -> bool {
-        self.leaves.is_empty() && self.issuers.is_empty()
+        self.leaves().next().is_none() && self.issuers.is_empty()
     }
 
-    pub fn choose(&self, name: &Name, presented: Option<&Presented>) -> Result<Arc<Serving>, Lack> {
-        let lack = if self.leaves.is_empty() { Lack::NoCertificate } else { Lack::NewerCertificate };
-        let has_name = |leaf: &Identity| name.as_deref().is_some_and(|name| is_for(leaf, name));
-        let chain = match presented {
-            None => return self.newest(has_name).or_else(|| self.newest(|_| true)).ok_or(lack),
-            Some(Presented::Untrusted) => return Err(lack),
-            Some(Presented::Chain(chain)) => chain,
+    /// `refused` is the certificate that this caller last refused.
+    pub fn choose(
+        &self,
+        name: Option<&ServerName<'_>>,
+        presented: Option<&Presented>,
+        refused: Option<&CertificateDer<'_>>,
+    ) -> Result<Arc<Identity>, MissingCertificate> {
+        let is_refused = |pair: &Identity| pair.leaf() == refused;
+        let has_name = |pair: &Identity| name.is_some_and(|name| is_for(pair, name));
+        let must_serve = self.is_pinned || !self.may_splice;
+        let chosen = match presented {
+            Some(Presented::Chain(chain)) => chain.first().and_then(|leaf| parse(leaf)).and_then(|theirs| {
+                let (same, validity) = (self.same_as(chain), Validity::of(&theirs));
+                // A caller that dials an address sends no name.
+                let fits = |pair: &Identity| if name.is_some() { has_name(pair) } else { shares_a_name(pair, &theirs) };
+                let newer = self.newest(|pair| self.is_pinned || (pair.validity > validity && fits(pair)));
+                let is_ruled_out =
+                    validity.until <= now() || chain.first() == refused || same.as_deref().is_some_and(is_refused);
+                // A pinned pair is what the operator asked for, and a caBundle that trusts its CA trusts it.
+                let is_better = |pair: &Identity| is_ruled_out || (self.is_pinned && shares_the_issuer(pair, &theirs));
+                let better = newer.clone().filter(|pair| is_better(pair) && !is_refused(pair));
+                better.or(same).or(newer.filter(|_| must_serve))
+            }),
+            Some(Presented::Untrusted) if !must_serve => None,
+            _ => (self.newest(|pair| has_name(pair) && !is_refused(pair)).or_else(|| self.newest(has_name)))
+                .or_else(|| self.newest(|_| true))
+                .or_else(|| self.signed_for_upstream_name()),
         };
-        // Some webhooks never read their files again.
-        let newer = || {
-            let theirs = parse(chain.first()?)?;
-            let names = theirs.subject_alternative_name().ok().flatten();
-            // A caller that dials an address sends no name.
-            let has_their_name = |leaf: &Identity| {
-                let is_shared =
-                    |name: &GeneralName<'_>| names.iter().any(|names| names.value.general_names.contains(name));
-                let ours = leaf.leaf().and_then(|leaf| parse(leaf));
-                ours.is_some_and(|ours| {
-                    ours.subject_alternative_name()
-                        .ok()
-                        .flatten()
-                        .is_some_and(|it| it.value.general_names.iter().any(is_shared))
-                })
-            };
-            let fits = |leaf: &Identity| if name.is_some() { has_name(leaf) } else { has_their_name(leaf) };
-            self.newest(|leaf| leaf.validity > Validity::of(&theirs) && fits(leaf))
-        };
-        self.matching(chain).or_else(newer).ok_or(lack)
+        chosen.ok_or_else(|| match self.leaves().next() {
+            Some(_) => MissingCertificate::NewerCertificate,
+            None => MissingCertificate::NoCertificate,
+        })
     }
 
-    fn newest(&self, fits: impl Fn(&Identity) -> bool) -> Option<Arc<Serving>> {
-        let (now, fitting) = (now(), self.leaves.iter().filter(|(leaf, _)| fits(leaf)));
-        let best = fitting.max_by_key(|(leaf, _)| (leaf.validity.until > now, leaf.validity));
-        best.map(|(_, serving)| serving.clone())
+    fn leaves(&self) -> impl Iterator<Item = &Arc<Identity>> {
+        self.pairs.iter().filter(|pair| self.is_pinned || pair.is_server_leaf)
     }
 
-    /// The webhook's own pair, or else a twin of it.
-    fn matching(&self, presented: &Chain) -> Option<Arc<Serving>> {
-        let (mut matches, now) = (self.matches.lock().unwrap_or_else(PoisonError::into_inner), now());
-        matches.retain(|known| known.renew_at > now);
-        if let Some(known) = matches.iter().find(|known| known.presented == *presented) {
-            return known.serving.clone();
-        }
-        let own =
-            self.pairs.iter().find(|pair| pair.leaf() == presented.first()).map(|pair| pair.with_chain(presented));
-        let twin = own.is_none().then(|| self.issuers.iter().find_map(|ca| sign::twin(ca, presented))).flatten();
-        let renew_at = twin.as_ref().map_or(i64::MAX, |twin| twin.validity.from.midpoint(twin.validity.until));
-        let serving =
-            own.or(twin).and_then(|identity| Serving::new(&identity, self.clients.clone()).ok()).map(Arc::new);
-        if matches.len() == KEPT_MATCHES {
-            matches.remove(0);
-        }
-        matches.push(Match { presented: presented.clone(), serving: serving.clone(), renew_at });
-        serving
+    fn newest(&self, fits: impl Fn(&Identity) -> bool) -> Option<Arc<Identity>> {
+        let now = now();
+        self.leaves().filter(|pair| fits(pair)).max_by_key(|pair| (pair.validity.until > now, pair.validity)).cloned()
+    }
+
+    /// The webhook's own pair with the intermediates that it presents, or else a leaf of ours from the same CA.
+    fn same_as(&self, chain: &Chain) -> Option<Arc<Identity>> {
+        let leaf = chain.first()?;
+        let reissue = || self.issuers.iter().find_map(|ca| sign::reissue(ca, chain));
+        let own = self.pairs.iter().find(|pair| pair.leaf() == Some(leaf)).cloned();
+        Some(own.or_else(|| self.cache.get_or_sign(CacheKey::Leaf(leaf.clone()), reissue))?.with_issuers_of(chain))
+    }
+
+    fn signed_for_upstream_name(&self) -> Option<Arc<Identity>> {
+        let (name, ca) =
+            self.upstream_name.as_ref().zip(self.issuers.iter().max_by_key(|ca| (ca.is_ca, ca.validity)))?;
+        self.cache.get_or_sign(CacheKey::Issuer(ca.leaf()?.clone()), || sign::for_name(ca, name))
     }
 }
 
-fn is_server_leaf(pair: &Identity) -> bool {
-    pair.leaf().and_then(|leaf| parse(leaf)).is_some_and(|leaf| {
-        let usage = leaf.extended_key_usage().ok().flatten();
-        !leaf.is_ca() && usage.is_none_or(|usage| usage.value.server_auth || usage.value.any)
-    })
+impl Cache {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self(Mutex::new(LruCache::new(CACHED_PAIRS))))
+    }
+
+    pub fn keep(&self, pairs: &[Arc<Identity>]) {
+        for (leaf, pair) in pairs.iter().filter_map(|pair| Some((pair.leaf()?.clone(), pair.clone()))) {
+            self.0.lock().put(CacheKey::Leaf(leaf), (pair, i64::MAX));
+        }
+    }
+
+    fn get_or_sign(&self, key: CacheKey, sign: impl FnOnce() -> Option<Identity>) -> Option<Arc<Identity>> {
+        let mut entries = self.0.lock();
+        if let Some((pair, _)) = entries.get(&key).filter(|(_, renew_at)| *renew_at > now()) {
+            return Some(pair.clone());
+        }
+        let pair = Arc::new(sign()?);
+        entries.put(key, (pair.clone(), pair.validity.from.midpoint(pair.validity.until)));
+        Some(pair)
+    }
 }
 
 fn is_for(pair: &Identity, name: &ServerName<'_>) -> bool {
     let leaf = pair.leaf().and_then(|leaf| ParsedCertificate::try_from(leaf).ok());
     leaf.is_some_and(|leaf| verify_server_name(&leaf, name).is_ok())
+}
+
+fn shares_a_name(pair: &Identity, theirs: &X509Certificate<'_>) -> bool {
+    let ours = pair.leaf().and_then(|leaf| parse(leaf));
+    let [ours, theirs] = [ours.as_ref(), Some(theirs)].map(|it| it?.subject_alternative_name().ok()?);
+    ours.zip(theirs).is_some_and(|(ours, theirs)| {
+        ours.value.general_names.iter().any(|name| theirs.value.general_names.contains(name))
+    })
+}
+
+/// A CA that is made again keeps its name, so the identifier of its key counts too.
+fn shares_the_issuer(pair: &Identity, theirs: &X509Certificate<'_>) -> bool {
+    let key = |it: &X509Certificate<'_>| {
+        Some(it.get_extension_unique(&OID_X509_EXT_AUTHORITY_KEY_IDENTIFIER).ok()??.value.to_vec())
+    };
+    let ours = pair.leaf().and_then(|leaf| parse(leaf));
+    ours.is_some_and(|ours| ours.issuer() == theirs.issuer() && key(&ours) == key(theirs))
 }

@@ -1,21 +1,19 @@
-//! PEM files to rustls configurations, and what can be told of TLS without terminating it.
+//! PEM files to rustls configurations, and the choice of a certificate to serve.
 
-mod calling;
+mod client;
 mod folder;
 mod hello;
 mod keyring;
 mod pem;
 mod provider;
-mod serving;
+mod server;
 mod sign;
 mod store;
-mod turns;
 mod verify;
 
-pub(crate) use calling::Calling;
-pub(crate) use hello::{Hello, Name};
-pub(crate) use keyring::{Lack, Presented};
+pub(crate) use client::{ClientTls, Secured};
+pub(crate) use hello::Hello;
+pub(crate) use keyring::{Chain, MissingCertificate, Presented};
 pub(crate) use pem::{Authority, expiries, now};
-pub(crate) use serving::{Serving, is_refusal_of_certificate};
+pub(crate) use server::{Offer, ServerHandshake, is_refusal_of_certificate};
 pub(crate) use store::Store;
-pub(crate) use turns::Turns;

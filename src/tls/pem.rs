@@ -14,9 +14,12 @@ use super::provider::provider;
 /// A certificate chain with the key that belongs to it.
 #[derive(Clone)]
 pub(crate) struct Identity {
-    pub(super) key: CertifiedKey,
+    pub(super) key: Arc<CertifiedKey>,
     pub(super) private: Arc<PrivateKeyDer<'static>>,
     pub validity: Validity,
+    pub(super) is_ca: bool,
+    /// It is no CA, and not for clients alone.
+    pub(super) is_server_leaf: bool,
 }
 
 /// In seconds since the epoch. A newer one is greater.
@@ -28,7 +31,7 @@ pub(crate) struct Validity {
 
 impl Identity {
     pub fn from_pem(cert: &[u8], key: &[u8]) -> Result<Self, String> {
-        let (chain, key) = (certificates(cert)?, PrivateKeyDer::from_pem_slice(without_mark(key)));
+        let (chain, key) = (certificates(cert)?, PrivateKeyDer::from_pem_slice(without_bom(key)));
         Self::new(chain, key.map_err(|_| "the key file holds no unencrypted PEM key")?)
     }
 
@@ -40,16 +43,19 @@ impl Identity {
         if key.public_key().is_some_and(|public| public.as_ref() != leaf.public_key().raw) {
             return Err("the key does not belong to the certificate".to_owned());
         }
-        Ok(Self { validity: Validity::of(&leaf), key: CertifiedKey::new(chain, key), private: private.into() })
+        let (validity, is_ca, usage) = (Validity::of(&leaf), leaf.is_ca(), leaf.extended_key_usage().ok().flatten());
+        let is_server_leaf = !is_ca && usage.is_none_or(|usage| usage.value.server_auth || usage.value.any);
+        Ok(Self { validity, is_ca, is_server_leaf, key: CertifiedKey::new(chain, key).into(), private: private.into() })
     }
 
-    pub(super) fn leaf(&self) -> Option<&CertificateDer<'static>> {
+    pub fn leaf(&self) -> Option<&CertificateDer<'static>> {
         self.key.cert.first()
     }
 
     /// The same leaf, with the intermediates of `chain`.
-    pub(super) fn with_chain(&self, chain: &[CertificateDer<'static>]) -> Self {
-        Self { key: CertifiedKey::new(chain.to_vec(), self.key.key.clone()), ..self.clone() }
+    pub(super) fn with_issuers_of(&self, chain: &[CertificateDer<'static>]) -> Arc<Self> {
+        let chain = self.leaf().into_iter().chain(chain.iter().skip(1)).cloned().collect();
+        Arc::new(Self { key: CertifiedKey::new(chain, self.key.key.clone()).into(), ..self.clone() })
     }
 }
 
@@ -93,12 +99,12 @@ pub(crate) fn parse(der: &[u8]) -> Option<X509Certificate<'_>> {
 }
 
 fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let found = CertificateDer::pem_slice_iter(without_mark(pem))
+    let found = CertificateDer::pem_slice_iter(without_bom(pem))
         .collect::<Result<Vec<_>, _>>()
         .map_err(|_| "the PEM is damaged or cut off")?;
     if found.is_empty() { Err("the file holds no PEM certificate".to_owned()) } else { Ok(found) }
 }
 
-pub(super) fn without_mark(pem: &[u8]) -> &[u8] {
+pub(super) fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, KeyUsagePurpose, SanType};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use x509_parser::extensions::GeneralName;
 use x509_parser::time::ASN1Time;
 
@@ -13,15 +13,21 @@ const LIFETIME: i64 = 24 * 3600;
 /// For an apiserver whose clock is behind.
 const BACKDATING: i64 = 3600;
 
-/// A twin of the webhook's certificate, with its names and its intermediates. `None` unless `ca` signed that one.
-pub(super) fn twin(ca: &Identity, presented: &[CertificateDer<'static>]) -> Option<Identity> {
-    let (leaf, intermediates) = presented.split_first()?;
-    let (theirs, authority) = (parse(leaf)?, parse(ca.leaf()?)?);
-    theirs.verify_signature(Some(authority.public_key())).ok()?;
-
+/// A leaf with the names of the one that the webhook presents. `None` unless `ca` signed that one.
+pub(super) fn reissue(ca: &Identity, presented: &[CertificateDer<'static>]) -> Option<Identity> {
+    let theirs = parse(presented.first()?)?;
+    theirs.verify_signature(Some(parse(ca.leaf()?)?.public_key())).ok()?;
     let mut params = CertificateParams::default();
     params.subject_alt_names =
         theirs.subject_alternative_name().ok()??.value.general_names.iter().filter_map(host).collect();
+    sign(ca, params)
+}
+
+pub(super) fn for_name(ca: &Identity, name: &ServerName<'_>) -> Option<Identity> {
+    sign(ca, CertificateParams::new([name.to_str().into_owned()]).ok()?)
+}
+
+fn sign(ca: &Identity, mut params: CertificateParams) -> Option<Identity> {
     params.distinguished_name.push(DnType::CommonName, "failopen");
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -34,8 +40,9 @@ pub(super) fn twin(ca: &Identity, presented: &[CertificateDer<'static>]) -> Opti
     let key = KeyPair::generate().ok()?;
     let ours = params.signed_by(&key, &issuer).ok()?.der().clone();
     // Go finds the issuer by the bytes of its name, and rcgen cannot write every name back as it was.
+    let authority = parse(ca.leaf()?)?;
     parse(&ours).filter(|ours| ours.issuer().as_raw() == authority.subject().as_raw())?;
-    let chain = [ours].into_iter().chain(intermediates.iter().cloned()).collect();
+    let chain = [ours].into_iter().chain(ca.key.cert.iter().cloned()).collect();
     Identity::new(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into()).ok()
 }
 

@@ -1,128 +1,109 @@
 //! The TLS files: read at start, polled for changes, and replaced only by a set that works.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use super::calling::Calling;
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
+
+use super::client::ClientTls;
 use super::folder;
-use super::hello::Name;
-use super::keyring::{Keyring, Lack, Presented};
+use super::keyring::{Cache, Keyring, MissingCertificate, Presented};
 use super::pem::{Authority, Identity};
-use super::serving::Serving;
+use super::server::Offer;
+use super::verify::ClientVerifier;
 use crate::config::{Pair, ServingFiles, TlsFiles};
 
-/// A caller chooses the name, and a Service has four.
-const KEPT_NAMES: usize = 16;
-
 pub(crate) struct Store {
+    /// How to call the webhook. `None` until the files for that are usable.
+    pub client: Arc<ArcSwapOption<ClientTls>>,
+    server: ArcSwapOption<(Keyring, Option<Arc<ClientVerifier>>)>,
+    cache: Arc<Cache>,
     files: TlsFiles,
+    may_splice: bool,
     /// What the files held when they were last read. The kubelet swaps a symlink, so times and inodes mislead.
-    seen: Mutex<Vec<Option<Vec<u8>>>>,
-    keys: Mutex<Option<Keys>>,
-    calling: Mutex<Option<Arc<Calling>>>,
-    /// By the name that was asked for, the latest last.
-    presented: Mutex<Vec<(Name, Presented)>>,
-}
-
-#[derive(Clone)]
-enum Keys {
-    Pair(Arc<Serving>),
-    Folders(Arc<Keyring>),
+    contents: Mutex<Vec<Option<Vec<u8>>>>,
 }
 
 impl Store {
     /// Also says why there is no pair, if there is none: some webhooks make their files after they start.
     /// Beside a good pair, a bad file is a mistake.
-    pub fn load(files: TlsFiles) -> Result<(Self, Option<String>), Vec<String>> {
-        let (seen, (keys, calling, presented)) = (Mutex::new(snapshot(&files)), Default::default());
-        let this = Self { files, seen, keys, calling, presented };
-        match (this.rebuild(), this.read_keys(None)) {
+    pub fn load(files: TlsFiles, may_splice: bool) -> Result<(Self, Option<String>), Vec<String>> {
+        let (contents, (client, server)) = (Mutex::new(snapshot(&files)), Default::default());
+        let this = Self { client, server, cache: Cache::new(), files, may_splice, contents };
+        match (this.rebuild(), this.read_keys()) {
             (Err(errors), Ok(_)) => Err(errors),
             (_, keys) => Ok((this, keys.err())),
         }
     }
 
-    /// The configuration to accept with, once both sides have one.
-    pub fn serving(&self, name: &Name) -> Result<Arc<Serving>, Lack> {
-        let keys = self.calling().and_then(|_| lock(&self.keys).clone());
-        match keys.ok_or(Lack::NoCertificate)? {
-            Keys::Pair(serving) => Ok(serving),
-            Keys::Folders(keyring) => {
-                let all = lock(&self.presented);
-                let presented = all.iter().find(|(asked, _)| asked == name).or(all.last()).map(|(_, it)| it.clone());
-                drop(all);
-                keyring.choose(name, presented.as_ref())
-            }
-        }
+    /// Whether the files of both sides have been usable.
+    pub fn is_loaded(&self) -> bool {
+        self.client.load().is_some() && self.server.load().is_some()
     }
 
-    /// For the name that was last asked for.
-    pub fn current(&self) -> Result<Arc<Serving>, Lack> {
-        let name = lock(&self.presented).last().and_then(|(name, _)| name.clone());
-        self.serving(&name)
-    }
-
-    pub fn calling(&self) -> Option<Arc<Calling>> {
-        lock(&self.calling).clone()
-    }
-
-    /// Whether what we serve depends on what the webhook presents.
-    pub fn follows_webhook(&self) -> bool {
-        matches!(self.files.serving, ServingFiles::Folders { .. })
+    /// `refused` is the certificate that this caller last refused.
+    pub fn offer(
+        &self,
+        name: Option<&ServerName<'_>>,
+        presented: Option<&Presented>,
+        refused: Option<&CertificateDer<'_>>,
+    ) -> Result<Offer, MissingCertificate> {
+        let server = self.server.load();
+        let (keyring, clients) =
+            server.as_deref().filter(|_| self.is_loaded()).ok_or(MissingCertificate::NoCertificate)?;
+        Ok(Offer { identity: keyring.choose(name, presented, refused)?, clients: clients.clone() })
     }
 
     pub fn has_only_a_ca(&self) -> bool {
-        matches!(&*lock(&self.keys), Some(Keys::Folders(keyring)) if keyring.has_only_a_ca())
-    }
-
-    pub fn note_presented(&self, name: &Name, presented: Presented) {
-        let mut all = lock(&self.presented);
-        all.retain(|(asked, _)| asked != name);
-        if all.len() == KEPT_NAMES {
-            all.remove(0);
-        }
-        all.push((name.clone(), presented));
+        self.server.load().as_deref().is_some_and(|(keyring, _)| keyring.has_only_a_ca())
     }
 
     /// `None` if the files have not changed.
     pub fn reload(&self) -> Option<Result<(), Vec<String>>> {
-        let now = snapshot(&self.files);
-        let mut seen = lock(&self.seen);
-        (std::mem::replace(&mut *seen, now) != *seen).then(|| self.rebuild())
+        let (now, mut contents) = (snapshot(&self.files), self.contents.lock());
+        (std::mem::replace(&mut *contents, now) != *contents).then(|| self.rebuild())
     }
 
     /// Replaces each side whose files work, and returns what is wrong with the rest.
     fn rebuild(&self) -> Result<(), Vec<String>> {
-        let keys = authority("CLIENT_CA", self.files.client_ca.as_deref()).and_then(|clients| self.read_keys(clients));
-        let keys = keys.map(|keys| *lock(&self.keys) = Some(keys));
-        let calling = authority("UPSTREAM_CA", self.files.upstream_ca.as_deref()).and_then(|authority| {
-            let identity = self.files.upstream_pair.as_ref().map(|pair| identity("UPSTREAM", pair)).transpose()?;
-            *lock(&self.calling) = Some(Arc::new(Calling::new(authority, self.files.upstream_name.clone(), identity)?));
-            lock(&self.presented).retain(|(_, presented)| !matches!(presented, Presented::Untrusted));
+        let server = authority("CLIENT_CA", self.files.client_ca.as_deref()).and_then(|clients| {
+            let (clients, keyring) = (clients.map(ClientVerifier::new).transpose()?, self.read_keys()?);
+            self.cache.keep(&keyring.pairs);
+            self.server.store(Some(Arc::new((keyring, clients.map(Arc::new)))));
             Ok(())
         });
-        let errors: Vec<_> = keys.err().into_iter().chain(calling.err()).collect();
+        let client = authority("UPSTREAM_CA", self.files.upstream_ca.as_deref()).and_then(|authority| {
+            let identity = self.files.upstream_pair.as_ref().map(|pair| identity("UPSTREAM", pair)).transpose()?;
+            self.client.store(Some(ClientTls::new(authority, self.files.upstream_name.clone(), identity)?.into()));
+            Ok(())
+        });
+        let errors: Vec<_> = server.err().into_iter().chain(client.err()).collect();
         if errors.is_empty() { Ok(()) } else { Err(errors) }
     }
 
-    fn read_keys(&self, clients: Option<Authority>) -> Result<Keys, String> {
-        match &self.files.serving {
-            ServingFiles::Pair(pair) => Ok(Keys::Pair(Serving::new(&identity("TLS", pair)?, clients)?.into())),
+    fn read_keys(&self) -> Result<Keyring, String> {
+        let [pairs, issuers] = match &self.files.serving {
+            ServingFiles::Pair(pair) => [vec![identity("TLS", pair)?], Vec::new()],
             ServingFiles::Folders { leaves, issuers } => {
                 let found = [("TLS_DIR", leaves), ("TLS_CA_DIR", issuers)]
                     .map(|(setting, path)| Some(pairs(setting, path.as_ref()?)));
                 if found.iter().flatten().all(Result::is_err) {
                     return Err(found.into_iter().flatten().filter_map(Result::err).collect::<Vec<_>>().join("; "));
                 }
-                let [leaves, issuers] = found.map(|pairs| pairs.and_then(Result::ok).unwrap_or_default());
-                Ok(Keys::Folders(Keyring::new(leaves, issuers, clients)?.into()))
+                found.map(|pairs| pairs.and_then(Result::ok).unwrap_or_default())
             }
-        }
+        };
+        Ok(Keyring {
+            is_pinned: matches!(self.files.serving, ServingFiles::Pair(_)),
+            may_splice: self.may_splice,
+            pairs: pairs.into_iter().map(Arc::new).collect(),
+            issuers: issuers.into_iter().map(Arc::new).collect(),
+            upstream_name: self.files.sends_upstream_name.then(|| self.files.upstream_name.clone()),
+            cache: self.cache.clone(),
+        })
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn snapshot(files: &TlsFiles) -> Vec<Option<Vec<u8>>> {

@@ -5,19 +5,22 @@ use std::sync::Arc;
 
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::client::{WebPkiServerVerifier, verify_server_name};
-use tokio_rustls::rustls::crypto::WebPkiSupportedAlgorithms;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use tokio_rustls::rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ExtendedKeyUsage;
+use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
+use x509_parser::public_key::PublicKey;
 use x509_parser::x509::X509Version;
 
 use super::pem::{Authority, parse};
 use super::provider::provider;
 
-type Signed = Result<HandshakeSignatureValid, Error>;
+type Verified = Result<HandshakeSignatureValid, Error>;
+
+const MIN_RSA_BITS: usize = 2048;
 
 #[derive(Debug)]
 pub(super) struct ServerVerifier {
@@ -28,9 +31,8 @@ pub(super) struct ServerVerifier {
 
 #[derive(Debug)]
 pub(super) struct ClientVerifier {
-    webpki: Arc<dyn ClientCertVerifier>,
-    authority: Authority,
-    algorithms: WebPkiSupportedAlgorithms,
+    /// `None` asks for a certificate only to learn whether the caller has one, and accepts any or none.
+    trust: Option<(Arc<dyn ClientCertVerifier>, Authority)>,
 }
 
 impl ServerVerifier {
@@ -62,12 +64,22 @@ impl ServerCertVerifier for ServerVerifier {
         }
     }
 
-    fn verify_tls12_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Signed {
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        by: &DigitallySignedStruct,
+    ) -> Verified {
         let verify = |(webpki, _): &(Arc<WebPkiServerVerifier>, _)| webpki.verify_tls12_signature(message, leaf, by);
         self.trust.as_ref().map_or(Ok(HandshakeSignatureValid::assertion()), verify)
     }
 
-    fn verify_tls13_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Signed {
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        by: &DigitallySignedStruct,
+    ) -> Verified {
         let verify = |(webpki, _): &(Arc<WebPkiServerVerifier>, _)| webpki.verify_tls13_signature(message, leaf, by);
         self.trust.as_ref().map_or(Ok(HandshakeSignatureValid::assertion()), verify)
     }
@@ -78,31 +90,38 @@ impl ServerCertVerifier for ServerVerifier {
 }
 
 impl ClientVerifier {
+    pub const OPTIONAL: Self = Self { trust: None };
+
     pub fn new(authority: Authority) -> Result<Self, String> {
         let webpki = WebPkiClientVerifier::builder_with_provider(authority.roots.clone(), provider()).build();
-        let algorithms = provider().signature_verification_algorithms;
-        Ok(Self { webpki: webpki.map_err(|error| error.to_string())?, authority, algorithms })
+        Ok(Self { trust: Some((webpki.map_err(|error| error.to_string())?, authority)) })
     }
 
-    /// webpki does not parse a version 1 certificate even for its key.
-    fn verify_version_1(
+    fn verify_signature(
         &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        by: &DigitallySignedStruct,
-    ) -> Option<Signed> {
-        let leaf = parse(leaf).filter(|leaf| leaf.version() == X509Version::V1)?;
-        let key = &leaf.public_key().subject_public_key.data;
-        let is_valid = (self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == by.scheme))
+        (message, leaf, by): (&[u8], &CertificateDer<'_>, &DigitallySignedStruct),
+        with_webpki: impl Fn(&dyn ClientCertVerifier) -> Verified,
+    ) -> Verified {
+        let Some((webpki, _)) = &self.trust else { return Ok(HandshakeSignatureValid::assertion()) };
+        // webpki does not parse a version 1 certificate even for its key.
+        let Some(leaf) = parse(leaf).filter(|leaf| leaf.version() == X509Version::V1) else {
+            return with_webpki(&**webpki);
+        };
+        let (key, known) = (&leaf.public_key().subject_public_key.data, provider().signature_verification_algorithms);
+        let is_valid = (known.mapping.iter().filter(|(scheme, _)| *scheme == by.scheme))
             .flat_map(|(_, algorithms)| *algorithms)
             .any(|algorithm| algorithm.verify_signature(key, message, by.signature()).is_ok());
-        Some(is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into()))
+        is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
     }
 }
 
 impl ClientCertVerifier for ClientVerifier {
+    fn client_auth_mandatory(&self) -> bool {
+        self.trust.is_some()
+    }
+
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.webpki.root_hint_subjects()
+        self.trust.as_ref().map_or(&[], |(webpki, _)| webpki.root_hint_subjects())
     }
 
     fn verify_client_cert(
@@ -111,25 +130,41 @@ impl ClientCertVerifier for ClientVerifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.webpki.verify_client_cert(leaf, intermediates, now).or_else(|error| {
-            let is_trusted = only_go_trusts(&self.authority, leaf, intermediates, |usage| usage.client_auth);
+        let Some((webpki, authority)) = &self.trust else { return Ok(ClientCertVerified::assertion()) };
+        webpki.verify_client_cert(leaf, intermediates, now).or_else(|error| {
+            let is_trusted = only_go_trusts(authority, leaf, intermediates, |usage| usage.client_auth);
             is_trusted.then(ClientCertVerified::assertion).ok_or(error)
         })
     }
 
-    fn verify_tls12_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Signed {
-        self.verify_version_1(message, leaf, by)
-            .unwrap_or_else(|| self.webpki.verify_tls12_signature(message, leaf, by))
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        by: &DigitallySignedStruct,
+    ) -> Verified {
+        self.verify_signature((message, leaf, by), |webpki| webpki.verify_tls12_signature(message, leaf, by))
     }
 
-    fn verify_tls13_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Signed {
-        self.verify_version_1(message, leaf, by)
-            .unwrap_or_else(|| self.webpki.verify_tls13_signature(message, leaf, by))
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        by: &DigitallySignedStruct,
+    ) -> Verified {
+        self.verify_signature((message, leaf, by), |webpki| webpki.verify_tls13_signature(message, leaf, by))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.webpki.supported_verify_schemes()
+        provider().signature_verification_algorithms.supported_schemes()
     }
+}
+
+/// x509-parser accepts SHA-1 and short RSA keys. webpki accepts neither, and this path must be no weaker.
+fn is_strongly_signed(child: &X509Certificate<'_>, ca: &X509Certificate<'_>) -> bool {
+    let is_short = matches!(ca.public_key().parsed(), Ok(PublicKey::RSA(key)) if key.key_size() < MIN_RSA_BITS);
+    let is_sha1 = [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&child.signature_algorithm.algorithm);
+    !is_short && !is_sha1 && child.verify_signature(Some(ca.public_key())).is_ok()
 }
 
 /// Whether a leaf is itself trusted, or is of a kind that webpki refuses and leads to a trusted CA.
@@ -162,7 +197,7 @@ fn only_go_trusts(
                 && ca.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
                 && matches!(ca.name_constraints(), Ok(None))
                 && ca.subject() == child.issuer()
-                && child.verify_signature(Some(ca.public_key())).is_ok()
+                && is_strongly_signed(&child, ca)
         };
         let mut roots = authority.certificates.iter().filter_map(|root| parse(root));
         if roots.any(|root| (root.is_ca() || root.version() == X509Version::V1) && signed(&root)) {
@@ -174,4 +209,23 @@ fn only_go_trusts(
         }
     }
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each file has a leaf that is marked `CA:true`, as `openssl req -x509` makes them, and then its CA.
+    #[test]
+    fn a_leaf_that_only_go_reads_still_needs_a_strong_signature() {
+        for (pem, is_trusted) in [
+            (include_str!("../../tests/certificates/sha256.pem"), true),
+            (include_str!("../../tests/certificates/sha1.pem"), false),
+            (include_str!("../../tests/certificates/rsa1024.pem"), false),
+        ] {
+            let mut authority = Authority::from_pem(pem.as_bytes()).unwrap();
+            let leaf = authority.certificates.remove(0);
+            assert_eq!(only_go_trusts(&authority, &leaf, &[], |_| true), is_trusted);
+        }
+    }
 }

@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
+use super::facts::Facts;
 use super::json::Step;
 use super::review::{Gvk, Review};
-use super::schema::Published;
+use super::schema::{Published, Shape};
 use super::types::{Form, Table, Type};
 
 /// How deep to look. Each includes the ones before it.
@@ -36,6 +37,10 @@ pub(super) struct Case<'a> {
     pub ty: Option<&'a Type>,
     /// The apiserver decodes this kind into a Go type of its own.
     pub is_built_in: bool,
+    /// For the object's namespace. Only the `admit` stage has any.
+    pub facts: &'a Facts,
+    /// This may be the second round of webhooks, after which no built-in plugin mutates the object.
+    pub may_be_reinvoked: bool,
 }
 
 impl<'a> Case<'a> {
@@ -47,14 +52,23 @@ impl<'a> Case<'a> {
             .unwrap_or(Table::embedded());
         let ty = table.kind(&gvk);
         let is_built_in = ty.is_some() || Table::embedded().has_group(&gvk.group);
-        Self { review, gvk, published, checks, table, ty, is_built_in }
+        Self { review, gvk, published, checks, table, ty, is_built_in, facts: &Facts::UNKNOWN, may_be_reinvoked: false }
+    }
+
+    /// Whether the `admit` stage runs.
+    pub fn is_admitted(&self) -> bool {
+        self.checks == Checks::Admit && self.gvk.group.is_empty() && self.gvk.kind == "Pod"
+    }
+
+    /// The schema of a custom resource.
+    pub fn shape(&self) -> Option<&'a Shape> {
+        Some(&self.published?.custom(&self.gvk.kind)?.shape)
     }
 
     /// The same steps, with `*` for each index, and for each key of a map whose keys users choose.
     pub fn generalise<'s>(&self, steps: &[Step<'s>]) -> Vec<Step<'s>> {
         let (mut table, mut ty) = (self.table, self.ty);
-        let mut shape =
-            self.published.and_then(|published| published.custom(&self.gvk.kind)).map(|custom| &custom.shape);
+        let mut shape = self.shape();
         let step = |(depth, step): (usize, &Step<'s>)| {
             let key = if let Step::Key(key) = step { &**key } else { "" };
             let is_chosen = matches!(ty, Some(Type::Map(_))) || shape.is_some_and(|shape| shape.each.is_some());
@@ -85,7 +99,7 @@ impl<'a> Case<'a> {
             (None, [first, rest @ ..]) if first == "metadata" => {
                 Table::embedded().form_at(Table::embedded().object_meta(), rest)
             }
-            (None, _) => self.published?.custom(&self.gvk.kind)?.shape.form_at(keys),
+            (None, _) => self.shape()?.form_at(keys),
         }
     }
 }

@@ -13,14 +13,14 @@ pub(super) const FIELD_TYPE: &str = "field-type";
 
 /// What the patched object says that it is.
 #[derive(PartialEq, Eq)]
-pub(super) enum Identity {
+pub(super) enum KindMatch {
     Same,
     /// Perhaps another version of the same kind, which the apiserver would convert.
     Unsure,
 }
 
 /// A built-in kind may leave `kind` and `apiVersion` out. A custom resource has no Go type to supply them.
-pub(super) fn identity<'a>(gvk: &Gvk<'_>, object: Json<'a>, built_in: bool) -> Result<Identity, Located<'a>> {
+pub(super) fn kind_match<'a>(gvk: &Gvk<'_>, object: Json<'a>, built_in: bool) -> Result<KindMatch, Located<'a>> {
     let changed = |field| {
         let fault = Fault::new(Reason::PatchDecode, "kind-changed", "kind and apiVersion must stay as they are");
         Located { fault: fault.hint("Do not patch kind or apiVersion.").into(), value: object, field }
@@ -36,7 +36,7 @@ pub(super) fn identity<'a>(gvk: &Gvk<'_>, object: Json<'a>, built_in: bool) -> R
     let text = api_version.text();
     let (group, version) = text.split_once('/').unwrap_or(("", &text));
     if omitted(api_version) || (group == gvk.group && version == gvk.version) {
-        return Ok(Identity::Same);
+        return Ok(KindMatch::Same);
     }
     let other = Gvk { group: group.into(), version: version.into(), kind: gvk.kind.clone() };
     // Versions that are no longer served are missing from the table, yet still convert.
@@ -46,7 +46,7 @@ pub(super) fn identity<'a>(gvk: &Gvk<'_>, object: Json<'a>, built_in: bool) -> R
     } else {
         group == gvk.group && !version.is_empty()
     };
-    if convertible { Ok(Identity::Unsure) } else { Err(changed("apiVersion")) }
+    if convertible { Ok(KindMatch::Unsure) } else { Err(changed("apiVersion")) }
 }
 
 /// Go drops unknown fields, and takes null for any type.

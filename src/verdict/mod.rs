@@ -2,19 +2,23 @@
 //!
 //! The stages follow the apiserver: [`envelope`], [`apply`], [`decode`], [`validate`], [`admit`].
 
-pub(crate) mod admit;
+mod admit;
 mod apply;
 mod case;
 mod decode;
+pub(crate) mod defaults;
 pub(crate) mod envelope;
+pub(crate) mod facts;
 mod fault;
 pub(crate) mod json;
 pub(crate) mod names;
 mod pattern;
+pub(crate) mod pointer;
 pub(crate) mod quantity;
 mod reason;
 mod removal;
 pub(crate) mod review;
+mod rule;
 pub(crate) mod schema;
 mod selector;
 mod stages;
@@ -34,7 +38,6 @@ pub(crate) use removal::{Keep, Removed};
 use review::{Gvk, Reach, Review};
 use schema::Published;
 pub(crate) use selector::Selector;
-use stages::Demands;
 
 const SMALL_PATCH: usize = 16 * 1024;
 /// The apiserver has written a review's operation by this byte.
@@ -42,16 +45,24 @@ const ATTRIBUTES_END: usize = 1024;
 
 /// What a cluster tells us. In the server, none of these waits.
 pub(crate) trait ClusterView: Send + Sync {
-    /// A request for this kind has come, and its patch may follow.
-    fn notice(&self, _: &Gvk<'_>) {}
+    /// A request for this kind has come, so its schema may soon be needed.
+    fn prefetch(&self, _: &Gvk<'_>) {}
     fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>>;
-    /// A fault rested on this schema, so it had better be current.
-    fn doubt(&self, _: &Gvk<'_>) {}
-    fn facts(&self, namespace: &str) -> Option<admit::Facts>;
-    /// Whether there are hooks on this path, and all are known to be Ignore now.
-    fn all_hooks_ignore(&self, _path: &str) -> bool {
-        false
+    /// A patch was faulted by the schema of this kind, which may be out of date.
+    fn request_refresh(&self, _: &Gvk<'_>) {}
+    fn facts(&self, namespace: &str) -> Option<facts::Facts>;
+    fn hooks(&self, _path: &str) -> HooksOnPath {
+        HooksOnPath::default()
     }
+}
+
+/// What is known now of the hooks that call one path. Both are false while nothing is.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct HooksOnPath {
+    /// There is one at least, and each has `failurePolicy: Ignore`.
+    pub all_ignore: bool,
+    /// One has `reinvocationPolicy: IfNeeded`.
+    pub any_reinvoked: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +71,8 @@ pub(crate) struct Options<'a> {
     pub repair: bool,
     pub keep: &'a Keep,
     pub cluster: Option<&'a dyn ClusterView>,
+    /// This may be the second round of webhooks, after which no built-in plugin mutates the object.
+    pub may_be_reinvoked: bool,
 }
 
 /// The verdict on a patch.
@@ -95,23 +108,24 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
     let Ok(review) = Review::read(&request, Reach::Object) else { return Verdict::Limit };
     let published = published.unwrap_or_else(|| lookup(&review));
     let case = Case::new(&review, published.as_deref(), options.checks);
-    let is_admitted = options.checks == Checks::Admit && case.gvk.group.is_empty() && case.gvk.kind == "Pod";
-    let facts =
-        options.cluster.filter(|_| is_admitted).and_then(|cluster| cluster.facts(&review.field("namespace").text()));
-    let demands = Demands { keep, facts: facts.as_ref() };
-    let fault = match stages::run(&case, demands, &patch) {
+    let facts = options
+        .cluster
+        .filter(|_| case.is_admitted())
+        .and_then(|cluster| cluster.facts(&review.field("namespace").text()));
+    let case = Case { facts: facts.as_ref().unwrap_or(case.facts), may_be_reinvoked: options.may_be_reinvoked, ..case };
+    let fault = match stages::run(&case, keep, &patch) {
         Ok(removed) => return Verdict::Good { removed },
         Err(Stop::Limit) => return Verdict::Limit,
         Err(Stop::Fault(fault)) => fault,
     };
     if let (Some(schemas), Some(_), Reason::PatchInvalid) = (schemas, &published, fault.reason) {
-        schemas.doubt(&case.gvk);
+        schemas.request_refresh(&case.gvk);
     }
     let mendable = options.repair && fault.reason == Reason::PatchApply;
     let mended = mendable
         .then(|| stages::mend(&case, &patch))
         .flatten()
-        .filter(|mended| stages::run(&case, demands, mended).is_ok());
+        .filter(|mended| stages::run(&case, keep, mended).is_ok());
     Verdict::Bad { fault, mended }
 }
 
@@ -134,5 +148,5 @@ fn suits_outline(request: &str, patch: &str) -> bool {
 fn pass_on_outline(case: &Case<'_>, keep: &Keep, patch: &str) -> Option<Vec<Removed>> {
     let has_schema = matches!(case.published, Some(Published::Custom(_)));
     let is_enough = case.review.field("operation").is("CREATE") && !has_schema;
-    is_enough.then(|| stages::run(case, Demands { keep, facts: None }, patch).ok()).flatten()
+    is_enough.then(|| stages::run(case, keep, patch).ok()).flatten()
 }

@@ -7,9 +7,11 @@ use std::collections::{HashMap, VecDeque};
 
 use super::case::Case;
 use super::fault::{Fault, LateStage, printable};
-use super::json::{self, Json, Kind, Scan, Step};
+use super::json::{Json, Kind, Scan, Step};
 use super::reason::Reason;
-use super::schema::canonical;
+use super::schema::{Shape, canonical};
+use super::types::Type;
+use super::{defaults, pointer};
 
 /// As many as a person would read.
 const MAX_REPORTED: usize = 32;
@@ -28,8 +30,7 @@ pub(crate) struct Keep(Vec<Vec<String>>);
 impl Keep {
     pub fn parse(text: &str) -> Result<Self, String> {
         let pointer = |text: &str| {
-            let segments: Vec<_> =
-                text.split('/').skip(1).map(|key| key.replace("~1", "/").replace("~0", "~")).collect();
+            let segments: Vec<_> = pointer::segments(text).map(Cow::into_owned).collect();
             let is_sound = |key: &String| key == "*" || !(key.is_empty() || key.contains(['*', ' ']));
             let problem = || format!("{text:?} is not a pointer such as /spec/initContainers/*/restartPolicy");
             (text.starts_with('/') && segments.iter().all(is_sound)).then_some(segments).ok_or_else(problem)
@@ -143,7 +144,7 @@ impl Walk<'_> {
         if !holds(value, None) {
             return;
         }
-        let pointer = || printable(&json::pointer(self.path.iter().cloned()), 200);
+        let pointer = || printable(&pointer::of(self.path.iter().cloned()), 200);
         let is_kept = |pattern: &Vec<String>| {
             let rest = pattern.get(self.path.len()..);
             rest.is_some()
@@ -153,13 +154,59 @@ impl Walk<'_> {
         if self.lost.is_none() && self.keep.0.iter().any(is_kept) {
             self.lost = Some(pointer());
         }
-        if self.removed.len() < MAX_REPORTED {
-            let field = printable(&json::pointer(self.case.generalise(&self.path)), 200);
+        if self.removed.len() < MAX_REPORTED && self.place().has_meaning(value) {
+            let field = printable(&pointer::of(self.case.generalise(&self.path)), 200);
             if self.removed.iter().all(|known| known.field != field) {
                 self.removed.push(Removed { pointer: pointer(), field });
             }
         }
     }
+
+    fn place(&self) -> Place<'_> {
+        let root = Place { case: self.case, ty: self.case.ty, shape: self.case.shape(), zero_counts: true };
+        self.path.iter().fold(root, |place, step| place.child(step))
+    }
+}
+
+/// What the types or the schema say of one place in an object.
+#[derive(Clone, Copy)]
+struct Place<'c> {
+    case: &'c Case<'c>,
+    ty: Option<&'c Type>,
+    shape: Option<&'c Shape>,
+    /// A 0 or a `false` here means something else than nothing. Elsewhere, Go leaves those out as a matter of course.
+    zero_counts: bool,
+}
+
+impl Place<'_> {
+    fn child(self, step: &Step<'_>) -> Self {
+        let key = if let Step::Key(key) = step { &**key } else { "" };
+        let (ty, shape) =
+            (self.ty.and_then(|ty| self.case.table.child(ty, key)), self.shape.and_then(|it| it.child(key)));
+        let is_element =
+            key.is_empty() || matches!(self.ty, Some(Type::Map(_))) || self.shape.is_some_and(|it| it.each.is_some());
+        // The apiserver writes a zero only for a pointer, so in a field that is newer than our types it may well count.
+        let is_unknown = self.case.is_built_in && ty.is_none();
+        let zero_counts = match shape.and_then(|shape| shape.default.as_deref()) {
+            Some(default) if !is_element => !is_zero(default),
+            _ => is_element || is_unknown || defaults::zero_differs_from_absent(key),
+        };
+        Self { ty, shape, zero_counts, ..self }
+    }
+
+    /// Whether the object means something else without this value.
+    fn has_meaning(self, value: Json<'_>) -> bool {
+        read(value, |value| match value.kind() {
+            Kind::Map => value.members().any(|(key, member)| self.child(&Step::Key(key.text())).has_meaning(member)),
+            Kind::List => holds(value, None),
+            Kind::String => !value.is_empty(),
+            _ => !value.is_empty() && (self.zero_counts || !is_zero(value.raw())),
+        })
+    }
+}
+
+fn is_zero(scalar: &str) -> bool {
+    scalar == "false" || scalar.parse() == Ok(0.0)
 }
 
 /// Whether the patch left a value alone, so that it is still the very same text.

@@ -3,24 +3,16 @@
 use bumpalo::Bump;
 
 use super::case::{Case, Checks};
-use super::decode::{self, Identity};
+use super::decode::{self, KindMatch};
 use super::fault::{Fault, Located, Stop};
-use super::json::{self, Json, Scan, Step};
+use super::json::{Json, Scan, Step};
 use super::reason::Reason;
 use super::removal::{self, Keep, Removed};
 use super::types::Table;
-use super::{admit, apply, validate};
-
-/// What a patch is held to, beyond what is known of its kind.
-#[derive(Clone, Copy)]
-pub(super) struct Demands<'a> {
-    pub keep: &'a Keep,
-    /// Only for a pod, and only under `admit`.
-    pub facts: Option<&'a admit::Facts>,
-}
+use super::{admit, apply, pointer, validate};
 
 /// A good patch comes back with what it removes.
-pub(super) fn run(case: &Case<'_>, demands: Demands<'_>, patch: &str) -> Result<Vec<Removed>, Stop> {
+pub(super) fn run(case: &Case<'_>, keep: &Keep, patch: &str) -> Result<Vec<Removed>, Stop> {
     let patch = apply::read(patch)?;
     let (patch, before) = (Json(&patch), case.review.field("object"));
     if patch.is_empty() {
@@ -34,13 +26,13 @@ pub(super) fn run(case: &Case<'_>, demands: Demands<'_>, patch: &str) -> Result<
     let document = apply::apply(before, patch, &arena)?;
     let after = document.tokens()?;
     let after = Json(&after);
-    let fault = match first_fault(case, demands, after)? {
+    let fault = match first_fault(case, after)? {
         Some(located) => {
             let field = (!located.field.is_empty()).then_some(Step::Key(located.field.into()));
-            let pointer = json::pointer(after.steps_to(located.value).into_iter().chain(field));
+            let pointer = pointer::of(after.steps_to(located.value).into_iter().chain(field));
             located.fault.by(apply::blame(patch, located.value, &pointer)).at(&pointer)
         }
-        None => match removal::find(case, demands.keep, after) {
+        None => match removal::find(case, keep, after) {
             Ok(removed) => return Ok(removed),
             Err(fault) => {
                 fault.clone().by(apply::blame(patch, Json::ABSENT, fault.pointer.as_deref().unwrap_or_default()))
@@ -51,31 +43,31 @@ pub(super) fn run(case: &Case<'_>, demands: Demands<'_>, patch: &str) -> Result<
     if fault.rule != decode::FIELD_TYPE && patch.repeats_a_key() { Ok(Vec::new()) } else { Err(fault.into()) }
 }
 
-fn first_fault<'j>(case: &'j Case<'j>, demands: Demands<'_>, after: Json<'j>) -> Result<Option<Located<'j>>, Stop> {
+fn first_fault<'j>(case: &'j Case<'j>, after: Json<'j>) -> Result<Option<Located<'j>>, Stop> {
     if case.checks == Checks::Apply {
         return Ok(None);
     }
     match check_types(case, after) {
         Err(located) => Ok(Some(located)),
-        Ok(Identity::Same) if case.checks >= Checks::Validate => match (validate::check(case, after)?, demands.facts) {
-            (None, Some(facts)) => Ok(admit::check(case, facts, after)?),
-            (located, _) => Ok(located),
+        Ok(KindMatch::Same) if case.checks >= Checks::Validate => match validate::check(case, after)? {
+            None if case.is_admitted() => Ok(admit::check(case, after)?),
+            located => Ok(located),
         },
         Ok(_) => Ok(None),
     }
 }
 
-fn check_types<'j>(case: &Case<'_>, after: Json<'j>) -> Result<Identity, Located<'j>> {
-    let identity = decode::identity(&case.gvk, after, case.is_built_in)?;
+fn check_types<'j>(case: &Case<'_>, after: Json<'j>) -> Result<KindMatch, Located<'j>> {
+    let kind_match = decode::kind_match(&case.gvk, after, case.is_built_in)?;
     match case.ty {
-        _ if identity == Identity::Unsure => {}
+        _ if kind_match == KindMatch::Unsure => {}
         Some(ty) => decode::check(case.table, ty, after)?,
         None if case.is_built_in => {
             decode::check(Table::embedded(), Table::embedded().object_meta(), after.get("metadata"))?;
         }
         None => decode::check_untyped(after)?,
     }
-    Ok(identity)
+    Ok(kind_match)
 }
 
 pub(super) fn mend(case: &Case<'_>, patch: &str) -> Option<String> {

@@ -59,6 +59,31 @@ fn each_step_finds_its_own_sort_of_fault() {
 }
 
 #[test]
+fn on_openshift_a_field_that_a_plugin_fills_in_may_be_absent() {
+    for (annotation, context, code) in [
+        ("example.test/other", json!(null), 1),
+        ("openshift.io/scc", json!(null), 0),
+        ("openshift.io/scc", json!({"allowPrivilegeEscalation": true}), 1),
+        ("openshift.io/scc", json!({"runAsNonRoot": false}), 1),
+    ] {
+        let (webhook, mut object) = (Webhook::start(), pod());
+        object["metadata"]["annotations"] = json!({annotation: "restricted-v2"});
+        object["spec"]["containers"][0]["securityContext"] = json!({
+            "allowPrivilegeEscalation": false,
+            "capabilities": {"drop": ["ALL"]},
+            "runAsNonRoot": true,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        });
+        let patch = add("/spec/containers/-", json!({"name": "b", "image": "b:1", "securityContext": context}));
+        webhook.script(move |request| review::patch(request, &patch));
+        let files = Volume::with(&[("pod", &object.to_string())]);
+        let flags =
+            ["--pod-security", "restricted", "--skip", "bare,reinvocation,update,finalizer", &files.path("pod")];
+        assert_eq!(check(&webhook, &flags).code, code, "{annotation} {context}");
+    }
+}
+
+#[test]
 fn removed_and_unknown_fields_are_reported_and_defaults_that_come_back_are_not() {
     let only_create = ["--skip", "bare,reinvocation,update,finalizer"];
     let strips = |_: &Value| json!([{"op": "remove", "path": "/spec/dnsPolicy"}, {"op": "remove", "path": "/spec/initContainers/0/restartPolicy"}]);

@@ -1,13 +1,12 @@
 //! What crosses the proxy, and how connections open and close.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 
 use http_body_util::BodyExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
-use crate::support::http::Message;
-use crate::support::review::{self, bad_patch, good_patch, outcome, post, review};
+use crate::support::http::{self, Message};
+use crate::support::review::{self, bad_patch, outcome, post, review};
 use crate::support::sidecar::Sidecar;
 use crate::support::webhook::{Act, Webhook};
 use crate::support::{pki, wait_until};
@@ -65,59 +64,12 @@ async fn h2_is_served() {
 }
 
 #[test]
-fn a_stale_connection_is_retried_once_and_only_if_it_was_silent() {
-    let webhook = Webhook::start();
-    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("WORKERS", "1")]);
-    let (mut connection, request) = (sidecar.connect(), post(&review("u")));
-    let mut play = |first: &'static [u8], later_closes: bool| {
-        let (before, is_first) = (webhook.calls(), AtomicBool::new(true));
-        webhook.script(move |request| {
-            if is_first.swap(false, SeqCst) || later_closes {
-                Act::Close(first.to_vec())
-            } else {
-                review::patch(request, &good_patch()).into()
-            }
-        });
-        (outcome(&connection.call(&request).unwrap()), webhook.calls() - before)
-    };
-    let warm_up = || {
-        webhook.script(review::allow);
-        sidecar.call(&request);
-    };
-    assert_eq!(play(b"", false), ("allowed", 1), "a new connection");
-    warm_up();
-    assert_eq!(play(b"", false), ("forwarded", 2), "a pooled one");
-    assert_eq!(play(b"H", false), ("allowed", 1), "one that had begun to answer");
-    warm_up();
-    assert_eq!(play(b"", true), ("allowed", 2), "one whose retry fails too");
-}
-
-#[test]
-fn connections_to_the_webhook_are_reused() {
-    let webhook = Webhook::start();
-    let sidecar = Sidecar::start(&webhook, &[("WORKERS", "1")]);
-    for request in [post(&review("u")), Message::request("GET", "/healthz", ""), post(&review("u"))] {
-        sidecar.call(&request);
-    }
-    assert_eq!(webhook.connections_accepted(), 1);
-}
-
-#[test]
-fn a_dead_webhook_sheds_its_callers_and_we_stay_ready() {
-    let webhook = Webhook::start();
+fn http_1_is_chosen_whenever_it_is_offered() {
+    let (webhook, mut config) = (Webhook::start(), (**pki::CLIENT).clone());
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     let sidecar = Sidecar::start(&webhook, &[]);
-    let (mut idle, request) = (sidecar.connect(), post(&review("u")));
-    assert_eq!(idle.call(&request).unwrap().header("connection"), None);
-
-    webhook.stop();
-    let reply = sidecar.call(&request);
-    assert_eq!((outcome(&reply), reply.header("connection")), ("errored", Some("close")));
-    assert!(idle.closes());
-    assert_eq!(sidecar.get("/readyz").status(), 200);
-
-    webhook.resume();
-    let reply = sidecar.call(&request);
-    assert_eq!((reply.status(), reply.header("connection")), (200, None));
+    let stream = http::handshake(sidecar.port, config.into()).unwrap();
+    assert_eq!(stream.conn.alpn_protocol(), Some(&b"http/1.1"[..]));
 }
 
 #[test]
@@ -147,7 +99,7 @@ fn a_drain_finishes_what_is_in_flight_accepts_more_and_exits_zero() {
     sidecar.process.terminate();
     wait_until("readiness to fail", || sidecar.get("/readyz").status() == 503);
     assert_eq!(sidecar.get("/livez").status(), 200);
-    assert!(idle.closes());
+    assert_eq!(idle.call(&post(&review("u"))).unwrap().header("connection"), Some("close"));
     assert_eq!(sidecar.call(&post(&review("u"))).header("connection"), Some("close"));
     release.wait();
     assert_eq!(busy.read().unwrap().json()["response"]["allowed"], false);

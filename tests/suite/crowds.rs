@@ -1,6 +1,8 @@
 //! What other callers do changes nothing about a call.
 
+use std::io::Write;
 use std::sync::{Arc, RwLock};
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, prlimit};
 
@@ -29,7 +31,6 @@ fn start(settings: Settings<'_>) -> (Webhook, Sidecar) {
 /// Returns once the webhook has every call.
 fn crowd(sidecar: &Sidecar, webhook: &Webhook, count: usize, target: &str) -> Vec<Connection> {
     let (before, request) = (webhook.calls(), post_to(target).to_bytes());
-    // Each sends at once, as the apiserver does. At the limit, an idle connection is closed.
     let call = |mut caller: Connection| caller.write(&request).map(|()| caller).unwrap();
     let callers = (0..count).map(|_| call(sidecar.connect())).collect();
     wait_until("the webhook to have every call", || webhook.calls() == before + count);
@@ -40,10 +41,12 @@ fn crowd(sidecar: &Sidecar, webhook: &Webhook, count: usize, target: &str) -> Ve
 fn a_denial_gets_past_hung_calls_on_both_sides_of_the_connection_limit() {
     let (webhook, sidecar) = start(&[]);
     let mut hung = Vec::new();
-    for (more, is_spliced) in [(700, false), (400, true)] {
+    for (more, open, spliced) in [(700, 700.0, 0.0), (400, 1100.0, 77.0)] {
         hung.push(crowd(&sidecar, &webhook, more, "/hang?timeout=120s"));
         assert!(is_denial(&sidecar.call(&post_to("/deny?timeout=3s"))));
-        assert_eq!(sidecar.metric("spliced_connections_total", "connection_limit") > 0.0, is_spliced);
+        // The denied caller must have given back its place before the next crowd comes.
+        sidecar.wait_for_metric("connections", "", open);
+        sidecar.wait_for_metric("spliced_connections_total", "connection_limit", spliced);
     }
 }
 
@@ -74,21 +77,19 @@ fn a_long_head_is_read_beside_idle_connections() {
 }
 
 #[test]
-fn past_the_limit_new_callers_are_spliced_and_idle_ones_make_way() {
-    let (webhook, sidecar) = start(&[("MAX_CONNECTIONS", "2")]);
-    let mut busy = crowd(&sidecar, &webhook, 2, "/hang?timeout=120s");
+fn past_the_limit_new_callers_are_spliced_and_idle_ones_are_left_alone() {
+    let (_webhook, sidecar) = start(&[("MAX_CONNECTIONS", "2")]);
+    let (mut idle, silent) = (sidecar.connect(), http::tcp(sidecar.port).unwrap());
     let mut spliced = sidecar.connect();
     assert_eq!(outcome(&spliced.call(&post_to("/bad")).unwrap()), "forwarded");
     assert_eq!(sidecar.wait_for_log("FAILOPEN_MAX_CONNECTIONS")["cause"], "connection_limit");
     let status = run(command(&[("ADMIN_ADDR", &format!(":{}", sidecar.admin))]).arg("status"), "");
     assert!(status.stdout.contains("connection_limit"), "{}", status.stdout);
 
-    busy.pop();
-    assert!(spliced.closes(), "there is room");
-    let mut idle = sidecar.connect();
+    drop(silent);
+    assert!(spliced.closes(), "there has been room for ten seconds");
     assert_eq!(outcome(&idle.call(&post_to("/bad")).unwrap()), "allowed");
-    let _waiting = sidecar.connect();
-    assert!(idle.closes());
+    assert_eq!(outcome(&sidecar.call(&post_to("/bad"))), "allowed");
 }
 
 #[test]
@@ -96,22 +97,37 @@ fn with_no_splice_callers_past_the_limit_wait() {
     let webhook = Webhook::with_tls(None);
     webhook.script(by_path);
     let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("MAX_CONNECTIONS", "1")]);
-    let mut idle = sidecar.connect();
-    assert_eq!(outcome(&sidecar.call(&post_to("/bad"))), "allowed");
-    assert!(idle.closes());
+    let mut first = sidecar.connect();
+    std::thread::scope(|scope| {
+        let second = scope.spawn(|| sidecar.call(&post_to("/bad")));
+        sidecar.wait_for_log("new connections wait");
+        assert!(is_denial(&first.call(&post_to("/deny")).unwrap()));
+        drop(first);
+        assert_eq!(outcome(&second.join().unwrap()), "allowed");
+    });
     assert_eq!(sidecar.metric("spliced_connections_total", ""), 0.0);
 }
 
 #[test]
-fn keep_alive_returns_after_descriptors_ran_short() {
+fn a_caller_that_we_have_is_served_while_descriptors_are_short() {
     let (_webhook, sidecar) = start(&[]);
-    prlimit(Some(sidecar.process.pid()), Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
-    let silent: Vec<_> = (0..60).map(|_| http::tcp(sidecar.port).unwrap()).collect();
+    prlimit(Some(sidecar.process.pid()), Resource::Nofile, Rlimit { current: Some(96), maximum: Some(96) }).unwrap();
+    let mut early = sidecar.connect();
+    let silent: Vec<_> = (0..100).map(|_| http::tcp(sidecar.port).unwrap()).collect();
     sidecar.wait_for_log("out of file descriptors");
-    assert!(is_denial(&sidecar.call(&post_to("/deny"))));
+    let reply = early.call(&post_to("/deny")).unwrap();
+    assert!(is_denial(&reply) && reply.header("connection").is_none() && sidecar.get("/livez").status() == 200);
     drop(silent);
-    sidecar.wait_for_metric("connections", "", 0.0);
-    for _ in 0..30 {
-        assert_eq!(sidecar.call(&post_to("/deny")).header("connection"), None);
-    }
+    assert!(is_denial(&sidecar.call(&post_to("/deny"))));
+}
+
+#[test]
+fn connections_that_are_held_open_do_not_shut_a_probe_out_of_the_admin_port() {
+    let (_webhook, sidecar) = start(&[]);
+    let hold = |_| http::tcp(sidecar.admin).and_then(|mut it| it.write_all(b"GET /livez HTTP/1.1\r\n").map(|()| it));
+    let mut held: Vec<_> = (0..100).map(hold).map(Result::unwrap).collect();
+    assert_eq!(sidecar.get("/livez").status(), 200);
+    // Sooner than the timeout for a head would close it.
+    held[0].set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+    assert!(Connection::over(held.remove(0)).closes());
 }

@@ -1,11 +1,13 @@
 //! `TLS_DIR` and `TLS_CA_DIR`. A bad patch shows which way a call went: failopen allows it, and a splice forwards it.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio_rustls::rustls::{ALL_VERSIONS, ClientConfig};
+use socket2::{Domain, Socket, Type};
+use tokio_rustls::rustls::{ALL_VERSIONS, ClientConfig, Error};
 
-use crate::support::http::{Connection, handshake};
+use crate::support::http::{Connection, handshake, handshake_on};
 use crate::support::pki::{self, Authority, Pair};
 use crate::support::review::{self, bad_patch, outcome, post_to};
 use crate::support::sidecar::{Sidecar, Volume};
@@ -22,11 +24,22 @@ fn start(setting: &str, files: &[(&str, &str)], more: &[(&str, &str)]) -> (Webho
     (webhook, sidecar)
 }
 
+/// `refused` only if the client does not trust the certificate. Any other error fails the test.
 fn ask(sidecar: &Sidecar, client: &Arc<ClientConfig>) -> &'static str {
-    let reply = handshake(sidecar.port, client.clone())
-        .map(Connection::over)
-        .and_then(|mut it| it.call(&post_to("/mutate?timeout=2s")));
-    reply.map_or("refused", |reply| outcome(&reply))
+    match handshake(sidecar.port, client.clone()) {
+        Ok(stream) => outcome(&Connection::over(stream).call(&post_to("/mutate?timeout=2s")).unwrap()),
+        Err(error) => match error.get_ref().and_then(|error| error.downcast_ref()) {
+            Some(Error::InvalidCertificate(_)) => "refused",
+            _ => panic!("the handshake broke: {error}"),
+        },
+    }
+}
+
+fn publish(sidecar: &Sidecar, files: &[(&str, &str)]) {
+    let loads = || sidecar.log().iter().filter(|line| line["message"] == "loaded the TLS files").count();
+    let before = loads();
+    sidecar.volume.publish(files);
+    wait_until("the files to be loaded", || loads() > before);
 }
 
 fn files(pair: &Pair) -> [(&str, &str); 2] {
@@ -58,6 +71,7 @@ fn a_rotation_is_spliced_until_the_folder_has_it() {
         assert!(sidecar.metric("spliced_connections_total", "newer_certificate") > 0.0);
         sidecar.volume.publish(&files(&pair));
         wait_until("the new pair", || ask(&sidecar, &client) == "allowed");
+        assert!(!sidecar.log().iter().any(|line| line.to_string().contains("unreachable")));
     }
 }
 
@@ -70,15 +84,70 @@ fn a_rotation_is_seen_even_if_the_webhook_is_slow_to_shake_hands() {
 }
 
 #[test]
-fn a_newer_leaf_is_served_only_if_it_has_the_name() {
+fn a_newer_pair_is_offered_only_to_an_address_that_refused_the_webhooks() {
     let ((_webhook, sidecar), (client, pair)) = (start("TLS_DIR", &files(&pki::LEAF), &[]), rotated());
-    sidecar.volume.publish(&files(&pair));
-    wait_until("the newer leaf", || ask(&sidecar, &client) == "allowed");
-    sidecar.volume.publish(&files(&pki::CA.issue(|params| {
-        params.not_before = rcgen::date_time_ymd(2021, 1, 1);
-        params.subject_alt_names = vec![rcgen::SanType::DnsName("metrics.example.test".try_into().unwrap())];
-    })));
+    publish(&sidecar, &files(&pair));
+    let refuses = |client, count| {
+        assert_eq!(ask(&sidecar, client), "refused");
+        sidecar.wait_for_metric("certificate_refusals_total", "", count);
+    };
+    assert_eq!(ask(&sidecar, &pki::CLIENT), "allowed", "the pair that has left the folder");
+    refuses(&client, 1.0);
+    assert_eq!(ask(&sidecar, &client), "allowed");
+
+    let neighbour = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    neighbour.bind(&SocketAddr::from(([127, 0, 0, 2], 0)).into()).unwrap();
+    neighbour.connect(&SocketAddr::from(([127, 0, 0, 1], sidecar.port)).into()).unwrap();
+    assert!(handshake_on(neighbour.into(), pki::CLIENT.clone()).is_ok(), "another address is not affected");
+
+    refuses(&pki::CLIENT, 2.0);
+    assert_eq!(ask(&sidecar, &pki::CLIENT), "allowed");
+}
+
+#[test]
+fn a_refusal_of_the_webhooks_own_certificate_in_a_splice_counts_too() {
+    let (client, pair) = rotated();
+    let (_webhook, sidecar) = start("TLS_DIR", &files(&pair), &[]);
     wait_until("a splice", || ask(&sidecar, &pki::CLIENT) == "forwarded");
+    wait_until("the newer pair", || ask(&sidecar, &client) == "allowed");
+}
+
+#[test]
+fn a_newer_pair_replaces_an_expired_one_if_it_has_the_name() {
+    let (webhook, sidecar) = start("TLS_DIR", &files(&rotated().1), &[]);
+    webhook.serve_with(pki::CA.issue(|it| it.not_after = rcgen::date_time_ymd(2001, 1, 1)).server(ALL_VERSIONS, None));
+    let named = |name: &'static str| {
+        pki::CA.issue(|params| {
+            params.not_before = rcgen::date_time_ymd(2021, 1, 1);
+            params.subject_alt_names = vec![rcgen::SanType::DnsName(name.try_into().unwrap())];
+        })
+    };
+    publish(&sidecar, &files(&named("localhost")));
+    wait_until("the newer pair", || ask(&sidecar, &pki::CLIENT) == "allowed");
+    publish(&sidecar, &files(&named("metrics.example.test")));
+    let before = sidecar.metric("spliced_connections_total", "newer_certificate");
+    assert_eq!(ask(&sidecar, &pki::CLIENT), "refused");
+    assert_eq!(sidecar.metric("spliced_connections_total", "newer_certificate"), before + 1.0);
+}
+
+#[test]
+fn a_pinned_pair_from_a_new_ca_waits_for_the_webhook() {
+    let (webhook, (client, pair)) = (Webhook::start(), rotated());
+    let sidecar = Sidecar::start(&webhook, &[]);
+    publish(&sidecar, &[("tls.crt", &pair.cert), ("tls.key", &pair.key)]);
+    assert_eq!(ask(&sidecar, &pki::CLIENT), "forwarded");
+    webhook.serve_with(pair.server(ALL_VERSIONS, None));
+    wait_until("the new pair", || ask(&sidecar, &client) == "forwarded");
+    assert_eq!(sidecar.metric("spliced_connections_total", ""), 0.0);
+}
+
+#[test]
+fn a_ca_signs_for_the_upstream_name_until_the_webhook_has_been_seen() {
+    let down = Webhook::start();
+    down.stop();
+    let more = [("UPSTREAM", &*format!("https://127.0.0.1:{}", down.port)), ("UPSTREAM_SERVER_NAME", "localhost")];
+    let (_other, sidecar) = start("TLS_CA_DIR", &[("ca", &pki::CA.pem()), ("key", &pki::CA.key())], &more);
+    assert_eq!(ask(&sidecar, &pki::CLIENT), "allowed");
 }
 
 #[test]

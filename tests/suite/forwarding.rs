@@ -43,7 +43,7 @@ fn a_stored_value_may_be_a_default_if_the_patch_writes_its_owner_whole() {
 }
 
 #[test]
-fn a_rule_that_the_stored_object_breaks_is_off_and_so_is_a_broken_stateful_sets_pod_spec() {
+fn a_rule_that_the_stored_object_breaks_is_off_and_so_is_a_stateful_sets_pod_spec_on_any_update() {
     let workload = |kind, port: u32| {
         let pod = json!({"containers": [{"name": "app", "image": "app:1", "ports": [{"containerPort": port}]}]});
         let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod}});
@@ -56,9 +56,25 @@ fn a_rule_that_the_stored_object_breaks_is_off_and_so_is_a_broken_stateful_sets_
         ("Deployment", 0, &same_rule, false),
         ("Deployment", 0, &other_rule, true),
         ("StatefulSet", 0, &other_rule, false),
-        ("StatefulSet", 80, &other_rule, true),
+        // It may be invalid in a way that we have no rule for.
+        ("StatefulSet", 80, &other_rule, false),
     ];
     for (kind, port, patch, is_bad) in table {
         assert_eq!(fault(&workload(kind, port), patch.clone()).is_some(), is_bad, "{kind} {port} {patch}");
     }
+}
+
+#[test]
+fn swap_may_have_a_limit_and_no_request() {
+    let set =
+        |field: &str| json!([{"op": "add", "path": "/spec/containers/0/resources", "value": {field: {"swap": "1Gi"}}}]);
+    assert_eq!(["limits", "requests"].map(|field| fault(&review("u"), set(field)).is_some()), [false, true]);
+}
+
+#[test]
+fn a_priority_is_left_to_the_admit_stage() {
+    let mut review = review("u");
+    review["request"]["object"]["spec"]["priority"] = 0.into();
+    review["request"]["object"]["spec"]["preemptionPolicy"] = "PreemptLowerPriority".into();
+    assert_eq!(fault(&review, json!([{"op": "replace", "path": "/spec/priority", "value": 1000}])), None);
 }

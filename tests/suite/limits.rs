@@ -48,7 +48,7 @@ fn stalled_senders_give_up_their_share() {
     let (mut stalled, bytes) = (sidecar.connect(), post(&padded("slow", 800_000)).to_bytes());
     stalled.write(&bytes[..700_000]).unwrap();
     assert_eq!(outcome(&sidecar.call(&post(&review("u")))), "allowed");
-    wait_until("the stalled request to be passed on", || webhook.connections_accepted() == 2);
+    sidecar.wait_for_metric("requests_in_flight", "", 1.0);
     sidecar.wait_for_metric("buffered_bytes", "", 0.0);
     assert_eq!(outcome(&sidecar.call(&post(&padded("u", 800_000)))), "allowed");
 

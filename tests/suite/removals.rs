@@ -70,6 +70,36 @@ fn what_is_gone_counts_however_the_patch_says_it() {
 }
 
 #[test]
+fn a_zero_that_go_leaves_out_counts_only_if_it_meant_something() {
+    let spec = json!({
+        "minReadySeconds": 0,
+        "paused": false,
+        "replicas": 0,
+        "strategy": {"partition": 0},
+        "template": {"spec": {"hostNetwork": false, "hostUsers": false}},
+    });
+    for (version, kind) in [("apps/v1", "Deployment"), ("apps.example.test/v1", "CloneSet")] {
+        let mut object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": "web"}, "spec": spec});
+        (kind == "Deployment").then(|| object["spec"]["strategy"] = json!({}));
+        for (field, counts) in [
+            ("minReadySeconds", false),
+            ("paused", false),
+            ("strategy", false),
+            ("template/spec/hostNetwork", false),
+            ("template/spec/hostUsers", true),
+            ("template", true),
+            ("replicas", true),
+        ] {
+            let patch = json!([remove(&format!("/spec/{field}"))]).to_string();
+            let files = Volume::with(&[("object", &object.to_string()), ("patch", &patch)]);
+            let arguments = ["check", "--object", &files.path("object"), "--patch", &files.path("patch")];
+            let output = run(command(&[("CHECKS", "decode")]).args(arguments), "");
+            assert_eq!((output.code, output.stdout.contains("removes:")), (0, counts), "{kind} {field}");
+        }
+    }
+}
+
+#[test]
 fn check_names_what_a_good_patch_removes() {
     let files = Volume::with(&[
         ("pod", &subject()["request"]["object"].to_string()),

@@ -1,7 +1,10 @@
 //! What a webhook's preStop waits for.
 
+use std::io::{ErrorKind, Write};
 use std::thread;
+use std::time::Duration;
 
+use crate::support::http::{self, Connection, Message};
 use crate::support::review::{self, post, review};
 use crate::support::sidecar::{Sidecar, command, run};
 use crate::support::wait_until;
@@ -26,12 +29,16 @@ fn the_answer_comes_after_the_last_call_and_before_the_exit() {
         wait_until("the call", || webhook.calls() == 1);
         let drain = run(command(&[("ADMIN_ADDR", &format!(":{}", sidecar.admin))]).arg("drain"), "");
         assert_eq!(drain.code, 0, "{}", drain.stderr);
-        let waiting = scope.spawn(|| sidecar.get("/drained").text());
         wait_until("the drain", || sidecar.get("/readyz").status() == 503);
-        assert!(!waiting.is_finished());
+        let mut waiting = http::tcp(sidecar.admin).unwrap();
+        waiting.write_all(&Message::request("GET", "/drained", "").to_bytes()).unwrap();
+        // Longer than both the delay and the wait for a drain to begin, either of which could end it too soon.
+        waiting.set_read_timeout(Some(Duration::from_secs(3))).unwrap();
+        assert_eq!(waiting.peek(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+        waiting.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         drop(release);
         assert!(review::is_denial(&call.join().unwrap()));
-        assert_eq!(waiting.join().unwrap(), "drained\n");
+        assert_eq!(Connection::over(waiting).read().unwrap().text(), "drained\n");
     });
     assert_eq!(sidecar.process.exit_code(), Some(0));
 }

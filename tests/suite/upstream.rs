@@ -28,12 +28,16 @@ fn builder(provider: CryptoProvider) -> ConfigBuilder<ServerConfig, WantsVerifie
     ServerConfig::builder_with_provider(provider.into()).with_protocol_versions(ALL_VERSIONS).unwrap()
 }
 
-/// The first call is an error and no allow, and then the caller reaches the webhook.
+fn call_as(sidecar: &Sidecar, caller: &Arc<ClientConfig>) -> std::io::Result<Message> {
+    Connection::over(http::handshake(sidecar.port, caller.clone())?).call(&post_to("/"))
+}
+
+/// A call that finds the refusal out may fail, but is no allow, and then the caller reaches the webhook.
 fn assert_is_spliced(sidecar: &Sidecar, caller: &Arc<ClientConfig>) {
-    let call = || Connection::over(http::handshake(sidecar.port, caller.clone()).unwrap()).call(&post_to("/")).unwrap();
-    let first = call();
-    assert_eq!((outcome(&first), first.header("connection")), ("errored", Some("close")), "{}", first.text());
-    assert!(is_denial(&call()));
+    let mut replies = (0..4).filter_map(|_| call_as(sidecar, caller).ok());
+    assert!(is_denial(
+        &replies.find(|reply| reply.header("connection").is_none() || outcome(reply) == "allowed").unwrap()
+    ));
     assert_eq!(sidecar.metric("spliced_connections_total", "tls_refused"), 1.0);
     assert_eq!(sidecar.wait_for_log("splicing TCP")["cause"], "tls_refused");
 }
@@ -111,12 +115,29 @@ fn a_webhook_that_checks_the_client_certificate_after_the_handshake_is_spliced()
     let clients = WebPkiClientVerifier::builder_with_provider(CA.roots().into(), default_provider().into());
     let tls = builder(default_provider()).with_client_cert_verifier(clients.allow_unauthenticated().build().unwrap());
     let (webhook, sidecar) = denying(tls.with_cert_resolver(LEAF.resolver()).into());
-    let is_first = std::sync::atomic::AtomicBool::new(true);
-    webhook.script(move |request| {
-        let is_from_failopen = is_first.swap(false, std::sync::atomic::Ordering::SeqCst);
-        if is_from_failopen { Message::response(403, "who are you?") } else { review::deny(request, 403) }
+    webhook.script(|request| match request.target() {
+        "/healthz" => Message::response(200, ""),
+        _ if request.has_client_certificate => review::deny(request, 403),
+        _ => Message::response(403, "who are you?"),
     });
+    assert_eq!(sidecar.call(&Message::request("POST", "/healthz", "")).status(), 200);
+    for _ in 0..3 {
+        assert_eq!(sidecar.call(&post_to("/")).text(), "who are you?", "a caller with no certificate splices nobody");
+    }
     assert_is_spliced(&sidecar, &CA.client(Some(&LEAF)));
+}
+
+#[test]
+fn a_hello_that_we_cannot_read_or_serve_is_spliced() {
+    let provider = CryptoProvider { kx_groups: vec![kx_group::X25519, kx_group::MLKEM768], ..default_provider() };
+    let (webhook, sidecar) =
+        denying(builder(provider).with_no_client_auth().with_cert_resolver(LEAF.resolver()).into());
+    assert!(is_denial(&call_as(&sidecar, &CA.client_offering(vec![kx_group::MLKEM768])).unwrap()));
+    assert!(Connection::plain(sidecar.port).unwrap().call(&post_to("/")).is_err());
+    sidecar.wait_for_metric("spliced_connections_total", "tls_refused", 2.0);
+
+    webhook.script(|request| review::patch(request, &bad_patch()));
+    assert_eq!(outcome(&sidecar.call(&post_to("/"))), "allowed", "other callers are not affected");
 }
 
 #[test]
@@ -132,5 +153,7 @@ fn a_webhook_that_we_cannot_verify_is_never_allowed() {
     let webhook = Webhook::start();
     let other = Volume::with(&[("ca.crt", &Authority::new("x").pem())]);
     let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("UPSTREAM_CA", &other.path("ca.crt"))]);
-    assert_eq!(outcome(&sidecar.call(&post_to("/"))), "errored");
+    let reply = sidecar.call(&post_to("/"));
+    assert!(outcome(&reply) == "errored" && reply.text().contains("cannot verify"), "{}", reply.text());
+    assert_eq!(sidecar.get("/status").json()["webhook_unreachable"], false);
 }

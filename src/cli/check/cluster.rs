@@ -10,7 +10,7 @@ use crate::cluster::{Admission, Connector};
 use crate::config::Kubeconfig;
 use crate::telemetry::Metrics;
 use crate::verdict::ClusterView;
-use crate::verdict::admit::Facts;
+use crate::verdict::facts::Facts;
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
 

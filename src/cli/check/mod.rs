@@ -1,9 +1,9 @@
 //! `failopen check`: the server's verdict, on files or on a webhook's own answers.
 
 mod cluster;
+mod files;
 mod objects;
 mod report;
-mod subject;
 mod url;
 
 use std::sync::Arc;
@@ -32,7 +32,7 @@ and the cluster apply as they do when serving.";
 )]
 pub(super) struct Arguments {
     #[command(flatten)]
-    files: subject::Files,
+    files: files::Files,
     /// The webhook's path, for rules that name paths
     #[arg(long, default_value = "/")]
     path: String,
@@ -47,14 +47,16 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let Judging { mut judge, kubeconfig, rules_file, .. } = Judging::parse(&environment).map_err(Failure::Unusable)?;
     if let Some(path) = rules_file {
         let rules = rules_file::read(&path).and_then(|text| Rules::parse(&text).map_err(|errors| errors.join("; ")));
-        judge.set_file_rules(rules.map_err(|error| Failure::unusable(format!("FAILOPEN_RULES_FILE: {error}")))?);
+        judge
+            .file_rules
+            .store(rules.map_err(|error| Failure::unusable(format!("FAILOPEN_RULES_FILE: {error}")))?.into());
     }
     let has_cluster = kubeconfig.is_some();
     judge.cluster = kubeconfig.map(OnDemand::new).transpose()?.flatten().map(|cluster| Arc::new(cluster) as _);
     if let Some(url) = &arguments.live.url {
         return url::run(url, &arguments.live, judge, arguments.output);
     }
-    let (request, answer) = subject::read(&arguments.files)?;
+    let (request, answer) = files::read(&arguments.files)?;
     let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
     if !has_cluster && Table::embedded().kind(&review.gvk()).is_none() {

@@ -12,12 +12,11 @@ use super::report::Report;
 use crate::cli::input::Input;
 use crate::cli::output::Output;
 use crate::cli::process::{Failure, runtime, tell};
-use crate::client::Caller;
 use crate::config::values::Origin;
 use crate::policy::{Judge, duration};
-use crate::simulate::{Outcome, Sequence, Step, samples};
+use crate::simulate::{Outcome, Sequence, Step, WebhookClient, samples};
 use crate::tls::Authority;
-use crate::verdict::admit::{Facts, Level, Security};
+use crate::verdict::facts::{Facts, Level, Security};
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
 use crate::verdict::{Checks, ClusterView, Reason};
@@ -71,7 +70,7 @@ struct Entry<'a> {
 }
 
 pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Output) -> Result<(), Failure> {
-    let (caller, path) = caller(url, arguments)?;
+    let (client, path) = client(url, arguments)?;
     let level = arguments.pod_security.as_ref().and_then(|level| Level::parse(&level.to_lowercase()));
     if let Some(level) = level {
         judge.checks = Checks::Admit;
@@ -82,7 +81,7 @@ pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Ou
         paths => objects::read(paths)?,
     };
     let mut sequence =
-        Sequence { judge: judge.into(), path, skipped: &arguments.skip, caller, runtime: runtime(1)?, calls: 0 };
+        Sequence { judge: judge.into(), path, skipped: &arguments.skip, client, runtime: runtime(1)?, calls: 0 };
     for Source { file, name, object } in &sources {
         let dropped = sequence.vet(object).map_err(|fault| Failure::unusable(format!("{file}: {name}: {fault}")))?;
         dropped.iter().for_each(|pointer| {
@@ -116,10 +115,10 @@ pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Ou
 }
 
 /// With the URL's path.
-fn caller<'u>(
+fn client<'u>(
     url: &'u str,
     Arguments { ca, server_name, timeout, .. }: &Arguments,
-) -> Result<(Caller, &'u str), Failure> {
+) -> Result<(WebhookClient, &'u str), Failure> {
     let unusable = |problem: &str| Failure::unusable(format!("--url: {problem}"));
     let (origin, path) = Origin::split(url.trim());
     let origin = Origin::parse(origin).ok().filter(|_| !path.contains(['?', '#']));
@@ -133,7 +132,7 @@ fn caller<'u>(
     let read = |input: Input| Authority::from_pem(input.text.as_bytes()).map_err(|error| input.unusable(error));
     let authority = ca.as_deref().map(|path| Input::read(path).and_then(read)).transpose()?;
     let (name, path) = (server_name.clone().unwrap_or(origin.host.clone()), if path.is_empty() { "/" } else { path });
-    Ok((Caller::new(origin, path, &name, authority, *timeout).map_err(|problem| unusable(&problem))?, path))
+    Ok((WebhookClient::new(origin, path, &name, authority, *timeout).map_err(|problem| unusable(&problem))?, path))
 }
 
 impl<'a> Entry<'a> {

@@ -1,22 +1,20 @@
 //! Whether the apiserver's own admission plugins would refuse a pod, for no other reason than the patch.
 
 mod classes;
-mod facts;
+mod pod;
 mod resources;
-mod rule;
 mod security;
 
 use super::case::Case;
-use super::fault::{Fault, LateStage, Located};
+use super::fault::{LateStage, Located};
 use super::json::{Json, ScanError};
-use super::reason::Reason;
-pub(crate) use facts::{Facts, Known, Level, LimitRange, PriorityClass, Quota, RuntimeClass, Security};
-use rule::{Pod, Rule, Site};
+use super::rule::{Check, Extent, Violation};
+use pod::all_containers;
 
 const HINT: &str = "Have the webhook give what it adds the security context and resources that the namespace needs.";
 
 /// A pod that is refused without the patch too has nothing to gain from losing it.
-pub(super) fn check<'a>(case: &Case<'_>, facts: &Facts, after: Json<'a>) -> Result<Option<Located<'a>>, ScanError> {
+pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Located<'a>>, ScanError> {
     let (before, old) = (case.review.field("object"), case.review.scan_old_object()?);
     let is_judged = match &*case.review.field("subResource").text() {
         "" => true,
@@ -24,24 +22,26 @@ pub(super) fn check<'a>(case: &Case<'_>, facts: &Facts, after: Json<'a>) -> Resu
         "ephemeralcontainers" => changes_only_ephemeral_containers(before, after),
         _ => false,
     };
-    let found = refusal(facts, after, Json(&old)).filter(|_| is_judged && refusal(facts, before, Json(&old)).is_none());
-    Ok(found.map(|(rule, (value, field))| Located {
-        fault: Fault::new(Reason::PatchInvalid, rule.name, rule.problem).hint(HINT).in_stage(LateStage::Admit).into(),
-        value,
-        field,
+    let found = refusal(case, after, Json(&old)).filter(|_| is_judged && refusal(case, before, Json(&old)).is_none());
+    Ok(found.map(|violation| {
+        let located = violation.located();
+        Located { fault: located.fault.hint(HINT).in_stage(LateStage::Admit).into(), ..located }
     }))
 }
 
-fn refusal<'a>(facts: &Facts, object: Json<'a>, old: Json<'_>) -> Option<(&'static Rule, Site<'a>)> {
-    let pod = Pod { metadata: object.get("metadata"), spec: object.get("spec"), facts };
-    let on_create = resources::RULES.iter().chain(classes::RULES).filter(|_| !old.exists());
+fn refusal<'a>(case: &'a Case<'a>, pod: Json<'a>, old: Json<'_>) -> Option<Violation<'a>> {
+    let mut check = Check::new(case, Json::ABSENT, Extent::Everything);
     // Pod Security looks at an update only if it changes what runs.
-    let stored = Pod { metadata: Json::ABSENT, spec: old.get("spec"), facts };
-    let runs_the_same = old.exists() && pod.all_containers().map(image).eq(stored.all_containers().map(image));
-    security::enforced(&pod)
-        .filter(|_| !runs_the_same)
-        .chain(on_create)
-        .find_map(|rule| Some((rule, (rule.find)(&pod)?)))
+    if !old.exists() || all_containers(pod).map(image).ne(all_containers(old).map(image)) {
+        security::check(&mut check, pod);
+    }
+    if !old.exists() {
+        check.run(resources::RULES, pod);
+    }
+    if !old.exists() && !case.may_be_reinvoked {
+        check.run(classes::RULES, pod);
+    }
+    check.finish().into_iter().next()
 }
 
 fn image(container: Json<'_>) -> String {

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 
 use super::classes;
-use super::facts::{Amounts, Bounds, DEMANDS, LimitRange, Scope};
-use super::rule::{Pod, Rule, Site, rule};
+use super::pod::Pod;
+use crate::verdict::facts::{Amounts, Bounds, DEMANDS, LimitRange, Scope};
 use crate::verdict::json::Json;
 use crate::verdict::quantity::Quantity;
+use crate::verdict::rule::{Check, Rule, rule};
 
 pub(super) const RULES: &[Rule] = &[
     rule("limit-range-default", "with the namespace's default resources, a request and its limit do not fit", defaults),
@@ -23,7 +24,7 @@ pub(super) const RULES: &[Rule] = &[
 enum Amount {
     Absent,
     Millis(i128),
-    /// It is too large to hold, or LimitRanges disagree on its default.
+    /// It is too large to hold, LimitRanges disagree on its default, or their plugin may not run again.
     Unknown,
 }
 
@@ -34,11 +35,11 @@ struct Usage {
     limit: Amount,
 }
 
-fn ranges<'f>(pod: &Pod<'_, 'f>) -> impl Iterator<Item = &'f LimitRange> + use<'f> {
+fn ranges<'f>(pod: &Pod<'f>) -> impl Iterator<Item = &'f LimitRange> + use<'f> {
     pod.facts.limit_ranges.iter().flatten().map(|(_, range)| &**range)
 }
 
-fn usage(pod: &Pod<'_, '_>, container: Json<'_>, resource: &str) -> Usage {
+fn usage(pod: &Pod<'_>, container: Json<'_>, resource: &str) -> Usage {
     let stated = |field| {
         let amount = container.at(&["resources", field]).member(resource);
         amount
@@ -47,6 +48,7 @@ fn usage(pod: &Pod<'_, '_>, container: Json<'_>, resource: &str) -> Usage {
     };
     let default = |of: fn(&LimitRange) -> &Amounts| {
         let defaults = ranges(pod).filter_map(|range| of(range).get(resource)).map(Amount::Millis);
+        let defaults = defaults.map(|default| if pod.may_be_reinvoked { Amount::Unknown } else { default });
         defaults.reduce(|one, other| if one == other { one } else { Amount::Unknown }).unwrap_or(Amount::Absent)
     };
     Usage {
@@ -70,8 +72,11 @@ fn stated_names(container: Json<'_>) -> impl Iterator<Item = Cow<'_, str>> {
 }
 
 /// The `validate` stage leaves these alone wherever a default might mend them.
-fn defaults<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    pod.facts.limit_ranges.as_ref()?;
+fn defaults<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    let pod = &Pod::of(check, object);
+    if pod.facts.limit_ranges.is_none() {
+        return;
+    }
     let breaks = |container: Json<'a>, name: &str| {
         let is_huge_pages = name.starts_with("hugepages-");
         let must_be_equal = is_huge_pages || (name.contains('/') && !name.contains("kubernetes.io/"));
@@ -84,9 +89,9 @@ fn defaults<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
             (_, limit) => must_be_equal && limit == Amount::Absent,
         }
     };
-    pod.containers()
-        .find(|&container| stated_names(container).any(|name| breaks(container, &name)))
-        .map(|it| (it, "resources"))
+    for container in pod.containers() {
+        check.require(!stated_names(container).any(|name| breaks(container, &name)), container, "resources");
+    }
 }
 
 fn exceeds(bounds: &Bounds, usage: impl Fn(&str) -> Usage) -> bool {
@@ -108,24 +113,27 @@ fn exceeds(bounds: &Bounds, usage: impl Fn(&str) -> Usage) -> bool {
     bounds.min.iter().any(is_under) || bounds.max.iter().any(is_over) || bounds.max_ratio.iter().any(is_too_wide)
 }
 
-fn container_bounds<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    let breaks =
-        |&container: &Json<'a>| ranges(pod).any(|range| exceeds(&range.container, |name| usage(pod, container, name)));
-    pod.containers().find(breaks).map(|container| (container, "resources"))
+fn container_bounds<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    let pod = &Pod::of(check, object);
+    for container in pod.containers() {
+        let breaks = ranges(pod).any(|range| exceeds(&range.container, |name| usage(pod, container, name)));
+        check.require(!breaks, container, "resources");
+    }
 }
 
 /// Pod-level resources have defaults of their own, which are still changing.
-fn pod_bounds<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+fn pod_bounds<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    let pod = &Pod::of(check, object);
     let in_all = |name: &str| Usage {
         request: total(pod, |container| usage(pod, container, name).request),
         limit: total(pod, |container| usage(pod, container, name).limit),
     };
-    (!pod.spec.has("resources") && ranges(pod).any(|range| exceeds(&range.pod, in_all)))
-        .then_some((pod.spec, "containers"))
+    let breaks = ranges(pod).any(|range| exceeds(&range.pod, in_all));
+    check.require(pod.spec.has("resources") || !breaks, pod.spec, "containers");
 }
 
 /// The most that runs at once: all containers with the sidecars, or an init container with the sidecars before it.
-fn total<'a>(pod: &Pod<'a, '_>, amount: impl Fn(Json<'a>) -> Amount) -> Amount {
+fn total<'a>(pod: &Pod<'a>, amount: impl Fn(Json<'a>) -> Amount) -> Amount {
     let join = |one, other, by: fn(i128, i128) -> i128| match (one, other) {
         (Amount::Absent, only) | (only, Amount::Absent) => only,
         (Amount::Millis(one), Amount::Millis(other)) => Amount::Millis(by(one, other)),
@@ -143,27 +151,28 @@ fn total<'a>(pod: &Pod<'a, '_>, amount: impl Fn(Json<'a>) -> Amount) -> Amount {
     join(peak, pod.spec.get("containers").items().map(amount).fold(sidecars, sum), i128::max)
 }
 
-fn quota<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    pod.facts.limit_ranges.as_ref().filter(|_| !pod.spec.has("resources"))?;
+fn quota<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    let pod = &Pod::of(check, object);
+    if pod.facts.limit_ranges.is_none() || pod.spec.has("resources") {
+        return;
+    }
     let quotas = pod
         .facts
         .quotas
         .iter()
         .flatten()
         .filter(|(_, quota)| quota.scopes.iter().all(|scope| is_in(pod, scope) == Some(true)));
-    let mut demands =
-        quotas.flat_map(|(_, quota)| DEMANDS.into_iter().zip(quota.demands)).filter(|(_, is_made)| *is_made);
-    demands.find_map(|((_, field, resource), _)| {
-        let lacks = |&container: &Json<'a>| {
+    let demands = quotas.flat_map(|(_, quota)| DEMANDS.into_iter().zip(quota.demands)).filter(|(_, is_made)| *is_made);
+    for ((_, field, resource), _) in demands {
+        for container in pod.containers() {
             let Usage { request, limit } = usage(pod, container, resource);
-            Amount::Absent == if field == "limits" { limit } else { request }
-        };
-        pod.containers().find(lacks).map(|container| (container, "resources"))
-    })
+            check.require(Amount::Absent != if field == "limits" { limit } else { request }, container, "resources");
+        }
+    }
 }
 
 /// `None` if we cannot tell.
-fn is_in(pod: &Pod<'_, '_>, scope: &Scope) -> Option<bool> {
+fn is_in(pod: &Pod<'_>, scope: &Scope) -> Option<bool> {
     let is_best_effort = || {
         let usages = pod.containers().flat_map(|container| ["cpu", "memory"].map(|name| usage(pod, container, name)));
         let mut amounts = usages.flat_map(|Usage { request, limit }| [request, limit]);

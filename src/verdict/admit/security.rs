@@ -1,9 +1,10 @@
 //! The Pod Security Standards.
 
-use super::facts::Level::{self, Baseline, Restricted};
-use super::facts::NEWEST;
-use super::rule::{Pod, Rule, Site, rule};
+use super::pod::all_containers;
+use crate::verdict::facts::Level::{self, Baseline, Restricted};
+use crate::verdict::facts::NEWEST;
 use crate::verdict::json::Json;
+use crate::verdict::rule::{Check, Rule, rule};
 
 /// The oldest supported Kubernetes.
 const OLDEST: u32 = 29;
@@ -68,19 +69,15 @@ const VOLUMES: &[&str] = &[
 pub(super) const RULES: &[(Level, u32, Rule)] = &[
     (Baseline, 0, rule("pss-host-namespaces", "Pod Security forbids the host's namespaces", host_namespaces)),
     (Baseline, 0, rule("pss-privileged", "Pod Security forbids privileged and host processes", privileged)),
-    (
-        Baseline,
-        0,
-        rule("pss-capabilities", "Pod Security forbids adding this capability", |pod| added_beyond(pod, CAPABILITIES)),
-    ),
-    (Baseline, 0, rule("pss-host-path", "Pod Security forbids hostPath volumes", |pod| volume_of(pod, &["hostPath"]))),
+    (Baseline, 0, rule("pss-capabilities", "Pod Security forbids adding this capability", capabilities)),
+    (Baseline, 0, rule("pss-host-path", "Pod Security forbids hostPath volumes", host_path)),
     (Baseline, 0, rule("pss-host-port", "Pod Security forbids host ports", host_port)),
     (Baseline, 0, rule("pss-apparmor", "Pod Security forbids this AppArmor profile", apparmor)),
     (Baseline, 0, rule("pss-selinux", "Pod Security forbids an SELinux user or role, and this type", selinux)),
     (Baseline, 0, rule("pss-seccomp", "Pod Security forbids running with no seccomp profile", unconfined)),
     (Baseline, 0, rule("pss-sysctl", "Pod Security forbids this sysctl", sysctl)),
     (Baseline, 34, rule("pss-probe-host", "Pod Security forbids a host in a probe or a hook", probe_host)),
-    (Restricted, 0, rule("pss-volume-type", "Pod Security forbids this type of volume", |pod| volume_of(pod, VOLUMES))),
+    (Restricted, 0, rule("pss-volume-type", "Pod Security forbids this type of volume", volume_type)),
     (Restricted, 8, rule("pss-escalation", "Pod Security needs allowPrivilegeEscalation: false", escalation)),
     (Restricted, 0, rule("pss-non-root", "Pod Security needs runAsNonRoot: true", non_root)),
     (Restricted, 23, rule("pss-root-user", "Pod Security forbids runAsUser: 0", root_user)),
@@ -92,124 +89,140 @@ pub(super) const RULES: &[(Level, u32, Rule)] = &[
     ),
 ];
 
-/// The rules that are certain to apply.
-pub(super) fn enforced(pod: &Pod<'_, '_>) -> impl Iterator<Item = &'static Rule> + use<> {
-    let (level, version) = (pod.facts.security.map(|security| security.level), version(pod, OLDEST));
-    RULES.iter().filter(move |(needs, since, _)| level >= Some(*needs) && version >= *since).map(|(.., rule)| rule)
+/// Runs the rules that are certain to apply.
+pub(super) fn check<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let (level, version) = (check.case.facts.security.map(|security| security.level), version(check, OLDEST));
+    for (.., rule) in RULES.iter().filter(|(needs, since, _)| level >= Some(*needs) && version >= *since) {
+        check.run(std::slice::from_ref(rule), pod);
+    }
 }
 
 /// An apiserver holds a pod to no later version than its own, which is `assumed` while we do not know it.
-fn version(pod: &Pod<'_, '_>, assumed: u32) -> u32 {
-    let pinned = pod.facts.security.and_then(|security| security.version);
-    pinned.unwrap_or(u32::MAX).min(pod.facts.minor.unwrap_or(assumed))
+fn version(check: &Check<'_>, assumed: u32) -> u32 {
+    let pinned = check.case.facts.security.and_then(|security| security.version);
+    pinned.unwrap_or(u32::MAX).min(check.case.facts.minor.unwrap_or(assumed))
 }
 
-/// For what a later version allows.
-fn may_be_at(pod: &Pod<'_, '_>, since: u32) -> bool {
-    version(pod, u32::MAX) >= since
+/// Whether the standards may be of this version or a later one, and so allow what it allows.
+fn may_be_at(check: &Check<'_>, since: u32) -> bool {
+    version(check, u32::MAX) >= since
 }
 
 fn is_false(value: Json<'_>) -> bool {
     value.exists() && !value.is_true()
 }
 
-fn is_exempt_as_windows(pod: &Pod<'_, '_>) -> bool {
-    pod.spec.at(&["os", "name"]).is("windows") && may_be_at(pod, 25)
+fn is_exempt_as_windows(check: &Check<'_>, pod: Json<'_>) -> bool {
+    pod.at(&["spec", "os", "name"]).is("windows") && may_be_at(check, 25)
 }
 
 /// A feature gate, and later every version, relaxes some rules for these.
-fn has_user_namespace(pod: &Pod<'_, '_>) -> bool {
-    is_false(pod.spec.get("hostUsers"))
+fn has_user_namespace(pod: Json<'_>) -> bool {
+    is_false(pod.at(&["spec", "hostUsers"]))
 }
 
-/// The first security context that `breaks`: the pod's, or a container's.
-fn context<'a>(pod: &Pod<'a, '_>, field: &'static str, breaks: impl Fn(Json<'a>) -> bool) -> Option<Site<'a>> {
-    let mut contexts = [pod.spec].into_iter().chain(pod.all_containers()).map(|owner| owner.get("securityContext"));
-    contexts.find(|context| context.has(field) && breaks(context.get(field))).map(|context| (context, field))
+/// On OpenShift a plugin fills in what a new container's security context lacks, and it marks the pods that it sees.
+fn is_filled_in_later(pod: Json<'_>) -> bool {
+    pod.at(&["metadata", "annotations"]).has("openshift.io/scc")
 }
 
-/// The first container whose security context `breaks`.
-fn container<'a>(pod: &Pod<'a, '_>, breaks: impl Fn(Json<'a>) -> bool) -> Option<Site<'a>> {
-    pod.all_containers().find(|it| breaks(it.get("securityContext"))).map(|container| (container, "securityContext"))
+/// Where the pod's security context or a container's has `field`, it must be `valid`.
+fn in_each_context<'a>(check: &mut Check<'a>, pod: Json<'a>, field: &'static str, valid: impl Fn(Json<'a>) -> bool) {
+    for context in [pod.get("spec")].into_iter().chain(all_containers(pod)).map(|it| it.get("securityContext")) {
+        check.require(!context.has(field) || valid(context.get(field)), context, field);
+    }
 }
 
-fn annotation<'a>(pod: &Pod<'a, '_>, breaks: impl Fn(&str, &str) -> bool) -> Option<Site<'a>> {
-    let mut annotations = pod.metadata.get("annotations").members();
-    annotations.find(|(key, value)| breaks(&key.text(), &value.text())).map(|(_, value)| (value, ""))
+/// Each container's security context, which may be absent, must be `valid`.
+fn in_each_container<'a>(check: &mut Check<'a>, pod: Json<'a>, valid: impl Fn(Json<'a>) -> bool) {
+    all_containers(pod).for_each(|it| check.require(valid(it.get("securityContext")), it, "securityContext"));
 }
 
-fn host_namespaces<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    ["hostNetwork", "hostPID", "hostIPC"]
-        .into_iter()
-        .find(|field| pod.spec.get(field).is_true())
-        .map(|field| (pod.spec, field))
+fn in_each_annotation<'a>(check: &mut Check<'a>, pod: Json<'a>, valid: impl Fn(&str, &str) -> bool) {
+    for (key, value) in pod.at(&["metadata", "annotations"]).members() {
+        check.require(valid(&key.text(), &value.text()), value, "");
+    }
 }
 
-fn privileged<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    container(pod, |context| context.get("privileged").is_true())
-        .or_else(|| context(pod, "windowsOptions", |options| options.get("hostProcess").is_true()))
+fn host_namespaces<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    for field in ["hostNetwork", "hostPID", "hostIPC"] {
+        check.require(!pod.at(&["spec", field]).is_true(), pod.get("spec"), field);
+    }
 }
 
-fn added_beyond<'a>(pod: &Pod<'a, '_>, allowed: &[&str]) -> Option<Site<'a>> {
-    let mut added = pod.all_containers().flat_map(|it| it.at(&["securityContext", "capabilities", "add"]).items());
-    added.find(|capability| !allowed.contains(&&*capability.text())).map(|capability| (capability, ""))
+fn privileged<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    in_each_container(check, pod, |context| !context.get("privileged").is_true());
+    in_each_context(check, pod, "windowsOptions", |options| !options.get("hostProcess").is_true());
 }
 
-fn volume_of<'a>(pod: &Pod<'a, '_>, sources: &'static [&'static str]) -> Option<Site<'a>> {
-    pod.spec
-        .get("volumes")
-        .items()
-        .find_map(|volume| Some((volume, *sources.iter().find(|source| volume.has(source))?)))
+fn capabilities<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    adds_only(check, pod, CAPABILITIES);
 }
 
-fn host_port<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    let mut ports = pod.all_containers().flat_map(|container| container.get("ports").items());
-    ports.find(|port| port.get("hostPort").int().is_some_and(|number| number != 0)).map(|port| (port, "hostPort"))
+fn adds_only<'a>(check: &mut Check<'a>, pod: Json<'a>, allowed: &[&str]) {
+    for added in all_containers(pod).flat_map(|it| it.at(&["securityContext", "capabilities", "add"]).items()) {
+        check.require(allowed.contains(&&*added.text()), added, "");
+    }
 }
 
-/// The field is dropped before 1.30.
-fn apparmor<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    let is_loose = |profile: &str| !matches!(profile, "" | "runtime/default") && !profile.starts_with("localhost/");
-    annotation(pod, |key, profile| {
-        key.starts_with("container.apparmor.security.beta.kubernetes.io/") && is_loose(profile)
-    })
-    .or_else(|| {
-        context(pod, "appArmorProfile", |profile| profile.get("type").is("Unconfined") && pod.facts.minor >= Some(30))
-    })
+fn host_path<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    pod.at(&["spec", "volumes"]).items().for_each(|volume| check.forbid(volume, "hostPath"));
 }
 
-fn selinux<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+fn volume_type<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    for volume in pod.at(&["spec", "volumes"]).items() {
+        VOLUMES.iter().for_each(|source| check.forbid(volume, source));
+    }
+}
+
+fn host_port<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    all_containers(pod).flat_map(|it| it.get("ports").items()).for_each(|port| check.within(port, "hostPort", 0..=0));
+}
+
+fn apparmor<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let is_confined = |profile: &str| matches!(profile, "" | "runtime/default") || profile.starts_with("localhost/");
+    in_each_annotation(check, pod, |key, profile| {
+        !key.starts_with("container.apparmor.security.beta.kubernetes.io/") || is_confined(profile)
+    });
+    // The field is dropped before 1.30.
+    if check.case.facts.minor >= Some(30) {
+        in_each_context(check, pod, "appArmorProfile", |profile| !profile.get("type").is("Unconfined"));
+    }
+}
+
+fn selinux<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let version = version(check, u32::MAX);
     let is_allowed = |sort: &str| match sort {
         "" | "container_t" | "container_init_t" | "container_kvm_t" => true,
-        "container_engine_t" => may_be_at(pod, 31),
-        _ => sort.starts_with("container_") && may_be_at(pod, NEWEST + 1),
+        "container_engine_t" => version >= 31,
+        _ => sort.starts_with("container_") && version > NEWEST,
     };
-    context(pod, "seLinuxOptions", |options| {
-        !options.get("user").is_empty() || !options.get("role").is_empty() || !is_allowed(&options.get("type").text())
-    })
+    in_each_context(check, pod, "seLinuxOptions", |options| {
+        options.get("user").is_empty() && options.get("role").is_empty() && is_allowed(&options.get("type").text())
+    });
 }
 
-fn unconfined<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    if may_be_at(pod, 19) {
-        return context(pod, "seccompProfile", |profile| profile.get("type").is("Unconfined"));
+fn unconfined<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    if may_be_at(check, 19) {
+        return in_each_context(check, pod, "seccompProfile", |profile| !profile.get("type").is("Unconfined"));
     }
     let is_of_pod = |key: &str| match key.strip_prefix("container.seccomp.security.alpha.kubernetes.io/") {
-        Some(name) => pod.all_containers().any(|container| container.get("name").is(name)),
+        Some(name) => all_containers(pod).any(|container| container.get("name").is(name)),
         None => key == "seccomp.security.alpha.kubernetes.io/pod",
     };
-    annotation(pod, |key, profile| profile == "unconfined" && is_of_pod(key))
+    in_each_annotation(check, pod, |key, profile| profile != "unconfined" || !is_of_pod(key));
 }
 
-fn sysctl<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+fn sysctl<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let version = version(check, u32::MAX);
     let is_allowed = |name: &str| {
-        SYSCTLS.iter().any(|&(safe, since)| safe == name && may_be_at(pod, since))
-            || (name.starts_with("net.") && may_be_at(pod, NEWEST + 1))
+        SYSCTLS.iter().any(|&(safe, since)| safe == name && version >= since)
+            || (name.starts_with("net.") && version > NEWEST)
     };
-    let mut sysctls = pod.spec.at(&["securityContext", "sysctls"]).items();
-    sysctls.find(|sysctl| !is_allowed(&sysctl.get("name").text())).map(|sysctl| (sysctl, "name"))
+    pod.at(&["spec", "securityContext", "sysctls"]).items().for_each(|sysctl| check.text(sysctl, "name", is_allowed));
 }
 
-fn probe_host<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
+fn probe_host<'a>(check: &mut Check<'a>, pod: Json<'a>) {
     let paths: [&[&str]; 5] = [
         &["livenessProbe"],
         &["readinessProbe"],
@@ -217,34 +230,43 @@ fn probe_host<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
         &["lifecycle", "postStart"],
         &["lifecycle", "preStop"],
     ];
-    let handlers = pod.all_containers().flat_map(|container| paths.map(|path| container.at(path)));
-    let mut actions = handlers.flat_map(|handler| ["httpGet", "tcpSocket"].map(|action| handler.get(action)));
-    actions.find(|action| !action.get("host").is_empty()).map(|action| (action, "host"))
+    let handlers = all_containers(pod).flat_map(|container| paths.map(|path| container.at(path)));
+    for action in handlers.flat_map(|handler| ["httpGet", "tcpSocket"].map(|action| handler.get(action))) {
+        check.text(action, "host", str::is_empty);
+    }
 }
 
-fn escalation<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    container(pod, |context| !is_false(context.get("allowPrivilegeEscalation")) && !is_exempt_as_windows(pod))
+fn escalation<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    if !is_exempt_as_windows(check, pod) {
+        let valid = |allows: Json<'_>| is_false(allows) || (!allows.exists() && is_filled_in_later(pod));
+        in_each_container(check, pod, |context| valid(context.get("allowPrivilegeEscalation")));
+    }
 }
 
-fn non_root<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    let is_set_for_pod = pod.spec.at(&["securityContext", "runAsNonRoot"]).is_true();
-    let found = context(pod, "runAsNonRoot", is_false)
-        .or_else(|| container(pod, |it| !is_set_for_pod && !it.has("runAsNonRoot")));
-    found.filter(|_| !has_user_namespace(pod))
+fn non_root<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    if !has_user_namespace(pod) {
+        let is_settled = pod.at(&["spec", "securityContext", "runAsNonRoot"]).is_true() || is_filled_in_later(pod);
+        in_each_context(check, pod, "runAsNonRoot", Json::is_true);
+        in_each_container(check, pod, |context| is_settled || context.has("runAsNonRoot"));
+    }
 }
 
-fn root_user<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    context(pod, "runAsUser", |user| user.int() == Some(0) && !has_user_namespace(pod))
+fn root_user<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    in_each_context(check, pod, "runAsUser", |user| user.int() != Some(0) || has_user_namespace(pod));
 }
 
-fn seccomp_required<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    let is_settled = pod.spec.get("securityContext").has("seccompProfile") || is_exempt_as_windows(pod);
-    container(pod, |context| !is_settled && !context.has("seccompProfile"))
+fn seccomp_required<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let is_settled = pod.at(&["spec", "securityContext"]).has("seccompProfile") || is_filled_in_later(pod);
+    if !is_settled && !is_exempt_as_windows(check, pod) {
+        in_each_container(check, pod, |context| context.has("seccompProfile"));
+    }
 }
 
-fn drop_all<'a>(pod: &Pod<'a, '_>) -> Option<Site<'a>> {
-    let keeps_some = |context: Json<'a>| !context.at(&["capabilities", "drop"]).items().any(|name| name.is("ALL"));
-    container(pod, keeps_some)
-        .or_else(|| added_beyond(pod, &["NET_BIND_SERVICE"]))
-        .filter(|_| !is_exempt_as_windows(pod))
+fn drop_all<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    if !is_exempt_as_windows(check, pod) {
+        let drops_all = |context: Json<'a>| context.at(&["capabilities", "drop"]).items().any(|name| name.is("ALL"));
+        let is_filled_in = is_filled_in_later(pod);
+        in_each_container(check, pod, |context| is_filled_in || drops_all(context));
+        adds_only(check, pod, &["NET_BIND_SERVICE"]);
+    }
 }

@@ -12,8 +12,8 @@ use serde_json::Value;
 
 use super::failure::Failure;
 use super::marshal;
-use super::patch::segments;
 use crate::verdict::json::{Json, Keys, Kind, MAX_DEPTH, Scan, ScanError, Token};
+use crate::verdict::pointer::segments;
 
 /// The apiserver's library has three nulls, and a patch can tell them apart.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use crate::verdict::fault::{Fault, Stop};
 use crate::verdict::json::{Json, Kind, Scan, ScanError, Token};
+use crate::verdict::pointer::segments;
 use crate::verdict::reason::Reason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,17 +68,6 @@ pub(super) fn operations(patch: Json<'_>) -> impl Iterator<Item = Operation<'_>>
             _ => None,
         };
         Operation { source, verb, path, from, value }
-    })
-}
-
-/// The keys of a pointer. Whatever stands before the first slash is ignored, and so is a stray `~`.
-pub(super) fn segments(pointer: &str) -> impl Iterator<Item = Cow<'_, str>> {
-    pointer.split(['/']).skip(1).map(|segment| {
-        if segment.as_bytes().contains(&b'~') {
-            Cow::Owned(segment.replace("~1", "/").replace("~0", "~"))
-        } else {
-            Cow::Borrowed(segment)
-        }
     })
 }
 

@@ -9,8 +9,9 @@ use super::dialect::step;
 use super::document::Document;
 use super::failure::Failure;
 use super::marshal;
-use super::patch::{Operation, Verb, operations, segments};
-use crate::verdict::json::{Json, Kind, Step, pointer};
+use super::patch::{Operation, Verb, operations};
+use crate::verdict::json::{Json, Kind, Step};
+use crate::verdict::pointer::{self, segments};
 use crate::verdict::types::Form;
 
 /// The mended patch. `form` says what the schema has at the end of some keys, if it knows.
@@ -103,5 +104,5 @@ fn first_gap(document: &mut Document<'_>, keys: &[Cow<'_, str>]) -> Option<usize
 }
 
 fn to_pointer(keys: &[Cow<'_, str>]) -> String {
-    pointer(keys.iter().map(|key| Step::Key(Cow::Borrowed(key))))
+    pointer::of(keys.iter().map(|key| Step::Key(Cow::Borrowed(key))))
 }

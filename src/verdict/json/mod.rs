@@ -197,15 +197,6 @@ impl<'a> Iterator for Values<'a> {
     }
 }
 
-/// Writes steps as a JSON pointer.
-pub(crate) fn pointer<'a>(steps: impl IntoIterator<Item = Step<'a>>) -> String {
-    let segment = |step| match step {
-        Step::Key(key) => format!("/{}", key.replace('~', "~0").replace('/', "~1")),
-        Step::Index(index) => format!("/{index}"),
-    };
-    steps.into_iter().map(segment).collect()
-}
-
 /// Bytes as text, with U+FFFD for broken UTF-8, which Go tolerates.
 pub(crate) fn lossy(bytes: &[u8]) -> Cow<'_, str> {
     simdutf8::basic::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
@@ -234,6 +225,6 @@ mod tests {
     fn a_value_is_found_again_by_its_pointer() {
         let tokens = Scan::STRICT.read(r#"{"x": 0, "a/b": [{}, {"c": true}]}"#).unwrap();
         let target = Json(&tokens).get("a/b").items().nth(1).unwrap().get("c");
-        assert_eq!(pointer(Json(&tokens).steps_to(target)), "/a~1b/1/c");
+        assert_eq!(crate::verdict::pointer::of(Json(&tokens).steps_to(target)), "/a~1b/1/c");
     }
 }

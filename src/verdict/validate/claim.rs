@@ -1,10 +1,10 @@
 //! A PersistentVolumeClaim, alone or as a StatefulSet's template.
 
-use super::check::{Check, Rule, rule};
 use super::difference::{Comparison, differences};
 use crate::verdict::json::Json;
 use crate::verdict::names::is_dns_subdomain;
 use crate::verdict::quantity::Quantity;
+use crate::verdict::rule::{Check, Rule, rule};
 
 /// These take the claim.
 pub(super) const RULES: &[Rule] = &[

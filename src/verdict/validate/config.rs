@@ -1,9 +1,9 @@
 //! ConfigMaps and Secrets.
 
-use super::check::{Check, Rule, Seen, rule};
 use crate::verdict::envelope::bytes;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_config_key;
+use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 const MAX_BYTES: usize = 1024 * 1024;
 

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::check::{Check, Rule, rule};
 use super::plugins;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_descending_path, is_dns_label, is_port_name};
+use crate::verdict::rule::{Check, Rule, rule};
 
 pub(super) const PROTOCOLS: &[&str] = &["", "TCP", "UDP", "SCTP"];
 const PROBES: [&str; 4] = ["livenessProbe", "readinessProbe", "startupProbe", "lifecycle"];

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::check::{Check, Rule, rule};
 use crate::verdict::json::{Json, Kind};
+use crate::verdict::rule::{Check, Rule, rule};
 use crate::verdict::schema::{Shape, ShapeType, Unique, canonical};
 
 /// One walk serves all of these, so they have no function of their own.

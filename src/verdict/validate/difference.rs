@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::check::Check;
-use super::defaults::{self, Meaning, Place};
+use super::meaning::{self, Meaning, Place};
 use crate::verdict::json::Json;
 use crate::verdict::quantity::Quantity;
+use crate::verdict::rule::Check;
 use crate::verdict::types::{Field, Struct, Table, Type};
 
 pub(super) struct Comparison<'c> {
@@ -52,7 +52,7 @@ impl<'a> Walk<'_, 'a> {
             let (new_value, old_value) = (new.get(&field.name), old.get(&field.name));
             let place = |owner| Place { ty: &ty.name, field: &field.name, owner, host_network: self.host_network };
             // Only a stored value shows that this cluster keeps the field.
-            if (field.recent || defaults::is_gated(&place(new))) && !old_value.exists() {
+            if (field.recent || meaning::is_gated(&place(new))) && !old_value.exists() {
                 continue;
             }
             let site = (near, &*field.name);
@@ -76,11 +76,11 @@ impl<'a> Walk<'_, 'a> {
                     self.entries(&Type::Quantity, with_limits(new), with_limits(old), site);
                 }
                 Type::Struct(_) => self.nested(field, (&place(new), &place(old)), site),
-                Type::List(_) | Type::Map(_) if new_value.is_empty() && defaults::may_be_refilled(&place(old)) => {}
+                Type::List(_) | Type::Map(_) if new_value.is_empty() && meaning::may_be_refilled(&place(old)) => {}
                 Type::List(_) | Type::Map(_) => self.value(&field.ty, new_value, old_value, site),
                 scalar => {
-                    let [now, stored] =
-                        [new, old].map(|owner| defaults::apply(&place(owner), meaning(scalar, owner.get(&field.name))));
+                    let [now, stored] = [new, old]
+                        .map(|owner| meaning::with_default(&place(owner), decode(scalar, owner.get(&field.name))));
                     let is_default = now == Meaning::Absent && !new_value.exists() && self.may_be_default(new, &stored);
                     self.check.require(now.may_equal(&stored) || is_default, site.0, site.1);
                 }
@@ -98,11 +98,11 @@ impl<'a> Walk<'_, 'a> {
     }
 
     fn nested(&mut self, field: &'static Field, (new, old): (&Place<'a>, &Place<'a>), site: Site<'a>) {
-        let is_set = |place: &Place<'a>| field.by_value || place.value().exists() || defaults::is_made(place);
+        let is_set = |place: &Place<'a>| field.by_value || place.value().exists() || meaning::is_made(place);
         match (is_set(new), is_set(old)) {
             (true, true) => self.value(&field.ty, new.value(), old.value(), site),
-            (true, false) if defaults::is_dropped(new) => {}
-            (false, true) if defaults::may_be_made(new) => {}
+            (true, false) if meaning::is_dropped(new) => {}
+            (false, true) if meaning::may_be_made(new) => {}
             (new, old) => self.check.require(new == old, site.0, site.1),
         }
     }
@@ -120,7 +120,7 @@ impl<'a> Walk<'_, 'a> {
             Type::List(_) => self.check.require(false, site.0, site.1),
             Type::Map(value) => self.entries(value, new.members(), old.members(), site),
             scalar => self.check.require(
-                meaning(scalar, new).or_zero().may_equal(&meaning(scalar, old).or_zero()),
+                decode(scalar, new).or_zero().may_equal(&decode(scalar, old).or_zero()),
                 site.0,
                 site.1,
             ),
@@ -140,7 +140,7 @@ impl<'a> Walk<'_, 'a> {
     }
 }
 
-fn meaning<'a>(ty: &Type, value: Json<'a>) -> Meaning<'a> {
+fn decode<'a>(ty: &Type, value: Json<'a>) -> Meaning<'a> {
     match (ty, value.int()) {
         (Type::Any | Type::Time | Type::MicroTime | Type::Bytes | Type::Float, _) => Meaning::Unknown,
         _ if value.is_null() => Meaning::Absent,

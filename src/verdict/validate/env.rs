@@ -1,8 +1,8 @@
 //! A container's environment, and the downward API that it shares with volumes.
 
-use super::check::{Check, Rule, rule};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_annotation_key, is_config_key, is_dns_subdomain, is_env_name, is_qualified_name};
+use crate::verdict::rule::{Check, Rule, rule};
 
 const SOURCES: &[&str] = &["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef"];
 

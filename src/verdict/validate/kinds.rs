@@ -1,11 +1,16 @@
 //! Which tables apply to which kind and subresource.
 
-use super::check::{Check, Extent, Finding};
 use super::{claim, config, custom, metadata, pod, service, workload};
 use crate::verdict::case::Case;
 use crate::verdict::json::Json;
+use crate::verdict::rule::{Check, Extent, Violation};
 
-pub(super) fn findings<'a>(case: &'a Case<'a>, object: Json<'a>, old: Json<'a>, extent: Extent) -> Vec<Finding<'a>> {
+pub(super) fn violations<'a>(
+    case: &'a Case<'a>,
+    object: Json<'a>,
+    old: Json<'a>,
+    extent: Extent,
+) -> Vec<Violation<'a>> {
     let mut check = Check::new(case, old, extent);
     let subresource = case.review.field("subResource").text();
     match (&*case.gvk.group, &*case.gvk.kind, &*subresource) {

@@ -1,8 +1,8 @@
 //! Metadata, for every kind that is stored.
 
-use super::check::{Check, Rule, Seen, rule};
 use crate::verdict::json::{Json, Kind};
 use crate::verdict::names::*;
+use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 

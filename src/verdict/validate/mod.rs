@@ -4,15 +4,14 @@
 //! It must hold on every Kubernetes from 1.29 on.
 
 mod blame;
-mod check;
 mod claim;
 mod config;
 mod container;
 mod custom;
-mod defaults;
 mod difference;
 mod env;
 mod kinds;
+mod meaning;
 mod metadata;
 mod plugins;
 mod pod;
@@ -27,25 +26,22 @@ mod volume;
 mod workload;
 
 use super::case::Case;
-use super::fault::{Fault, Located};
+use super::fault::Located;
 use super::json::{Json, ScanError};
-use super::reason::Reason;
-use check::{Extent, Finding};
-use kinds::findings;
+use super::rule::Extent;
+use kinds::violations;
 
 /// The first violation that the patch is to blame for.
 pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Located<'a>>, ScanError> {
     // Most patches touch nothing that is compared with the old object, and that object can be large.
     let compares = case.review.field("oldObject").exists() && compares_with_old(after, case.review.field("object"));
     let old = if compares { Some(case.review.scan_old_object()?) } else { None };
-    if findings(case, after, old.as_deref().map_or(Json::ABSENT, Json), Extent::Touched).is_empty() {
+    if violations(case, after, old.as_deref().map_or(Json::ABSENT, Json), Extent::Touched).is_empty() {
         return Ok(None);
     }
     let old = old.map_or_else(|| case.review.scan_old_object(), Ok)?;
-    Ok(blame::first_new(case, after, Json(&old)).map(|Finding { rule, value, field }| {
-        let fault = Fault::new(Reason::PatchInvalid, rule.name, rule.problem).hint(rule.hint);
-        Located { fault: fault.into(), value: after.own(value), field }
-    }))
+    let violation = blame::first_new(case, after, Json(&old));
+    Ok(violation.map(|violation| Located { value: after.own(violation.value), ..violation.located() }))
 }
 
 fn compares_with_old(after: Json<'_>, before: Json<'_>) -> bool {

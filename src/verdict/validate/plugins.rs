@@ -5,8 +5,8 @@
 use std::cell::LazyCell;
 use std::collections::HashMap;
 
-use super::check::Check;
 use crate::verdict::json::Json;
+use crate::verdict::rule::Check;
 
 /// The toleration that PodTolerationRestriction gives most pods.
 const MEMORY_PRESSURE: &str = "node.kubernetes.io/memory-pressure";

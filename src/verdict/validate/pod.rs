@@ -1,10 +1,10 @@
 //! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
 
-use super::check::{Check, PodScope, Rule, Seen, rule};
 use super::container::{self, all_containers};
 use super::{env, probe, resources, scheduling, security, update, volume};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
+use crate::verdict::rule::{Check, PodScope, Rule, Seen, rule};
 
 pub(super) const SPEC: &[Rule] = &[
     NO_CONTAINERS,
@@ -56,8 +56,6 @@ pub(super) const POD: &[Rule] = &[
     rule("ephemeral-on-create", "ephemeral containers cannot be set on a new pod", |check, spec| {
         check.require(check.is_update() || spec.get("ephemeralContainers").is_empty(), spec, "ephemeralContainers");
     }),
-    rule("pod-priority", "priority and preemptionPolicy must be those of the priority class", priority)
-        .hint("Set priorityClassName, and remove priority and preemptionPolicy so that they are worked out again."),
 ];
 
 pub(super) const NO_CONTAINERS: Rule =
@@ -225,19 +223,4 @@ fn image_whitespace<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for container in check.each(spec.get("containers")).chain(check.each(spec.get("initContainers"))) {
         check.text(container, "image", |image| image.trim() == image);
     }
-}
-
-/// The Priority plugin has filled both in by now, and runs again after a webhook has patched the pod.
-fn priority<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    let before = check.case.review.field("object").get("spec");
-    let same_class = spec.get("priorityClassName").text() == before.get("priorityClassName").text();
-    if check.is_update() || !same_class || !before.has("priority") || !before.has("preemptionPolicy") {
-        return;
-    }
-    check.require(
-        !spec.has("priority") || spec.get("priority").int() == before.get("priority").int(),
-        spec,
-        "priority",
-    );
-    check.pointer_text(spec, "preemptionPolicy", |policy| before.get("preemptionPolicy").is(policy));
 }

@@ -1,9 +1,9 @@
 //! A container's probes and lifecycle hooks.
 
-use super::check::{Check, Rule, rule};
 use super::container::is_port;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_header_name;
+use crate::verdict::rule::{Check, Rule, rule};
 
 const COUNTS: [&str; 5] =
     ["initialDelaySeconds", "timeoutSeconds", "periodSeconds", "successThreshold", "failureThreshold"];

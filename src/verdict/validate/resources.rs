@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::check::{Check, Rule, rule};
 use super::plugins;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_qualified_name;
 use crate::verdict::quantity::Quantity;
+use crate::verdict::rule::{Check, Rule, rule};
 
 pub(super) const RULES: &[Rule] = &[
     rule(
@@ -50,7 +50,9 @@ fn is_extended(name: &str) -> bool {
 
 fn resource_name<'a>(check: &mut Check<'a>, resources: Json<'a>) {
     for (name, amount) in entries(resources) {
-        let standard = matches!(&*name, "cpu" | "memory" | "ephemeral-storage");
+        // KEP-5359 adds a limit on swap, and no request for it.
+        let is_swap_limit = name == "swap" && !resources.get("requests").has("swap");
+        let standard = matches!(&*name, "cpu" | "memory" | "ephemeral-storage") || is_swap_limit;
         let other = || is_qualified_name(&name) && (name.contains('/') || name.starts_with("hugepages-"));
         check.require(standard || other(), amount, "");
     }

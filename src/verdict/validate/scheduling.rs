@@ -1,9 +1,9 @@
 //! Where a pod may run: node selectors, tolerations, affinity and spread.
 
-use super::check::{Check, Rule, Seen, rule};
 use super::selector;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_label_value, is_qualified_name};
+use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::check::{Check, Rule, Seen, rule};
 use super::container::all_containers;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_descending_path;
+use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 const IDS: RangeInclusive<i64> = 0..=i32::MAX as i64;
 

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::check::Check;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_label_value, is_qualified_name};
+use crate::verdict::rule::Check;
 use crate::verdict::selector::Selector;
 
 pub(super) fn labels<'a>(check: &mut Check<'a>, labels: Json<'a>) {

@@ -1,10 +1,10 @@
 //! A Service's ports, selector and type.
 
-use super::check::{Check, Rule, Seen, rule};
 use super::container::{PROTOCOLS, is_port, protocol};
 use super::selector;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_dns_label;
+use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 pub(super) const RULES: &[Rule] = &[
     rule("service-ports", "a Service with a cluster IP needs a port", has_ports),

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::check::{Check, Rule, Seen, rule};
 use super::difference::{Comparison, container_differences, differences};
 use super::{plugins, selector};
 use crate::verdict::json::Json;
+use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 pub(super) const POD: &[Rule] = &[
     rule(

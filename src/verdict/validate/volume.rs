@@ -1,10 +1,10 @@
 //! One volume.
 
-use super::check::{Check, Rule, Seen, rule};
 use super::env;
 use crate::verdict::json::Json;
 use crate::verdict::names::{has_no_backsteps, is_descending_path, is_dns_label};
 use crate::verdict::quantity::Quantity;
+use crate::verdict::rule::{Check, Rule, Seen, rule};
 use crate::verdict::types::Table;
 
 const MODES: std::ops::RangeInclusive<i64> = 0..=0o777;

@@ -1,11 +1,11 @@
 //! The kinds that hold a pod template.
 
-use super::check::{Check, Rule, rule};
 use super::difference::{Comparison, differences};
 use super::update::has_pod_affinity;
 use super::{claim, metadata, pod, selector};
 use crate::verdict::json::Json;
 use crate::verdict::names::is_dns_label;
+use crate::verdict::rule::{Check, Rule, rule};
 
 pub(super) const TEMPLATE: &[Rule] =
     &[rule("template-ephemeral", "a template may not have ephemeral containers", |check, spec| {
@@ -86,13 +86,12 @@ fn template<'a>(check: &mut Check<'a>, object: Json<'a>, path: &[&str]) {
     }
     check.run(metadata::LABELS, template.get("metadata"));
     let is_stateful_set = check.kind() == "StatefulSet";
-    if is_stateful_set && !validates_stateful_set_pods(check) {
+    // On an update the apiserver skips the pod spec if the stored one is invalid, and we cannot tell that it is not.
+    if is_stateful_set && (check.is_update() || !validates_stateful_set_pods(check)) {
         return;
     }
     let claims = if is_stateful_set { object.at(&["spec", "volumeClaimTemplates"]) } else { Json::ABSENT };
-    if !check.is_update() {
-        check.each(claims).for_each(|claim| check.run(claim::RULES, claim));
-    }
+    check.each(claims).for_each(|claim| check.run(claim::RULES, claim));
     pod::check_spec(check, template, claims);
     check.run(TEMPLATE, template.get("spec"));
 }

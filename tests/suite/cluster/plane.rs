@@ -22,7 +22,8 @@ pub struct Plane {
     assets: PathBuf,
     idle: Mutex<Vec<Connection>>,
     serial: AtomicUsize,
-    _processes: [Process; 2],
+    /// The apiserver, and then etcd.
+    pub processes: [Process; 2],
 }
 
 /// A webhook registration. It covers one namespace of its own.
@@ -33,11 +34,12 @@ pub struct Hook {
     pub timeout: u8,
     pub validating: bool,
     pub path: &'static str,
+    pub reinvocation_policy: Option<&'static str>,
 }
 
 impl Hook {
     pub fn new(port: u16, failure_policy: &'static str) -> Self {
-        Self { port, failure_policy, timeout: 10, validating: false, path: "/mutate" }
+        Self { port, failure_policy, timeout: 10, validating: false, path: "/mutate", reinvocation_policy: None }
     }
 }
 
@@ -108,7 +110,7 @@ impl Plane {
             assets: assets.into(),
             idle: Mutex::default(),
             serial: AtomicUsize::new(0),
-            _processes: [apiserver, etcd],
+            processes: [apiserver, etcd],
         };
         // Through an ExternalName, the apiserver dials loopback with the name and protocol of any Service.
         let service =
@@ -164,7 +166,7 @@ impl Plane {
 
     pub fn register_in(&self, namespace: &str, hook: Hook) {
         let name = format!("{}.example.test", self.unique_name("hook"));
-        let webhook = json!({
+        let mut webhook = json!({
             "name": name,
             "admissionReviewVersions": ["v1"],
             "failurePolicy": hook.failure_policy,
@@ -183,6 +185,7 @@ impl Plane {
                 "service": {"namespace": "default", "name": "hook", "port": hook.port, "path": hook.path},
             },
         });
+        hook.reinvocation_policy.inspect(|&policy| webhook["reinvocationPolicy"] = policy.into());
         let sort = if hook.validating { "validating" } else { "mutating" };
         let path = format!("/apis/admissionregistration.k8s.io/v1/{sort}webhookconfigurations");
         self.must("POST", &path, &json!({"metadata": {"name": name}, "webhooks": [webhook]}));

@@ -1,5 +1,6 @@
 //! What failopen watches, with the role that `inject --cluster` writes, and without it.
 
+use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
 use super::plane::{Hook, Plane};
@@ -42,6 +43,11 @@ fn the_real_policy_is_followed_for_as_long_as_it_can_be_known() {
     wait_until("the path to close", || does() == "errored");
     plane.must("DELETE", "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations", &Value::Null);
     wait_until("the path to open", || does() == "allowed");
+    // As when its node is lost: no connection closes.
+    kill_process(plane.processes[0].pid(), Signal::STOP).unwrap();
+    wait_until("the path to close with the apiserver silent", || does() == "errored");
+    kill_process(plane.processes[0].pid(), Signal::CONT).unwrap();
+    wait_until("the path to open again", || does() == "allowed");
     drop(plane);
     wait_until("the path to close with the cluster gone", || does() == "errored");
 }
@@ -67,6 +73,48 @@ fn check_waits_for_the_cluster_and_a_rule_can_step_back() {
     };
     assert!(check("").stdout.contains("pss-host-namespaces"));
     assert_eq!(check("[{namespaces: [default], checks: validate, policy: Inherit}]").code, 0);
+}
+
+/// No plugin runs after the second round, so the apiserver takes there what it would refuse in the first.
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn what_only_a_plugin_refuses_is_forwarded_for_a_hook_that_is_reinvoked() {
+    let (plane, webhook, later) = (Plane::start(), Webhook::start(), Webhook::start());
+    let settings = [("KUBECONFIG", &*plane.admin_kubeconfig()), ("SERVICE", "default/hook"), ("CHECKS", "admit")];
+    let sidecar = Sidecar::start(&webhook, &settings);
+    let [first_round, second_round] =
+        [("/once", None), ("/again", Some("IfNeeded"))].map(|(path, reinvocation_policy)| {
+            plane.register(Hook { path, reinvocation_policy, ..Hook::new(sidecar.port, "Ignore") })
+        });
+    plane.register_in(&second_round, Hook::new(later.port, "Fail"));
+    plane.must(
+        "POST",
+        "/apis/scheduling.k8s.io/v1/priorityclasses",
+        &json!({"metadata": {"name": "gold"}, "value": 9}),
+    );
+    let range =
+        json!({"metadata": {"name": "a"}, "spec": {"limits": [{"type": "Container", "default": {"memory": "1Gi"}}]}});
+    for namespace in [&first_round, &second_round] {
+        plane.must("POST", &format!("/api/v1/namespaces/{namespace}/limitranges"), &range);
+    }
+    later.script(|request| review::patch(request, &review::good_patch()));
+    let large = json!({"name": "large", "image": "large:1", "resources": {"requests": {"memory": "2Gi"}}});
+    for (path, value, stored_at) in [
+        ("/spec/priority", json!(1000), "/spec/priority"),
+        ("/spec/priorityClassName", json!("gold"), "/spec/priorityClassName"),
+        ("/spec/containers/-", large, "/spec/containers/1/name"),
+    ] {
+        let patch = json!([{"op": "add", "path": path, "value": value}]);
+        webhook.script(move |request| {
+            let is_due = request.target().starts_with("/once") || request.text().contains("mesh");
+            if is_due { review::patch(request, &patch) } else { review::allow(request) }
+        });
+        let create = |namespace| plane.call("POST", &(collection(&pod(), namespace) + "?dryRun=All"), &pod());
+        wait_until("a fault in the first round", || create(&first_round).header("warning").is_some());
+        let created = create(&second_round);
+        let expected = value.get("name").unwrap_or(&value);
+        assert_eq!((created.json().pointer(stored_at), created.header("warning")), (Some(expected), None));
+    }
 }
 
 /// With `NAMESPACES=10000`, this prints the figure in `docs/checks.md`.

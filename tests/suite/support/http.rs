@@ -21,16 +21,18 @@ pub struct Message {
     /// Names are in lower case.
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
+    /// For a request that the webhook got.
+    pub has_client_certificate: bool,
 }
 
 impl Message {
     pub fn request(method: &str, target: &str, body: impl Into<Vec<u8>>) -> Self {
-        Self { line: format!("{method} {target} HTTP/1.1"), headers: Vec::new(), body: body.into() }
+        Self { line: format!("{method} {target} HTTP/1.1"), body: body.into(), ..Self::default() }
             .with("host", "hook.default.svc")
     }
 
     pub fn response(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { line: format!("HTTP/1.1 {status} X"), headers: Vec::new(), body: body.into() }
+        Self { line: format!("HTTP/1.1 {status} X"), body: body.into(), ..Self::default() }
     }
 
     pub fn with(mut self, name: &str, value: &str) -> Self {
@@ -152,8 +154,14 @@ pub fn tcp(port: u16) -> io::Result<TcpStream> {
 }
 
 pub fn handshake(port: u16, config: Arc<ClientConfig>) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
-    let mut stream =
-        StreamOwned::new(ClientConnection::new(config, "localhost".try_into().unwrap()).unwrap(), tcp(port)?);
+    handshake_on(tcp(port)?, config)
+}
+
+pub fn handshake_on(
+    stream: TcpStream,
+    config: Arc<ClientConfig>,
+) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
+    let mut stream = StreamOwned::new(ClientConnection::new(config, "localhost".try_into().unwrap()).unwrap(), stream);
     stream.conn.complete_io(&mut stream.sock)?;
     Ok(stream)
 }

@@ -159,12 +159,17 @@ fn serve(stream: TcpStream, shared: &Shared) -> std::io::Result<()> {
     let delay = *shared.handshake_delay.lock().unwrap();
     thread::sleep(delay);
     let tls = shared.tls.lock().unwrap().clone();
-    let mut connection = match tls {
-        Some(config) => Connection::over(StreamOwned::new(ServerConnection::new(config).unwrap(), stream)),
-        None => Connection::over(stream),
+    let (mut connection, has_client_certificate) = match tls {
+        Some(config) => {
+            let mut stream = StreamOwned::new(ServerConnection::new(config).unwrap(), stream);
+            stream.conn.complete_io(&mut stream.sock)?;
+            let has_certificate = stream.conn.peer_certificates().is_some();
+            (Connection::over(stream), has_certificate)
+        }
+        None => (Connection::over(stream), false),
     };
     loop {
-        let request = Arc::new(connection.read()?);
+        let request = Arc::new(Message { has_client_certificate, ..connection.read()? });
         *shared.last.lock().unwrap() = Some(request.clone());
         shared.calls.fetch_add(1, SeqCst);
         let script = shared.script.lock().unwrap().clone();

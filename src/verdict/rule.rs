@@ -1,16 +1,18 @@
-//! What a rule is, and the words that rules are written in.
+//! What a rule of the `validate` and `admit` stages is, and the words that rules are written in.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::hash::Hash;
 use std::ops::RangeBounds;
 
-use crate::verdict::case::Case;
-use crate::verdict::json::{Json, Kind};
-use crate::verdict::names::may_be_enum_value;
+use super::case::Case;
+use super::fault::{Fault, Located};
+use super::json::{Json, Kind};
+use super::names::may_be_enum_value;
+use super::reason::Reason;
 
-/// Each finding costs a walk to its pointer, and only one is reported.
-pub(super) const MAX_FINDINGS: usize = 128;
+/// Each violation costs a walk to its pointer, and only one is reported.
+pub(super) const MAX_VIOLATIONS: usize = 128;
 
 pub(super) struct Rule {
     pub name: &'static str,
@@ -45,11 +47,22 @@ impl Rule {
     }
 }
 
-pub(super) struct Finding<'a> {
+pub(super) struct Violation<'a> {
     pub rule: &'static Rule,
     pub value: Json<'a>,
     /// A field of `value`, which may be absent; or empty for `value` itself.
     pub field: &'static str,
+}
+
+impl<'a> Violation<'a> {
+    pub fn located(&self) -> Located<'a> {
+        let Self { rule, value, field } = *self;
+        Located {
+            fault: Fault::new(Reason::PatchInvalid, rule.name, rule.problem).hint(rule.hint).into(),
+            value,
+            field,
+        }
+    }
 }
 
 /// What the rules are run on.
@@ -76,7 +89,7 @@ pub(super) struct Check<'a> {
     pub pod: PodScope<'a>,
     everything: bool,
     rule: Option<&'static Rule>,
-    found: Vec<Finding<'a>>,
+    found: Vec<Violation<'a>>,
 }
 
 impl<'a> Check<'a> {
@@ -85,7 +98,7 @@ impl<'a> Check<'a> {
         Self { case, old, pod: PodScope::default(), everything, rule: None, found: Vec::new() }
     }
 
-    pub fn finish(self) -> Vec<Finding<'a>> {
+    pub fn finish(self) -> Vec<Violation<'a>> {
         self.found
     }
 
@@ -138,8 +151,8 @@ impl<'a> Check<'a> {
     }
 
     pub fn flag(&mut self, rule: &'static Rule, value: Json<'a>, field: &'static str) {
-        if value.exists() && self.found.len() < MAX_FINDINGS {
-            self.found.push(Finding { rule, value, field });
+        if value.exists() && self.found.len() < MAX_VIOLATIONS {
+            self.found.push(Violation { rule, value, field });
         }
     }
 

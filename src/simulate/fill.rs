@@ -4,15 +4,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::manifest::value::{at, list_mut, set};
+use crate::verdict::defaults::{self, Scalar};
 
 /// Fills in one struct, by the name of its Go type. Those inside it come afterwards.
-pub(super) fn apply(ty: &str, value: &mut Value) {
+pub(super) fn defaults(ty: &str, value: &mut Value) {
     match ty {
         "Pod" => value.get_mut("spec").into_iter().for_each(pod),
         "Secret" => secret(value),
         // The StorageObjectInUseProtection plugin adds this, though not to a StatefulSet's template.
         "PersistentVolumeClaim" if value.pointer("/metadata/managedFields").is_some() => {
-            fill(
+            set_absent(
                 value.get_mut("metadata").unwrap_or(&mut Value::Null),
                 json!({"finalizers": ["kubernetes.io/pvc-protection"]}),
             );
@@ -24,12 +25,18 @@ pub(super) fn apply(ty: &str, value: &mut Value) {
         "ReplicationController" | "Job" => inherit_labels(value),
         _ => {}
     }
-    let defaults = of_pods(ty, value).or_else(|| of_workloads(ty, value)).or_else(|| of_others(ty, value));
-    fill(value, defaults.unwrap_or_default());
+    let constant = |&(field, default): &(&'static str, Scalar)| match default {
+        Scalar::Text(text) => (field, json!(text)),
+        Scalar::Int(number) => (field, json!(number)),
+        Scalar::Bool(flag) => (field, json!(flag)),
+    };
+    set_absent(value, defaults::of(ty).iter().map(constant).collect());
+    let others = of_pods(ty, value).or_else(|| of_workloads(ty, value)).or_else(|| of_others(ty, value));
+    set_absent(value, others.unwrap_or_default());
 }
 
 /// Sets each member of `defaults` that is absent.
-pub(super) fn fill(value: &mut Value, defaults: Value) {
+pub(super) fn set_absent(value: &mut Value, defaults: Value) {
     for (key, default) in defaults.as_object().into_iter().flatten() {
         if value.get(key).is_none_or(Value::is_null) {
             set(value, key, default.clone());
@@ -42,33 +49,15 @@ fn of_pods(ty: &str, value: &Value) -> Option<Value> {
     Some(match ty {
         "PodSpec" => {
             let account = field("serviceAccountName").or(field("serviceAccount"));
-            json!({
-                "restartPolicy": "Always",
-                "terminationGracePeriodSeconds": 30,
-                "dnsPolicy": "ClusterFirst",
-                "serviceAccountName": account,
-                "serviceAccount": account,
-                "securityContext": {},
-                "schedulerName": "default-scheduler",
-            })
+            json!({"serviceAccountName": account, "serviceAccount": account, "securityContext": {}})
         }
-        "Container" | "EphemeralContainer" => json!({
-            "terminationMessagePath": "/dev/termination-log",
-            "terminationMessagePolicy": "File",
-            "imagePullPolicy": pull_policy(field("image").and_then(Value::as_str).unwrap_or_default()),
-        }),
-        "ContainerPort" | "EndpointPort" | "NetworkPolicyPort" => json!({"protocol": "TCP"}),
-        "Probe" => json!({"timeoutSeconds": 1, "periodSeconds": 10, "successThreshold": 1, "failureThreshold": 3}),
-        "HTTPGetAction" => json!({"path": "/", "scheme": "HTTP"}),
+        "Container" | "EphemeralContainer" => {
+            json!({"imagePullPolicy": defaults::pull_policy(field("image").and_then(Value::as_str).unwrap_or_default())})
+        }
         "GRPCAction" => json!({"service": ""}),
-        "ObjectFieldSelector" => json!({"apiVersion": "v1"}),
         "ResourceFieldSelector" => json!({"divisor": "0"}),
         "Volume" if value.as_object()?.keys().all(|key| key == "name") => json!({"emptyDir": {}}),
         "HostPathVolumeSource" => json!({"type": ""}),
-        "ConfigMapVolumeSource" | "SecretVolumeSource" | "DownwardAPIVolumeSource" | "ProjectedVolumeSource" => {
-            json!({"defaultMode": 0o644})
-        }
-        "ServiceAccountTokenProjection" => json!({"expirationSeconds": 3600}),
         _ => return None,
     })
 }
@@ -76,30 +65,14 @@ fn of_pods(ty: &str, value: &Value) -> Option<Value> {
 fn of_workloads(ty: &str, value: &Value) -> Option<Value> {
     let rolls = value.get("type").is_none_or(|sort| sort == "RollingUpdate");
     Some(match ty {
-        "DeploymentSpec" => json!({"replicas": 1, "revisionHistoryLimit": 10, "progressDeadlineSeconds": 600}),
         "DeploymentStrategy" | "DaemonSetUpdateStrategy" if rolls => {
             json!({"type": "RollingUpdate", "rollingUpdate": {}})
         }
         "StatefulSetUpdateStrategy" if value.get("type").is_none() => {
             json!({"type": "RollingUpdate", "rollingUpdate": {}})
         }
-        "RollingUpdateDeployment" => json!({"maxUnavailable": "25%", "maxSurge": "25%"}),
-        "RollingUpdateDaemonSet" => json!({"maxUnavailable": 1, "maxSurge": 0}),
-        "RollingUpdateStatefulSetStrategy" => json!({"partition": 0}),
-        "ReplicaSetSpec" => json!({"replicas": 1}),
-        "ReplicationControllerSpec" => json!({"replicas": 1, "selector": at(value, "/template/metadata/labels")}),
-        "DaemonSetSpec" => json!({"revisionHistoryLimit": 10}),
-        "StatefulSetSpec" => json!({
-            "replicas": 1,
-            "serviceName": "",
-            "podManagementPolicy": "OrderedReady",
-            "revisionHistoryLimit": 10,
-            "persistentVolumeClaimRetentionPolicy": {},
-        }),
-        "StatefulSetPersistentVolumeClaimRetentionPolicy" => json!({"whenDeleted": "Retain", "whenScaled": "Retain"}),
-        "CronJobSpec" => {
-            json!({"concurrencyPolicy": "Allow", "suspend": false, "successfulJobsHistoryLimit": 3, "failedJobsHistoryLimit": 1})
-        }
+        "ReplicationControllerSpec" => json!({"selector": at(value, "/template/metadata/labels")}),
+        "StatefulSetSpec" => json!({"serviceName": "", "persistentVolumeClaimRetentionPolicy": {}}),
         "ReplicaSetStatus" | "ReplicationControllerStatus" => json!({"replicas": 0}),
         "StatefulSetStatus" => json!({"replicas": 0, "availableReplicas": 0}),
         "DaemonSetStatus" => {
@@ -122,15 +95,13 @@ fn of_others(ty: &str, value: &Value) -> Option<Value> {
                 "internalTrafficPolicy": (sort != "ExternalName").then_some("Cluster"),
             })
         }
-        "ServicePort" => json!({"protocol": "TCP", "targetPort": value.get("port")}),
+        "ServicePort" => json!({"targetPort": value.get("port")}),
         "PersistentVolumeClaim" => json!({"kind": "PersistentVolumeClaim", "apiVersion": "v1"}),
-        "PersistentVolumeClaimSpec" => json!({"volumeMode": "Filesystem"}),
         "PersistentVolumeClaimStatus" => json!({"phase": "Pending"}),
         "NamespaceStatus" => json!({"phase": "Active"}),
         "NetworkPolicySpec" => {
             json!({"policyTypes": if value.get("egress").is_some() { &["Ingress", "Egress"][..] } else { &["Ingress"] }})
         }
-        "HorizontalPodAutoscalerSpec" => json!({"minReplicas": 1}),
         _ => return None,
     })
 }
@@ -142,18 +113,18 @@ fn pod(spec: &mut Value) {
         for container in list_mut(spec, field) {
             let limits = at(container, "/resources/limits").clone();
             if let Some(resources) = container.get_mut("resources").filter(|_| limits.is_object()) {
-                fill(resources, json!({"requests": {}}));
-                resources.get_mut("requests").into_iter().for_each(|requests| fill(requests, limits.clone()));
+                set_absent(resources, json!({"requests": {}}));
+                resources.get_mut("requests").into_iter().for_each(|requests| set_absent(requests, limits.clone()));
             }
             list_mut(container, "/ports")
                 .filter(|_| is_on_host)
-                .for_each(|port| fill(port, json!({"hostPort": port.get("containerPort")})));
+                .for_each(|port| set_absent(port, json!({"hostPort": port.get("containerPort")})));
         }
     }
     let account = spec.get("serviceAccount").cloned().unwrap_or("default".into());
     let plugins = json!({"serviceAccountName": account, "tolerations": [], "priority": 0, "preemptionPolicy": "PreemptLowerPriority"});
-    fill(spec, json!({"enableServiceLinks": true}));
-    fill(spec, plugins);
+    set_absent(spec, json!({"enableServiceLinks": true}));
+    set_absent(spec, plugins);
     let Some(Value::Array(tolerations)) = spec.get_mut("tolerations") else { return };
     for key in ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"] {
         let covers = |it: &Value| {
@@ -168,37 +139,38 @@ fn pod(spec: &mut Value) {
 
 fn add_to_metadata(object: &mut Value, field: &str, entries: Value) {
     if let Some(metadata) = object.get_mut("metadata") {
-        fill(metadata, json!({field: {}}));
-        fill(metadata.get_mut(field).unwrap_or(&mut Value::Null), entries);
+        set_absent(metadata, json!({field: {}}));
+        set_absent(metadata.get_mut(field).unwrap_or(&mut Value::Null), entries);
     }
 }
 
 fn inherit_labels(workload: &mut Value) {
     let labels = json!({"labels": at(workload, "/spec/template/metadata/labels")});
-    workload.get_mut("metadata").into_iter().for_each(|metadata| fill(metadata, labels.clone()));
+    workload.get_mut("metadata").into_iter().for_each(|metadata| set_absent(metadata, labels.clone()));
     let is_job = workload.get("kind").is_some_and(|kind| kind == "Job");
     // A CronJob's template of a Job gets none of these.
     if let Some(spec) = workload.get_mut("spec").filter(|_| is_job) {
         let completions = spec.get("parallelism").is_none().then_some(1);
         let replacement = if spec.get("podFailurePolicy").is_some() { "Failed" } else { "TerminatingOrFailed" };
-        fill(spec, json!({"parallelism": 1, "completions": completions, "backoffLimit": 6, "manualSelector": false}));
-        fill(spec, json!({"completionMode": "NonIndexed", "suspend": false, "podReplacementPolicy": replacement}));
+        set_absent(
+            spec,
+            json!({"parallelism": 1, "completions": completions, "backoffLimit": 6, "manualSelector": false}),
+        );
+        set_absent(
+            spec,
+            json!({"completionMode": "NonIndexed", "suspend": false, "podReplacementPolicy": replacement}),
+        );
     }
 }
 
 fn secret(secret: &mut Value) {
     let texts = secret.get("stringData").and_then(Value::as_object).cloned().unwrap_or_default();
     set(secret, "stringData", Value::Null);
-    fill(secret, json!({"type": "Opaque", "data": {}}));
+    set_absent(secret, json!({"type": "Opaque", "data": {}}));
     for (key, text) in texts {
         secret
             .get_mut("data")
             .into_iter()
             .for_each(|data| set(data, &key, BASE64_STANDARD.encode(text.as_str().unwrap_or_default())));
     }
-}
-
-fn pull_policy(image: &str) -> &'static str {
-    let last = image.rsplit('/').next().unwrap_or(image);
-    if last.ends_with(":latest") || !last.contains([':', '@']) { "Always" } else { "IfNotPresent" }
 }

@@ -1,9 +1,10 @@
-//! What the apiserver fills in or drops between a webhook and validation. OpenAPI says little of it.
+//! What a field means once the apiserver has filled in its defaults, and dropped what is gated.
 //!
 //! A gap here must err towards "equal": an unlisted scalar counts as unset when it is zero.
 
 use std::borrow::Cow;
 
+use crate::verdict::defaults::{self, Scalar};
 use crate::verdict::json::Json;
 
 /// A scalar after decoding.
@@ -51,7 +52,7 @@ impl<'a> Place<'a> {
     }
 }
 
-pub(super) fn apply<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning<'a> {
+pub(super) fn with_default<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning<'a> {
     let text = |text| Meaning::Text(Cow::Borrowed(text));
     let sibling = |field| Meaning::Text(place.owner.get(field).text()).or_zero();
     let value = match (place.ty, place.field) {
@@ -69,34 +70,22 @@ pub(super) fn apply<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning<'a> {
     }
     match (place.ty, place.field) {
         ("PodSpec", "serviceAccountName") => sibling("serviceAccount"),
-        ("PodSpec", "dnsPolicy") => text("ClusterFirst"),
-        ("PodSpec", "restartPolicy") => text("Always"),
-        ("PodSpec", "schedulerName") => text("default-scheduler"),
-        ("PodSpec", "terminationGracePeriodSeconds") => Meaning::Number(30),
         ("PodSpec", "enableServiceLinks") => Meaning::Number(1),
         (_, "imagePullPolicy") => pull_policy(&place.owner.get("image").text()),
-        (_, "terminationMessagePath") => text("/dev/termination-log"),
-        (_, "terminationMessagePolicy") => text("File"),
-        ("ContainerPort", "protocol") => text("TCP"),
         ("ContainerPort", "hostPort") if place.host_network => {
             place.owner.get("containerPort").int().map_or(Meaning::Absent, |port| Meaning::Number(port.into()))
         }
-        ("Probe", "timeoutSeconds" | "successThreshold") => Meaning::Number(1),
-        ("Probe", "periodSeconds") => Meaning::Number(10),
-        ("Probe", "failureThreshold") => Meaning::Number(3),
-        ("HTTPGetAction", "path") => text("/"),
-        ("HTTPGetAction", "scheme") => text("HTTP"),
-        ("ObjectFieldSelector", "apiVersion") => text("v1"),
-        (_, "defaultMode") => Meaning::Number(0o644),
-        ("ServiceAccountTokenProjection", "expirationSeconds") => Meaning::Number(3600),
-        ("PersistentVolumeClaimSpec", "volumeMode") => text("Filesystem"),
-        ("StatefulSetSpec", "podManagementPolicy") => text("OrderedReady"),
         ("JobSpec", "completionMode") => text("NonIndexed"),
         ("ImageVolumeSource", "pullPolicy") => pull_policy(&place.owner.get("reference").text()),
         ("ISCSIVolumeSource" | "RBDVolumeSource" | "AzureDiskVolumeSource" | "ScaleIOVolumeSource", _) => {
             Meaning::Unknown
         }
-        _ => Meaning::Absent,
+        (ty, field) => match defaults::of(ty).iter().find(|(name, _)| *name == field) {
+            Some(&(_, Scalar::Text(default))) => text(default),
+            Some(&(_, Scalar::Int(default))) => Meaning::Number(default.into()),
+            Some(&(_, Scalar::Bool(default))) => Meaning::Number(default.into()),
+            None => Meaning::Absent,
+        },
     }
 }
 
@@ -157,18 +146,15 @@ pub(super) fn is_gated(place: &Place<'_>) -> bool {
     )
 }
 
-/// It is Always for `latest`, stated or implied, but only if Go can parse the name. We are sure of that for plain ones.
+/// The apiserver gives Always only if Go can parse the image's name. We are sure of that for plain ones.
 fn pull_policy(image: &str) -> Meaning<'static> {
-    let (name, digest) = image.split_once('@').map_or((image, None), |(name, digest)| (name, Some(digest)));
-    let tag = name.rsplit('/').next().and_then(|last| last.split_once(':')).map(|(_, tag)| tag);
     let is_word = |word: &str| {
         (1..64).contains(&word.len()) && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'))
     };
     let is_plain =
         image.len() < 200 && image.strip_suffix(":latest").unwrap_or(image).split(['/', '.', '-']).all(is_word);
-    match tag.map_or(digest.is_none(), |tag| tag == "latest") {
-        true if is_plain => Meaning::Text("Always".into()),
-        true => Meaning::Unknown,
-        _ => Meaning::Text("IfNotPresent".into()),
+    match defaults::pull_policy(image) {
+        "Always" if !is_plain => Meaning::Unknown,
+        policy => Meaning::Text(policy.into()),
     }
 }

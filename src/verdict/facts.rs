@@ -23,7 +23,6 @@ pub(super) const DEMANDS: [(&str, &str, &str); 6] = [
 pub(crate) type Known<T> = Option<Vec<(Box<str>, Arc<T>)>>;
 
 /// For one namespace.
-#[derive(Default)]
 pub(crate) struct Facts {
     /// The apiserver's minor version.
     pub minor: Option<u32>,
@@ -90,9 +89,18 @@ pub(crate) struct RuntimeClass {
 }
 
 impl Facts {
+    pub(super) const UNKNOWN: Self = Self {
+        minor: None,
+        security: None,
+        limit_ranges: None,
+        quotas: None,
+        priority_classes: None,
+        runtime_classes: None,
+    };
+
     /// Of a cluster that is as new as any we know, and has nothing but Pod Security.
     pub fn newest(security: Security) -> Self {
-        Self { minor: Some(NEWEST), security: Some(security), ..Self::default() }
+        Self { minor: Some(NEWEST), security: Some(security), ..Self::UNKNOWN }
     }
 }
 

@@ -1,0 +1,151 @@
+//! The bottom of the stack: the one connection to the webhook that is paired with a caller's.
+//!
+//! A request that has not been written may go out on a new connection. One that has been is never sent again.
+
+use std::sync::Arc;
+
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::{Request, Response};
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::body::Body;
+use super::call::{Outbound, Pending, Unauthenticated};
+use super::headers;
+use crate::client::{Blame, CallError, Connection, RECENT, SETTLED, despite_shortage};
+use crate::policy::deadline::LONGEST_TIMEOUT;
+
+pub(super) type Dialled = Result<Connection<Body>, CallError>;
+
+pub(super) struct Paired {
+    dial: Box<dyn Fn() -> Pending<Dialled> + Send + Sync>,
+    /// A caller's connection carries one call at a time, so nothing waits for this lock.
+    state: Mutex<State>,
+    redials: Counter,
+    /// Set if the caller showed a client certificate, and called if the webhook then refuses us for lacking one.
+    pub on_refused: Option<Box<dyn Fn() + Send + Sync>>,
+}
+
+#[derive(Default)]
+struct State {
+    dialling: Option<AbortOnDropHandle<(Dialled, Instant)>>,
+    /// With when the dial ended.
+    dialled: Option<(Dialled, Instant)>,
+}
+
+impl Paired {
+    /// Starts to dial.
+    pub fn new(dial: impl Fn() -> Pending<Dialled> + Send + Sync + 'static, redials: Counter) -> Self {
+        let first = dial();
+        let dialling = Some(AbortOnDropHandle::new(tokio::spawn(async { (first.await, Instant::now()) })));
+        Self { dial: Box::new(dial), state: State { dialling, dialled: None }.into(), redials, on_refused: None }
+    }
+
+    pub async fn wait_for_dial(&mut self) {
+        self.state.get_mut().wait_for_dial().await;
+    }
+
+    pub async fn send(
+        self: Arc<Self>,
+        Outbound { mut request, expires }: Outbound,
+    ) -> Result<Response<Body>, CallError> {
+        let mut state = self.state.lock().await;
+        headers::for_webhook(&mut request);
+        state.wait_for_dial().await;
+        match &mut state.dialled {
+            Some((Ok(connection), _)) => match connection.send(*request).await {
+                Ok(response) => return self.pass_up(response, connection.lacks_certificate),
+                Err(failure) => {
+                    let Some(unsent) = failure.unsent else {
+                        return Err(Box::pin(self.explain(failure.error, connection.lacks_certificate)).await);
+                    };
+                    self.redials.inc();
+                    request = unsent;
+                }
+            },
+            // An older failure says nothing about now: the apiserver keeps connections that it has not used yet.
+            Some((Err(error), at)) if at.elapsed() < RECENT && error.blame != Blame::Shortage => {
+                return Err(error.clone());
+            }
+            _ => {}
+        }
+        // Boxed, since few calls need it.
+        Box::pin(self.redial_and_send(&mut state, request, expires)).await
+    }
+
+    async fn redial_and_send(
+        &self,
+        state: &mut State,
+        request: Box<Request<Body>>,
+        expires: Option<Instant>,
+    ) -> Result<Response<Body>, CallError> {
+        state.dialled = None;
+        match (self.dial)().await {
+            // The webhook does not get its whole time, so running out of time is then our fault.
+            Err(shortage) if shortage.blame == Blame::Shortage => {
+                let later = async { self.send_on(despite_shortage(&self.dial).await?, state, request).await };
+                timeout_at(expires.unwrap_or(Instant::now() + LONGEST_TIMEOUT), later).await.unwrap_or(Err(shortage))
+            }
+            dialled => self.send_on(dialled?, state, request).await,
+        }
+    }
+
+    async fn send_on(
+        &self,
+        mut connection: Connection<Body>,
+        state: &mut State,
+        request: Box<Request<Body>>,
+    ) -> Result<Response<Body>, CallError> {
+        let (sent, lacks_certificate) = (connection.send(*request).await, connection.lacks_certificate);
+        state.dialled = Some((Ok(connection), Instant::now()));
+        match sent {
+            Ok(response) => self.pass_up(response, lacks_certificate),
+            Err(failure) => Err(self.explain(failure.error, lacks_certificate).await),
+        }
+    }
+
+    /// Some servers let a client with no certificate finish its handshake, and then turn its requests away.
+    fn pass_up(&self, mut response: Response<Incoming>, lacks_certificate: bool) -> Result<Response<Body>, CallError> {
+        let status = response.status();
+        headers::for_caller(&mut response);
+        if lacks_certificate && matches!(status.as_u16(), 400 | 401 | 403) {
+            if let Some(on_refused) = &self.on_refused {
+                on_refused();
+                return Err(CallError::tls_refused(format!("it asks for a client certificate, and answered {status}")));
+            }
+            // If the dial was slow, this caller was never asked for its certificate. Its next connection will be.
+            headers::close(&mut response);
+            response.extensions_mut().insert(Unauthenticated);
+        }
+        Ok(response.map(|body| Body::arriving(body.map_err(CallError::of_http))))
+    }
+
+    /// In TLS 1.3, a server rejects a client after the handshake, and its alert is often lost to a reset. That looks
+    /// like a hang-up, until it also happens to a connection that sends no request.
+    async fn explain(&self, mut error: CallError, lacks_certificate: bool) -> CallError {
+        if lacks_certificate
+            && error.blame == Blame::Webhook
+            && let Ok(unused) = (self.dial)().await
+        {
+            sleep(SETTLED).await;
+            if unused.is_closed() {
+                error = CallError::tls_refused("it asks for a client certificate, and closes the connection");
+            }
+        }
+        if let (Some(on_refused), Blame::Tls, true) = (&self.on_refused, error.blame, lacks_certificate) {
+            on_refused();
+        }
+        error
+    }
+}
+
+impl State {
+    async fn wait_for_dial(&mut self) {
+        if let Some(dialling) = &mut self.dialling {
+            (self.dialled, self.dialling) = (dialling.await.ok(), None);
+        }
+    }
+}

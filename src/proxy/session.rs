@@ -1,0 +1,216 @@
+//! One caller's connection, from its accept: read the hello, dial the webhook, and then terminate TLS or splice.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
+use tokio_util::sync::CancellationToken;
+use tower::service_fn;
+
+use super::callers::Callers;
+use super::drain::Drain;
+use super::route::{self, Route, Situation};
+use super::send::Paired;
+use super::stack::Stack;
+use super::{http, splice};
+use crate::client::{Handshake, RECENT, Upstream, despite_shortage, socket};
+use crate::policy::deadline::LONGEST_TIMEOUT;
+use crate::telemetry::{Cause, Occasional, Telemetry};
+use crate::tls::{self, Hello, MissingCertificate, Offer, ServerHandshake, Store};
+
+/// How long a caller's handshake waits for the webhook's. It comes out of the margin, which is a quarter of a second
+/// at least.
+const DIAL_WAIT: Duration = Duration::from_millis(150);
+/// While a caller is spliced for what the webhook's handshake showed, how often we shake hands again.
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+
+/// What all sessions share.
+pub(super) struct Proxy {
+    pub stack: Stack,
+    pub may_splice: bool,
+    /// `MAX_CONNECTIONS`.
+    pub room: Arc<Semaphore>,
+    pub long_heads: Arc<Semaphore>,
+    pub callers: Callers,
+    pub upstream: Arc<Upstream>,
+    pub certificates: Arc<Store>,
+    pub drain: Arc<Drain>,
+    pub telemetry: Telemetry,
+    pub refusal_warning: Occasional,
+}
+
+pub(super) struct Session {
+    pub proxy: Arc<Proxy>,
+    pub address: IpAddr,
+    /// Its share of `MAX_CONNECTIONS`, if there was room.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
+type Name = Option<ServerName<'static>>;
+
+impl Session {
+    /// The stages are boxed, so that an open connection holds no room for those that it is past.
+    pub async fn run(mut self, stream: TcpStream) {
+        let proxy = self.proxy.clone();
+        let (_counted, closing) = (proxy.telemetry.metrics.count_connection(), proxy.drain.quiet.child_token());
+        socket::tune(&stream);
+        let mut hello = tokio::select! {
+            biased;
+            hello = Hello::peek(&stream) => match hello {
+                Ok(hello) => hello,
+                Err(error) => return self.note_failed_handshake(&error),
+            },
+            _ = timeout(LONGEST_TIMEOUT, closing.cancelled()) => {
+                return self.note_failed_handshake(&io::ErrorKind::TimedOut.into());
+            }
+        };
+        if hello.needs_h2 {
+            // Its buffers are as large again.
+            match (&mut self.permit, proxy.room.clone().try_acquire_owned()) {
+                (Some(permit), Ok(second)) => permit.merge(second),
+                _ => self.permit = self.permit.filter(|_| !proxy.may_splice),
+            }
+        }
+        let paired = Box::pin(self.dial(&hello, &closing)).await;
+        let (mut situation, offer) = self.assess(&hello.name, self.permit.is_some());
+        let offer = offer.ok().filter(|_| situation.has_room);
+        let handshake = offer.as_ref().and_then(|it| it.answer(&mut hello, situation.webhook_asks_for_certificate));
+        situation.is_hello_unusable = if offer.is_some() { handshake.is_none() } else { !hello.is_readable() };
+
+        match (route::decide(situation), paired, handshake) {
+            (Route::Terminate, Some(paired), Some(handshake)) => {
+                let offered = offer.and_then(|offer| offer.identity.leaf().cloned());
+                Box::pin(self.terminate(stream, handshake, offered, paired, closing)).await;
+            }
+            (Route::Splice(cause), paired, _) => {
+                let splice =
+                    Splice { cause, is_hello_unusable: situation.is_hello_unusable, is_multiplexed: hello.offers_h2 };
+                let (name, permit) = ({ hello }.name, self.permit.take());
+                Box::pin(async { tokio::join!(finish_dial(paired, permit), self.splice(stream, name, splice)) }).await;
+            }
+            _ => self.note_failed_handshake(&io::Error::other("there is no certificate yet, or the hello is unusable")),
+        }
+    }
+
+    /// Dials for a connection that we may terminate. The handshake shows which certificate to serve, and whether to ask
+    /// for the caller's, so that is waited for, briefly, unless another connection has just had one.
+    async fn dial(&self, hello: &Hello, closing: &CancellationToken) -> Option<Paired> {
+        let Proxy { upstream, certificates, telemetry, .. } = &*self.proxy;
+        self.permit.as_ref().filter(|_| hello.is_readable() && certificates.is_loaded())?;
+        let target = Arc::new((upstream.clone(), hello.name.clone(), closing.clone()));
+        let dial = move || {
+            let target = target.clone();
+            Box::pin(async move { target.0.dial(target.1.as_ref(), target.2.clone()).await }) as _
+        };
+        let mut paired = Paired::new(dial, telemetry.metrics.redials.clone());
+        if upstream.origin.tls && !upstream.has_handshake_within(hello.name.as_ref(), RECENT) {
+            let _ = timeout(DIAL_WAIT, paired.wait_for_dial()).await;
+        }
+        Some(paired)
+    }
+
+    /// All that bears on the route but the hello, as it is now.
+    fn assess(&self, name: &Name, has_room: bool) -> (Situation, Result<Offer, MissingCertificate>) {
+        let Proxy { upstream, certificates, callers, may_splice, .. } = &*self.proxy;
+        let (webhook, caller) = (upstream.last_handshake(name.as_ref()), callers.get(self.address));
+        let presented = webhook.as_ref().and_then(Handshake::presented);
+        let offer = certificates.offer(name.as_ref(), presented.as_ref(), caller.refused.as_ref());
+        let situation = Situation {
+            may_splice: *may_splice,
+            has_room,
+            missing_certificate: offer.as_ref().err().copied(),
+            is_hello_unusable: false,
+            webhook_refuses_us: matches!(webhook, Some(Handshake::Refused)),
+            webhook_asks_for_certificate: webhook.as_ref().is_some_and(Handshake::asks_for_certificate),
+            caller_has_wanted_certificate: caller.has_wanted_certificate,
+        };
+        (situation, offer)
+    }
+
+    async fn terminate(
+        self,
+        stream: TcpStream,
+        handshake: Box<ServerHandshake>,
+        offered: Option<CertificateDer<'static>>,
+        mut paired: Paired,
+        closing: CancellationToken,
+    ) {
+        let (proxy, address) = (self.proxy.clone(), self.address);
+        let stream =
+            match Box::pin(async { timeout(LONGEST_TIMEOUT, handshake.finish(stream)).await?.map(Box::new) }).await {
+                Ok(stream) => stream,
+                Err(error) if tls::is_refusal_of_certificate(&error) => {
+                    self.note_refusal(&error, offered);
+                    return finish_dial(Some(paired), self.permit).await;
+                }
+                Err(error) => return self.note_failed_handshake(&error),
+            };
+        if stream.get_ref().1.peer_certificates().is_some() {
+            let remember = move || proxy.callers.update(address, |facts| facts.has_wanted_certificate = true);
+            paired.on_refused = Some(Box::new(remember));
+        }
+        let (paired, Proxy { stack, drain, long_heads, upstream, .. }) = (Arc::new(paired), &*self.proxy);
+        let stack = stack.over(service_fn(move |outbound| paired.clone().send(outbound)));
+        let connection = http::Inbound::new(drain.clone(), closing, &upstream.origin);
+        connection.serve_tls(stream, stack, long_heads.clone()).await;
+    }
+
+    async fn splice(&self, stream: TcpStream, name: Name, Splice { cause, is_hello_unusable, is_multiplexed }: Splice) {
+        let Proxy { upstream, drain, room, telemetry, callers, .. } = &*self.proxy;
+        let _open = telemetry.splices.open(cause);
+        let connect = Box::pin(timeout(LONGEST_TIMEOUT, despite_shortage(|| upstream.connect())));
+        let Ok(Ok(webhook)) = connect.await else {
+            return tracing::debug!("closed a connection: the webhook cannot be reached to splice it");
+        };
+        let is_still_needed = || {
+            let situation = Situation { is_hello_unusable, ..self.assess(&name, room.available_permits() > 0).0 };
+            let route = route::decide(situation);
+            let rests_on_handshake = matches!(route, Route::Splice(Cause::NewerCertificate | Cause::TlsRefused));
+            if rests_on_handshake && !is_hello_unusable && !upstream.has_handshake_within(name.as_ref(), PROBE_INTERVAL)
+            {
+                let (upstream, name) = (upstream.clone(), name.clone());
+                tokio::spawn(async move { upstream.probe(name.as_ref()).await });
+            }
+            route != Route::Terminate
+        };
+        let ending = splice::run(stream, webhook, is_multiplexed, drain, is_still_needed).await;
+        if let (splice::Ending::HandshakeRefused, Some(Handshake::Accepted { chain, .. })) =
+            (ending, upstream.last_handshake(name.as_ref()))
+        {
+            callers.update(self.address, |facts| facts.refused = chain.first().cloned());
+        }
+    }
+
+    /// TCP probes and an apiserver that gave up on a call both end here, all day long.
+    fn note_failed_handshake(&self, error: &io::Error) {
+        self.proxy.telemetry.metrics.handshake_failures.inc();
+        tracing::debug!(%error, "a handshake did not finish");
+    }
+
+    fn note_refusal(&self, error: &io::Error, offered: Option<CertificateDer<'static>>) {
+        self.proxy.callers.update(self.address, |facts| facts.refused = offered);
+        self.proxy.telemetry.metrics.certificate_refusals.inc();
+        self.note_failed_handshake(error);
+        if self.proxy.refusal_warning.is_due() {
+            tracing::warn!(%error, "a caller refused our certificate: the hook's caBundle must have its CA, and it must have the Service's name");
+        }
+    }
+}
+
+struct Splice {
+    cause: Cause,
+    is_hello_unusable: bool,
+    is_multiplexed: bool,
+}
+
+/// Lets a dial that will carry no call run to its end, so that the next caller knows what a slow webhook presents.
+async fn finish_dial(paired: Option<Paired>, _permit: Option<OwnedSemaphorePermit>) {
+    if let Some(mut paired) = paired {
+        let _ = timeout(LONGEST_TIMEOUT, paired.wait_for_dial()).await;
+    }
+}

@@ -1,0 +1,62 @@
+//! A caller's decrypted stream, read so that hyper's buffer stays within the memory formula.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::PollSemaphore;
+
+use super::activity::Activity;
+use crate::client::socket;
+
+/// What a Go server takes by default.
+pub(super) const MAX_HEAD: usize = (1 << 20) + 4096;
+/// A head up to this long, such as one with a large bearer token, fits in its connection's share of memory.
+const SHORT_HEAD: usize = 16 << 10;
+/// What all longer heads may have beyond that, together. hyper's buffer takes up to twice as much.
+pub(super) const LONG_HEADS: usize = 4 << 20;
+/// hyper doubles its buffer whenever a read fills it, so reads stop one byte short of its first size.
+const MAX_READ: usize = 8192 - 1;
+
+pub(super) struct CallerStream<S> {
+    stream: S,
+    activity: Arc<Activity>,
+    /// The bytes that have been read since the last write, with no call in flight.
+    head: usize,
+    long_heads: PollSemaphore,
+    /// hyper keeps the buffer that a long head has grown, so these are held until the connection ends.
+    permits: Vec<OwnedSemaphorePermit>,
+}
+
+impl<S> CallerStream<S> {
+    pub fn new(stream: S, activity: Arc<Activity>, long_heads: Arc<Semaphore>) -> Self {
+        Self { stream, activity, head: 0, long_heads: PollSemaphore::new(long_heads), permits: Vec::new() }
+    }
+
+    fn note_write(&mut self) {
+        self.activity.note();
+        self.head = 0;
+    }
+}
+
+impl<S: AsyncBufRead + Unpin> AsyncRead for CallerStream<S> {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let this = &mut *self;
+        let ready = ready!(Pin::new(&mut this.stream).poll_fill_buf(context))?;
+        let length = ready.len().min(MAX_READ).min(out.remaining());
+        let head = if this.activity.calls() == 0 { this.head + length } else { 0 };
+        if head > SHORT_HEAD * (1 + this.permits.len()) {
+            this.permits.extend(ready!(this.long_heads.poll_acquire_many(context, SHORT_HEAD as u32)));
+        }
+        out.put_slice(ready.split_at(length).0);
+        Pin::new(&mut this.stream).consume(length);
+        this.head = head;
+        this.activity.note();
+        Poll::Ready(Ok(()))
+    }
+}
+
+socket::forward_writes!(CallerStream, note_write);
