@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::{Request, Response};
@@ -114,13 +114,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Answers<S> {
             }
             out.set_filled(start);
         }
-        let mut rewritten = std::mem::take(&mut self.rewritten);
-        let length = rewritten.len().min(out.remaining());
-        out.put_slice(rewritten.get(..length).unwrap_or_default());
-        rewritten.advance(length);
-        if !rewritten.is_empty() {
-            self.rewritten = rewritten;
-        }
+        socket::move_into(&mut self.rewritten, out);
         Poll::Ready(Ok(()))
     }
 }

@@ -3,8 +3,10 @@
 use std::io;
 use std::time::Duration;
 
+use bytes::{Buf, Bytes};
 use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::ReadBuf;
 use tokio::net::TcpStream;
 
 /// The most that a TLS record holds, and so what rustls may keep for a peer that is slow to read.
@@ -26,6 +28,13 @@ pub(crate) fn tune(stream: &TcpStream) {
 /// Whether this is our own shortage, which says nothing about the peer.
 pub(crate) fn is_shortage(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
+}
+
+/// Moves as much of `bytes` as fits, and frees their memory once none are left.
+pub(crate) fn move_into(bytes: &mut Bytes, out: &mut ReadBuf<'_>) {
+    let length = bytes.len().min(out.remaining());
+    out.put_slice(bytes.split_at(length).0);
+    if length == bytes.len() { *bytes = Bytes::new() } else { bytes.advance(length) }
 }
 
 /// Implements `AsyncWrite` for a wrapper that changes only how its `stream` is read. `on_write` is a method of the

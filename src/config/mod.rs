@@ -20,8 +20,8 @@ use table::{PREFIX, SETTINGS};
 pub(crate) use tls::{Pair, ServingFiles, TlsFiles};
 use values::{Listen, Origin};
 
-/// The TLS and HTTP buffers of one connection. A caller has two: its own, and one to the webhook.
-const CONNECTION_BYTES: usize = 40 << 10;
+/// The TLS and HTTP buffers of a caller's connection and of its connection to the webhook.
+pub(crate) const CONNECTION_BYTES: usize = 80 << 10;
 
 pub(crate) struct Settings {
     pub judging: Judging,
@@ -70,7 +70,7 @@ impl Settings {
     /// The most that the process holds, in bytes, as `docs/reliability.md` derives it.
     pub fn memory_bound(&self) -> usize {
         const BASE: usize = 16 << 20;
-        self.max_buffered.saturating_add(BASE + 2 * CONNECTION_BYTES * self.max_connections)
+        self.max_buffered.saturating_add(BASE + CONNECTION_BYTES * self.max_connections)
     }
 
     fn read(reader: &mut Reader<'_>) -> Option<Self> {

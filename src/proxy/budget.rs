@@ -1,26 +1,37 @@
-//! `MAX_BUFFERED`: one semaphore of bytes, which every body that is held whole draws on.
+//! The limits on memory: a semaphore of connections, and one of bytes, which every body that is held whole draws on.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::Body as _;
+use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 use super::body::Body;
 use crate::client::CallError;
+use crate::config::CONNECTION_BYTES;
+use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::verdict::{Fault, Reason};
 
 /// A sender that takes longer than this may not keep more than half of the budget from the others.
 const SLOW_SENDER: Duration = Duration::from_secs(1);
+
+/// What a pair of connections takes at most, which is while a long body moves through its buffers.
+const BUSY_CONNECTION_BYTES: usize = 128 << 10;
 
 pub(super) struct Budget {
     max_body: usize,
     total: usize,
     free: Semaphore,
     held: Gauge,
+    /// `MAX_CONNECTIONS`: a permit for each connection that we terminate.
+    pub connections: Arc<Semaphore>,
+    max_connections: usize,
+    /// The most connections that have been open of late, and when.
+    recent_peak: Mutex<(usize, Instant)>,
 }
 
 /// A body as it arrives. It keeps its permits until the last copy of its bytes is dropped.
@@ -44,9 +55,25 @@ pub(super) enum BodyLimit {
 }
 
 impl Budget {
-    pub fn new(max_body: usize, total: usize, held: Gauge) -> Arc<Self> {
+    pub fn new(max_body: usize, total: usize, max_connections: usize, held: Gauge) -> Arc<Self> {
         let total = total.min(Semaphore::MAX_PERMITS);
-        Arc::new(Self { max_body, total, free: Semaphore::new(total), held })
+        let recent_peak = Mutex::new((0, Instant::now()));
+        let (free, connections) = (Semaphore::new(total), Semaphore::new(max_connections).into());
+        Arc::new(Self { max_body, total, free, held, connections, max_connections, recent_peak })
+    }
+
+    /// What bodies may still take. The memory formula has room for every connection at rest, but not for all to be
+    /// busy at once. So near `MAX_CONNECTIONS`, bodies leave the difference free, up to the three quarters of their
+    /// budget that it comes to with the default limits.
+    fn available(&self) -> usize {
+        let (open, now) = (self.max_connections - self.connections.available_permits(), Instant::now());
+        // Until a burst's calls have all ended, what its closed connections have freed is in pieces too small for a body.
+        let mut peak = self.recent_peak.lock();
+        if open >= peak.0 || now > peak.1 + LONGEST_TIMEOUT {
+            *peak = (open, now);
+        }
+        let excess = (peak.0 * BUSY_CONNECTION_BYTES).saturating_sub(self.max_connections * CONNECTION_BYTES);
+        self.free.available_permits().saturating_sub(excess.min(self.total / 4 * 3))
     }
 }
 
@@ -105,7 +132,7 @@ impl Held {
     }
 
     fn grow_to(&mut self, permits: usize) -> bool {
-        let more = u32::try_from(permits - self.permits).ok();
+        let more = u32::try_from(permits - self.permits).ok().filter(|&more| more as usize <= self.budget.available());
         let Some(taken) = more.and_then(|more| self.budget.free.try_acquire_many(more).ok()) else { return false };
         self.budget.held.inc_by(taken.num_permits() as i64);
         taken.forget();

@@ -15,10 +15,8 @@ use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::graceful::GracefulConnection;
 use tokio::io::{AsyncBufRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
-use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
@@ -50,17 +48,6 @@ impl Inbound {
     pub fn new(drain: Arc<Drain>, closing: CancellationToken, webhook: &Origin) -> Arc<Self> {
         let (hung_up, activity) = Default::default();
         Arc::new(Self { drain, closing, hung_up, activity, default_host: webhook.authority().try_into().ok() })
-    }
-
-    pub async fn serve_tls(
-        self: Arc<Self>,
-        mut stream: Box<TlsStream<TcpStream>>,
-        stack: impl Next<Call, Response<Body>, Infallible>,
-        long_heads: Arc<Semaphore>,
-    ) {
-        let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-        stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
-        self.serve(stream, is_h2, stack, long_heads).await;
     }
 
     pub async fn serve(

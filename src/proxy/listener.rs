@@ -32,10 +32,11 @@ pub(crate) async fn serve(
     drain: Arc<Drain>,
     telemetry: Telemetry,
 ) {
+    let stack = Stack::new(settings, judge, &telemetry);
     let proxy = Arc::new(Proxy {
-        stack: Stack::new(settings, judge, &telemetry),
         may_splice: settings.may_splice(),
-        room: Semaphore::new(settings.max_connections).into(),
+        room: stack.budget.connections.clone(),
+        stack,
         long_heads: Semaphore::new(LONG_HEADS).into(),
         callers: Callers::new(),
         refusal_warning: Occasional::default(),

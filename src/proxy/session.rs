@@ -16,6 +16,7 @@ use super::callers::Callers;
 use super::drain::Drain;
 use super::route::{self, Route, Situation};
 use super::send::Paired;
+use super::socket::ReadAhead;
 use super::stack::Stack;
 use super::{http, splice};
 use crate::client::{Handshake, RECENT, Upstream, despite_shortage, socket};
@@ -141,23 +142,28 @@ impl Session {
         closing: CancellationToken,
     ) {
         let (proxy, address) = (self.proxy.clone(), self.address);
-        let stream =
-            match Box::pin(async { timeout(LONGEST_TIMEOUT, handshake.finish(stream)).await?.map(Box::new) }).await {
-                Ok(stream) => stream,
-                Err(error) if tls::is_refusal_of_certificate(&error) => {
-                    self.note_refusal(&error, offered);
-                    return finish_dial(Some(paired), self.permit).await;
-                }
-                Err(error) => return self.note_failed_handshake(&error),
-            };
+        let mut stream = match Box::pin(async {
+            timeout(LONGEST_TIMEOUT, handshake.finish(ReadAhead::new(stream))).await?.map(Box::new)
+        })
+        .await
+        {
+            Ok(stream) => stream,
+            Err(error) if tls::is_refusal_of_certificate(&error) => {
+                self.note_refusal(&error, offered);
+                return finish_dial(Some(paired), self.permit).await;
+            }
+            Err(error) => return self.note_failed_handshake(&error),
+        };
         if stream.get_ref().1.peer_certificates().is_some() {
             let remember = move || proxy.callers.update(address, |facts| facts.has_wanted_certificate = true);
             paired.on_refused = Some(Box::new(remember));
         }
         let (paired, Proxy { stack, drain, long_heads, upstream, .. }) = (Arc::new(paired), &*self.proxy);
         let stack = stack.over(service_fn(move |outbound| paired.clone().send(outbound)));
+        let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        stream.get_mut().1.set_buffer_limit(Some(socket::TLS_RECORD));
         let connection = http::Inbound::new(drain.clone(), closing, &upstream.origin);
-        connection.serve_tls(stream, stack, long_heads.clone()).await;
+        connection.serve(stream, is_h2, stack, long_heads.clone()).await;
     }
 
     async fn splice(&self, stream: TcpStream, name: Name, Splice { cause, is_hello_unusable, is_multiplexed }: Splice) {

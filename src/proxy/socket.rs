@@ -1,16 +1,18 @@
-//! A caller's decrypted stream, read so that hyper's buffer stays within the memory formula.
+//! How a caller's connection is read: with few system calls, and with buffers that stay within the memory formula.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::PollSemaphore;
 
 use super::activity::Activity;
-use crate::client::socket;
+use crate::client::socket::{self, TLS_RECORD};
 
 /// What a Go server takes by default.
 pub(super) const MAX_HEAD: usize = (1 << 20) + 4096;
@@ -21,6 +23,44 @@ pub(super) const LONG_HEADS: usize = 4 << 20;
 /// hyper doubles its buffer whenever a read fills it, so reads stop one byte short of its first size.
 const MAX_READ: usize = 8192 - 1;
 
+/// The encrypted stream. rustls reads 4 KiB at a time, which would be three system calls for a typical review. So the
+/// start of each request is read ahead. The rest of a long one is not, since that memory would stay in use.
+pub(super) struct ReadAhead<S> {
+    stream: S,
+    /// Unlike a `BufReader`'s buffer, this takes memory only while it holds bytes.
+    ahead: Bytes,
+    has_written: bool,
+}
+
+impl<S> ReadAhead<S> {
+    pub fn new(stream: S) -> Self {
+        Self { stream, ahead: Bytes::new(), has_written: false }
+    }
+
+    fn note_write(&mut self) {
+        self.has_written = true;
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.ahead.is_empty() {
+            if !self.has_written {
+                return Pin::new(&mut self.stream).poll_read(context, out);
+            }
+            let mut space = [MaybeUninit::uninit(); TLS_RECORD];
+            let mut read = ReadBuf::uninit(&mut space);
+            ready!(Pin::new(&mut self.stream).poll_read(context, &mut read))?;
+            (self.ahead, self.has_written) = (Bytes::copy_from_slice(read.filled()), false);
+        }
+        socket::move_into(&mut self.ahead, out);
+        Poll::Ready(Ok(()))
+    }
+}
+
+socket::forward_writes!(ReadAhead, note_write);
+
+/// The decrypted stream.
 pub(super) struct CallerStream<S> {
     stream: S,
     activity: Arc<Activity>,

@@ -24,7 +24,7 @@ use crate::telemetry::captures::Captures;
 /// What each layer needs, for all connections alike.
 pub(super) struct Stack {
     observer: Arc<Observer>,
-    budget: Arc<Budget>,
+    pub budget: Arc<Budget>,
     judge: Arc<Judge>,
     judging: Arc<Judging>,
     timing: Arc<Timing>,
@@ -32,7 +32,12 @@ pub(super) struct Stack {
 
 impl Stack {
     pub fn new(settings: &Settings, judge: Arc<Judge>, Telemetry { metrics, faults, .. }: &Telemetry) -> Self {
-        let budget = Budget::new(settings.max_body, settings.max_buffered, metrics.buffered_bytes.clone());
+        let budget = Budget::new(
+            settings.max_body,
+            settings.max_buffered,
+            settings.max_connections,
+            metrics.buffered_bytes.clone(),
+        );
         let captures = settings.capture_folder.clone().map(Captures::start);
         Self {
             observer: Observer { metrics: metrics.clone(), faults: faults.clone(), fallback: judge.fallback() }.into(),

@@ -50,7 +50,7 @@ fn ignoring() -> Arc<Judge> {
 }
 
 fn budget(bytes: usize) -> Arc<Budget> {
-    Budget::new(bytes, bytes, Gauge::default())
+    Budget::new(bytes, bytes, 1, Gauge::default())
 }
 
 fn seconds(count: u64) -> Duration {
@@ -91,6 +91,20 @@ async fn buffer_streams_a_stalled_sender_that_holds_most_of_the_budget() {
     drop(sender);
     let copied = reply.response.map_frame(|frame| frame.map_data(|chunk| Bytes::copy_from_slice(&chunk)));
     assert_eq!(copied.collect().await.unwrap().to_bytes(), "123456789");
+}
+
+#[tokio::test(start_paused = true)]
+async fn buffer_leaves_room_for_busy_connections_near_their_limit() {
+    let inner = service_fn(async |(_, whole): BufferedCall| {
+        forward(whole.map_or_else(|limit| Finding::Unjudged(*limit), |_| Finding::Sound(Reason::Ok)), Body::default())
+    });
+    for (open, reason) in [(5, Reason::Ok), (8, Reason::BufferFull)] {
+        let (budget, (mut sender, body)) = (Budget::new(1 << 20, 1 << 20, 8, Gauge::default()), arriving());
+        let _open = budget.connections.clone().try_acquire_many_owned(open).unwrap();
+        sender.send_data(vec![0; 1 << 20].into()).await.unwrap();
+        drop(sender);
+        assert_eq!(buffer::call(budget, inner, call(body)).await.unwrap().finding.reason(), reason);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -56,6 +56,7 @@ fn recorded_answers_get_what_each_policy_owes_them() {
 
             let got = connection.call(&Message::request("POST", text("path"), text("request"))).unwrap();
             assert_eq!(webhook.take_last().unwrap().text(), text("request"));
+            got.header("connection").inspect(|_| connection = sidecar.connect());
             let outcome = review::outcome(&got);
             if outcome != expected(case, policy)
                 || (outcome == "forwarded" && (got.status(), &got.body) != (sent.status(), &sent.body))
