@@ -15,9 +15,9 @@ pub(super) struct Backend<'m> {
     pub reach: Reach,
     /// A standalone failopen's Deployment.
     pub fronts: Vec<Id>,
-    /// The webhook's own.
+    /// The workloads that run the webhook itself.
     pub workloads: Vec<Id>,
-    /// Of those, unless some are a DaemonSet's.
+    /// How many pods those workloads have in all. `None` if one is a DaemonSet.
     pub replicas: Option<u64>,
     /// The settings of the failopen that answers.
     pub sidecar: Option<Sidecar>,
@@ -29,9 +29,9 @@ pub(super) enum Reach {
     /// There is a failopen for this webhook, and the calls go past it.
     NotSwitched,
     Direct,
-    /// With what is not there.
+    /// Nothing can answer. The text names the object that is absent.
     Missing(String),
-    /// With why.
+    /// The input does not show what answers. The text says why.
     Unknown(String),
 }
 

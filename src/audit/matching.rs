@@ -9,7 +9,7 @@ const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Match {
     No,
-    /// With what it depends on.
+    /// The input does not show it. The text says what it depends on.
     Unknown(String),
     Yes,
 }
@@ -20,7 +20,7 @@ pub(super) type Label<'v> = Option<Option<&'v str>>;
 pub(super) struct Request<'r> {
     pub resource: Resource<'r>,
     pub operation: &'r str,
-    /// `None` for a resource that has none.
+    /// `None` for a resource that is not namespaced.
     pub namespace: Option<&'r str>,
     pub label: &'r dyn Fn(&str) -> Label<'r>,
 }

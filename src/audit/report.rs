@@ -5,7 +5,7 @@ use serde::Serialize;
 #[derive(Default, Serialize)]
 pub(crate) struct Audit {
     pub hooks: Vec<Row>,
-    /// The worst first.
+    /// Ordered by severity, with errors first.
     pub findings: Vec<Finding>,
     /// Findings that the input can neither show nor rule out.
     pub unknowns: Vec<Finding>,
@@ -31,7 +31,7 @@ pub(crate) struct Finding {
     pub message: String,
 }
 
-/// The worst first.
+/// Ordered so that sorting puts the worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(into = "&'static str")]
 pub(crate) enum Id {

@@ -10,7 +10,7 @@ use crate::manifest::{Object, items};
 use crate::yaml::{self, Encoding, MAX_INPUT};
 
 pub(super) struct Input {
-    /// For messages.
+    /// What messages call this input.
     pub name: String,
     pub text: String,
     pub encoding: Encoding,

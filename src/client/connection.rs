@@ -119,4 +119,10 @@ impl<S: AsyncRead + Unpin> AsyncRead for Answers<S> {
     }
 }
 
-socket::forward_writes!(Answers);
+socket::forward_writes!(Answers, map_result: leave_errors_to_the_reader);
+
+/// A server may answer and close before it has read the whole request. hyper would report the failed write, and lose
+/// the answer that is waiting in the socket. Reading finds that answer, or else the same error.
+fn leave_errors_to_the_reader<T>(result: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+    if matches!(result, Poll::Ready(Err(_))) { Poll::Pending } else { result }
+}

@@ -37,10 +37,10 @@ pub(crate) fn move_into(bytes: &mut Bytes, out: &mut ReadBuf<'_>) {
     if length == bytes.len() { *bytes = Bytes::new() } else { bytes.advance(length) }
 }
 
-/// Implements `AsyncWrite` for a wrapper that changes only how its `stream` is read. `on_write` is a method of the
-/// wrapper to call after each write.
+/// Implements `AsyncWrite` for a wrapper that mainly changes how its `stream` is read. It calls the method `on_write`
+/// after each write, and passes the result of each write and flush through the function `map_result`.
 macro_rules! forward_writes {
-    ($wrapper:ident $(, $on_write:ident)?) => {
+    ($wrapper:ident $(, on_write: $on_write:ident)? $(, map_result: $map_result:ident)?) => {
         impl<S: AsyncWrite + Unpin> AsyncWrite for $wrapper<S> {
             fn poll_write(
                 mut self: Pin<&mut Self>,
@@ -57,7 +57,9 @@ macro_rules! forward_writes {
             ) -> Poll<io::Result<usize>> {
                 let written = std::task::ready!(Pin::new(&mut self.stream).poll_write_vectored(context, slices));
                 $(self.$on_write();)?
-                Poll::Ready(written)
+                let result = Poll::Ready(written);
+                $(let result = $map_result(result);)?
+                result
             }
 
             fn is_write_vectored(&self) -> bool {
@@ -65,7 +67,9 @@ macro_rules! forward_writes {
             }
 
             fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-                Pin::new(&mut self.stream).poll_flush(context)
+                let result = Pin::new(&mut self.stream).poll_flush(context);
+                $(let result = $map_result(result);)?
+                result
             }
 
             fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

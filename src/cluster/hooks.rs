@@ -16,7 +16,7 @@ const GROUP: &str = "admissionregistration.k8s.io";
 pub(super) struct Hooks([Arc<Watched<Vec<Hook>>>; 2]);
 
 struct Hook {
-    /// With no slash at either end.
+    /// The path that it calls, with no slash at either end.
     path: String,
     ignores: bool,
     is_reinvoked: bool,

@@ -54,7 +54,7 @@ impl<T: Send + Sync + 'static> Watched<T> {
         this
     }
 
-    /// Those of a namespace, or with `""` those that have none.
+    /// The objects of a namespace, or with `""` those that have none.
     pub fn within(&self, namespace: &str) -> Known<T> {
         let objects = self.objects.read();
         let found =

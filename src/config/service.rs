@@ -10,7 +10,7 @@ use crate::verdict::names::is_dns_label;
 /// `[NAMESPACE/]NAME[:PORT]`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ServiceName {
-    /// Empty for any.
+    /// Empty if the Service may be in any namespace.
     pub namespace: String,
     pub name: String,
     pub port: Option<u16>,
@@ -43,7 +43,7 @@ impl ServiceName {
         (service, path.trim_matches('/'))
     }
 
-    /// For `FAILOPEN_SERVICE`.
+    /// Parses `FAILOPEN_SERVICE`, in which the namespace is required.
     pub(super) fn parse_in_full(text: &str) -> Result<Self, String> {
         let parsed =
             text.to_lowercase().parse().ok().filter(|it: &Self| is_dns_label(&it.namespace) && it.port != Some(0));

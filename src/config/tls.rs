@@ -14,7 +14,7 @@ pub(crate) struct TlsFiles {
     pub upstream_ca: Option<PathBuf>,
     /// The name to verify the webhook by.
     pub upstream_name: ServerName<'static>,
-    /// That name was set, and so is sent in place of the caller's.
+    /// `UPSTREAM_SERVER_NAME` is set, and so is sent in place of the name that the caller asked for.
     pub sends_upstream_name: bool,
     pub upstream_pair: Option<Pair>,
 }

@@ -7,9 +7,9 @@ use crate::manifest::{Hook, Kind, ServicePortId};
 
 enum State {
     Covered(String),
-    /// With what is left to do.
+    /// The hook will be covered after another step, which the text gives.
     Pending(String),
-    /// With why.
+    /// The hook is not covered, and the text says why.
     Skipped(String),
 }
 

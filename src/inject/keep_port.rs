@@ -21,7 +21,7 @@ pub(super) enum Statement {
     New(String),
 }
 
-/// Where the operator has not chosen.
+/// How to move the webhook's port when the operator has named no flag or variable.
 pub(super) fn by_default(webhook: Container<'_>, port: u16) -> Option<Statement> {
     find(webhook, port, "").ok().filter(|_| USUALLY_ADMITTED.contains(&port))
 }

@@ -48,23 +48,23 @@ pub(super) struct StandalonePods<'f> {
 }
 
 /// Lets failopen reach the webhook. Returns the spec of a policy for failopen's own pods, if they need one.
-pub(super) fn open_for(plan: &mut Plan<'_>, front: &StandalonePods<'_>) -> Result<Option<Value>> {
-    let (selector, mut ingress) = (json!({"matchLabels": front.labels}), Vec::new());
-    for (id, policy) in over(plan, front.workload) {
-        for existing in NetworkPolicy(&policy).ingress().filter(|rule| rule.admits(front.port)) {
-            ingress.push(rule(existing.peers(), front.listen));
+pub(super) fn open_for(plan: &mut Plan<'_>, pods: &StandalonePods<'_>) -> Result<Option<Value>> {
+    let (selector, mut ingress) = (json!({"matchLabels": pods.labels}), Vec::new());
+    for (id, policy) in over(plan, pods.workload) {
+        for existing in NetworkPolicy(&policy).ingress().filter(|rule| rule.admits(pods.port)) {
+            ingress.push(rule(existing.peers(), pods.listen));
             if !existing.peers().is_empty() {
-                add(plan, id, rule(&[json!({"podSelector": selector})], front.port.number))?;
+                add(plan, id, rule(&[json!({"podSelector": selector})], pods.port.number))?;
             }
         }
     }
-    let limits_egress = over(plan, front.deployment).iter().any(|(_, policy)| NetworkPolicy(policy).limits_egress());
+    let limits_egress = over(plan, pods.deployment).iter().any(|(_, policy)| NetworkPolicy(policy).limits_egress());
     let types: Vec<_> =
         [(!ingress.is_empty()).then_some("Ingress"), limits_egress.then_some("Egress")].into_iter().flatten().collect();
     let mut spec = json!({"podSelector": selector, "policyTypes": types, "ingress": ingress});
     if limits_egress {
-        let webhook = json!({"podSelector": {"matchLabels": front.service.labels()}});
-        let to_webhook = json!({"to": [webhook], "ports": [{"port": front.port.number, "protocol": "TCP"}]});
+        let webhook = json!({"podSelector": {"matchLabels": pods.service.labels()}});
+        let to_webhook = json!({"to": [webhook], "ports": [{"port": pods.port.number, "protocol": "TCP"}]});
         let to_dns = json!({"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]});
         set(&mut spec, "egress", json!([to_webhook, to_dns]));
     }

@@ -13,7 +13,7 @@ use crate::manifest::{ANNOTATIONS, Hook, Id, Kind, Manifests, NetworkPolicy, Obj
 pub(super) struct Plan<'r> {
     pub request: &'r Request,
     pub manifests: Manifests,
-    /// With where their calls go before any change.
+    /// The hooks of the input, each with where its calls go before any change.
     pub hooks: Vec<Hook>,
     /// What an earlier run did, and what this one does.
     pub earlier: BTreeMap<Id, Record>,

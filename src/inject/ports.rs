@@ -7,14 +7,14 @@ use crate::manifest::{Container, ContainerPort, Id, Kind, Manifests, Pod};
 
 pub(super) const LISTEN: u16 = 19443;
 pub(super) const ADMIN: u16 = 19090;
-/// The kubelet's and kube-proxy's.
+/// The ports of the kubelet and kube-proxy, which a pod on the host's network cannot have.
 const NODE_PORTS: [u16; 4] = [10248, 10249, 10250, 10256];
 
 #[derive(Default)]
 pub(super) struct Ports {
-    /// Avoided when we choose.
+    /// Numbers that appear anywhere in the pod. We avoid them when we choose a port.
     mentioned: BTreeSet<u16>,
-    /// Refused even when the operator chooses.
+    /// Ports that are certainly in use. They are refused even if the operator chooses one.
     bound: BTreeSet<u16>,
 }
 

@@ -47,7 +47,7 @@ pub(super) struct Record {
     /// Pointers to lists and maps that were absent.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub created: Vec<String>,
-    /// Likewise, to those that were null.
+    /// Pointers to lists and maps that were null.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nulls: Vec<String>,
 }
@@ -84,13 +84,13 @@ pub(super) struct Sidecar {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Paths {
-    /// Those that `--policy Ignore` may open.
+    /// The paths that `--policy Ignore` may open.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ignore_paths: Vec<String>,
-    /// Those whose hooks are all mutating and Ignore, and so can be marked.
+    /// The paths whose hooks are all mutating and Ignore, and so can be marked.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mutating_paths: Vec<String>,
-    /// Those that get a margin.
+    /// The paths that get a timeout margin.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub margin_paths: Vec<String>,
     /// `--service` named the Service, so its validating hooks count too.
@@ -108,7 +108,7 @@ pub(super) struct Moved {
     /// If the setting is ours, what its list was before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub added: Option<Slot>,
-    /// It went to failopen with the port.
+    /// The webhook's `hostPort`, which went to failopen with the port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host_port: Option<u16>,
 }

@@ -14,7 +14,7 @@ pub(super) const NO_WORKLOAD: &str = "selects no Deployment, StatefulSet or Daem
 pub(super) struct Route {
     pub service_port: ServicePortId,
     pub targets: Vec<Target>,
-    /// By `--service`.
+    /// The operator named this Service with `--service`.
     pub is_named: bool,
 }
 

@@ -76,13 +76,13 @@ fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>, who: &str) -> Result<()
     let (deployment, listen) = add_deployment(plan, backend, options, &certificate)?;
     let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": labels}});
     generate(plan, service, ("policy/v1", "PodDisruptionBudget", &name), spec)?;
-    let front = plan.manifests.object(deployment).to_string();
-    plan.note(format!("{front}: two replicas, with a disruption budget, in front of the new Service {upstream}"));
-    certificate.caveats.iter().for_each(|caveat| plan.note(format!("warning: {front}: {caveat}")));
+    let who = plan.manifests.object(deployment).to_string();
+    plan.note(format!("{who}: two replicas, with a disruption budget, in front of the new Service {upstream}"));
+    certificate.caveats.iter().for_each(|caveat| plan.note(format!("warning: {who}: {caveat}")));
 
     let port = PodPort { number: backend.port.unwrap_or(listen), name: target_port.name() };
-    let front = StandalonePods { deployment, labels: &labels, listen, service, workload, port };
-    if let Some(spec) = network_policy::open_for(plan, &front)? {
+    let pods = StandalonePods { deployment, labels: &labels, listen, service, workload, port };
+    if let Some(spec) = network_policy::open_for(plan, &pods)? {
         generate(plan, service, ("networking.k8s.io/v1", "NetworkPolicy", &name), spec)?;
     }
     let new_target = target_port.number().is_some_and(|number| number != listen).then_some(listen);

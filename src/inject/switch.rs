@@ -13,7 +13,7 @@ pub(super) struct Added {
     pub target: Target,
     pub listen: u16,
     pub port_name: String,
-    /// Old pods have a port of that name too.
+    /// The sidecar took over the name of the webhook's port, so old pods have a port of that name too.
     pub took_name: bool,
 }
 

@@ -22,9 +22,9 @@ views! {
 
 /// A flag or a variable, and its value.
 pub(crate) struct Setting<'v> {
-    /// As it is written, dashes included. Empty for an argument that follows no flag.
+    /// The name as it is written, dashes included. Empty for an argument that follows no flag.
     pub spelling: &'v str,
-    /// In lower case.
+    /// The name in lower case.
     pub name: String,
     pub value: &'v str,
 }
@@ -34,7 +34,7 @@ pub(crate) enum PreStop {
     Sleep {
         seconds: u64,
     },
-    /// How long it takes cannot be seen.
+    /// A hook whose duration the manifest does not show.
     Other,
 }
 
@@ -47,7 +47,7 @@ impl<'v> Container<'v> {
         text(self.0, "/image")
     }
 
-    /// Of an init container.
+    /// Whether an init container keeps running beside the others.
     pub fn is_native_sidecar(self) -> bool {
         self.0.get("restartPolicy").is_some_and(|policy| policy == "Always")
     }
@@ -161,7 +161,7 @@ impl<'v> ContainerPort<'v> {
         port(self.0, "/hostPort")
     }
 
-    /// Only a TCP port can be.
+    /// Whether this is the port that `wanted` refers to. Only a TCP port can be.
     pub fn is(self, wanted: PortRef<'_>) -> bool {
         is_tcp(self.0)
             && match wanted {

@@ -79,7 +79,7 @@ impl<'v> Webhook<'v> {
         at(self.entry, "/timeoutSeconds").as_u64().unwrap_or(10)
     }
 
-    /// `None` for a URL outside the cluster.
+    /// The Service that it calls. `None` for a URL outside the cluster.
     pub fn service(self) -> Option<ServiceName> {
         ServiceName::called_by(at(self.entry, "/clientConfig")).0
     }
@@ -106,7 +106,7 @@ impl<'v> Webhook<'v> {
         list(self.entry, "/matchConditions").len() > 0
     }
 
-    /// Those that its rules name with no wildcard.
+    /// The resources that its rules name with no wildcard.
     pub fn resources(self) -> impl Iterator<Item = Resource<'v>> {
         let of_rule = |rule| {
             texts(rule, "/apiGroups")

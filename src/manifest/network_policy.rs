@@ -34,7 +34,7 @@ impl<'v> NetworkPolicy<'v> {
 }
 
 impl<'v> IngressRule<'v> {
-    /// With none, it admits anyone.
+    /// The peers that a rule admits. One that lists none admits anyone.
     pub fn peers(self) -> &'v [Value] {
         list(self.0, "/from").as_slice()
     }

@@ -31,7 +31,7 @@ pub(crate) enum Kind {
     Secret,
     ClusterRole,
     ClusterRoleBinding,
-    /// cert-manager's.
+    /// cert-manager's Certificate.
     Certificate,
 }
 
@@ -76,7 +76,7 @@ impl<'v> Object<'v> {
         text(self.0, "/metadata/name")
     }
 
-    /// Empty if it lands in whichever one it is applied to.
+    /// Empty if the manifest names none, so that the object lands wherever it is applied.
     pub fn namespace(self) -> &'v str {
         text(self.0, "/metadata/namespace")
     }
@@ -103,7 +103,7 @@ impl<'v> Object<'v> {
         !text(self.0, "/metadata/resourceVersion").is_empty()
     }
 
-    /// Of a Secret.
+    /// The keys of a Secret's data.
     pub fn data_keys(self) -> impl Iterator<Item = &'v str> {
         let maps = ["data", "stringData"].into_iter().filter_map(move |field| self.0.get(field)?.as_object());
         maps.flat_map(|map| map.keys().map(String::as_str))
@@ -114,7 +114,7 @@ impl<'v> Object<'v> {
         text(self.0, "/spec/secretName")
     }
 
-    /// Of a ServiceAccount, or of a pod's spec.
+    /// `automountServiceAccountToken`, of a ServiceAccount or of a pod's spec.
     pub fn automounts_token(self) -> Option<bool> {
         self.0.get("automountServiceAccountToken")?.as_bool()
     }

@@ -43,7 +43,7 @@ impl Manifests {
         self.within("", Kind::WebhookConfiguration).into_iter().flat_map(|id| Webhook::all_in(self.object(id)))
     }
 
-    /// In the order of [`Self::webhooks`].
+    /// Each webhook with where its calls go, in the order of [`Self::webhooks`].
     pub fn hooks(&self) -> Vec<Hook> {
         // Many hooks share a Service, which is followed only once.
         let mut followed = HashMap::new();

@@ -25,7 +25,7 @@ impl<'v> Service<'v> {
         at(self.0, "/spec/selector")
     }
 
-    /// With none, a Service selects nothing.
+    /// `None` if the Service has no selector, and so selects no pod.
     pub fn selector(self) -> Option<Selector> {
         Some(Selector::from_value(self.labels(), Selector::of_labels)).filter(|selector| !selector.is_empty())
     }
@@ -52,12 +52,12 @@ impl<'v> ServicePort<'v> {
         port(self.0, "/port").filter(|_| is_tcp(self.0))
     }
 
-    /// As it is written, or null.
+    /// `targetPort` as it is written, or null.
     pub fn written_target(self) -> &'v Value {
         at(self.0, "/targetPort")
     }
 
-    /// It defaults to the port itself.
+    /// `targetPort`, which defaults to the port itself.
     pub fn target(self) -> Option<PortRef<'v>> {
         match self.written_target().as_str() {
             None | Some("") => port(self.written_target(), "").or(port(self.0, "/port")).map(PortRef::Number),

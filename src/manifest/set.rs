@@ -30,10 +30,10 @@ pub(crate) struct Manifests {
 }
 
 struct Entry {
-    /// Null once it has been removed.
+    /// The object, or null once it has been removed.
     value: Value,
     kind: Kind,
-    /// `None` if it is new.
+    /// Where the object was read. `None` if we made it.
     place: Option<Place>,
 }
 
@@ -66,7 +66,7 @@ impl Manifests {
         id
     }
 
-    /// Removed objects included.
+    /// The ids of all objects, removed ones included.
     pub fn ids(&self) -> impl Iterator<Item = Id> + use<> {
         (0..self.entries.len()).map(Id)
     }

@@ -24,7 +24,7 @@ impl<'v> Volume<'v> {
         self.0.get(sort).is_some()
     }
 
-    /// `None` unless the kubelet writes its files.
+    /// The permission bits of the volume's files, which are known only if the kubelet writes them.
     pub fn default_mode(self) -> Option<u64> {
         let source = KUBELET_SOURCES.into_iter().find_map(|sort| self.0.get(sort))?;
         Some(at(source, "/defaultMode").as_u64().unwrap_or(0o644))
@@ -56,7 +56,7 @@ impl<'v> Mount<'v> {
         text(self.0, "/name")
     }
 
-    /// With no slash at its end.
+    /// The mount path, with no slash at its end.
     pub fn path(self) -> &'v str {
         text(self.0, "/mountPath").trim_end_matches('/')
     }

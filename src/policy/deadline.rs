@@ -21,12 +21,12 @@ pub(crate) struct Deadline {
 }
 
 impl Deadline {
-    /// With a rule's own, if it has one.
+    /// The same deadline with a rule's own margin, if the rule has one.
     pub fn with_margin(self, margin: Option<Duration>) -> Self {
         Self { margin: margin.or(self.margin), ..self }
     }
 
-    /// `timeout` is the apiserver's.
+    /// How long the webhook gets, out of the apiserver's `timeout`.
     pub fn wait(self, timeout: Duration, policy: Policy) -> Duration {
         let margin = self.margin.unwrap_or(if policy == Policy::Ignore { IGNORE_MARGIN } else { Duration::ZERO });
         let wait = timeout.saturating_sub(margin).max(if margin.is_zero() { timeout } else { FLOOR });

@@ -22,7 +22,7 @@ pub(crate) struct Judge {
     pub default: Policy,
     pub errors: Errors,
     pub rules: Arc<Rules>,
-    /// Those of `RULES_FILE`, which come first.
+    /// The rules of `RULES_FILE`, which come before those of `RULES`.
     pub file_rules: Arc<ArcSwap<Rules>>,
     pub checks: Checks,
     pub keep: Keep,
@@ -37,7 +37,7 @@ pub(crate) struct Choice {
     /// The index of the rule that decided, in `RULES` or in `RULES_FILE`.
     pub rule: Option<usize>,
     pub file_rule: Option<usize>,
-    /// That rule, for the settings that it replaces.
+    /// The rule that decided, whose own settings replace the global ones.
     settings: Option<Arc<PolicyRule>>,
     /// A hook on this path is known to be `reinvocationPolicy: IfNeeded`.
     may_be_reinvoked: bool,
@@ -74,17 +74,14 @@ impl Judge {
     }
 
     /// Judges an answer that came whole. Only the check of a patch is left for later, so a denial never waits.
-    pub fn examine<'a, B: Text + 'a>(
-        self: &Arc<Self>,
-        review: &Classified<B>,
-        answer: Answer<&[u8]>,
-    ) -> Work<'a, Finding> {
-        let envelope = envelope::read(&review.head, answer);
+    pub fn examine<'a, B: Text + 'a>(self: &Arc<Self>, review: &Classified<B>, answer: Answer<B>) -> Work<'a, Finding> {
+        let envelope = envelope::read(&review.head, answer.borrow());
         if !matches!(&envelope, Envelope::Allowed { patch } if is_large(&review.request, patch)) {
             return Work::Done(self.check(review, envelope));
         }
         let (judge, review) = (self.clone(), review.clone());
-        Work::Large(Box::new(move || judge.check(&review, envelope)))
+        // The patch is decoded again in its turn, so that work in the queue holds only the answer's own bytes.
+        Work::Large(Box::new(move || judge.check(&review, envelope::read(&review.head, answer.borrow()))))
     }
 
     /// Judges a call that the webhook failed, after sending `partial` of its answer's body.

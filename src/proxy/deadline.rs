@@ -42,7 +42,7 @@ pub(super) async fn call<S: Next<Outbound, hyper::Response<Body>, CallError>>(
     let head = tokio::select! {
         biased;
         head = inner.oneshot(Outbound { request, expires: limit.map(|(_, at)| at) }) => head,
-        error = give_up(limit, &hung_up) => Err(error),
+        error = give_up(limit, FLOOR, &hung_up) => Err(error),
     };
     let mut response = head.map_err(|error| NoAnswer { error, partial: Bytes::new() })?;
 
@@ -52,7 +52,7 @@ pub(super) async fn call<S: Next<Outbound, hyper::Response<Body>, CallError>>(
         let error = tokio::select! {
             biased;
             filled = held.fill(response.body_mut()) => break filled,
-            error = give_up(limit, &hung_up) => error,
+            error = give_up(limit, Duration::ZERO, &hung_up) => error,
         };
         // A long answer takes many turns to read. One that only trickles has not arrived.
         if held.as_ref().len() - before < TLS_RECORD {
@@ -66,11 +66,13 @@ pub(super) async fn call<S: Next<Outbound, hyper::Response<Body>, CallError>>(
     }
 }
 
-/// `limit` is how long the webhook has, and when that ends.
-async fn give_up(limit: Option<(Duration, Instant)>, hung_up: &CancellationToken) -> CallError {
+/// `limit` is how long the webhook has, and when that ends. If the timer fires late, we have had no CPU, and may not
+/// even have sent the request. The webhook then gets that time back, up to `max_extra`.
+async fn give_up(limit: Option<(Duration, Instant)>, max_extra: Duration, hung_up: &CancellationToken) -> CallError {
     let expire = async {
         let Some((wait, at)) = limit else { return std::future::pending().await };
         sleep_until(at).await;
+        sleep(at.elapsed().min(max_extra)).await;
         for _ in 0..TURNS_TO_READ {
             sleep(Duration::from_millis(1)).await;
         }

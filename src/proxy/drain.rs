@@ -13,7 +13,7 @@ use super::activity::Activity;
 pub(crate) struct Drain {
     started: SetOnce<()>,
     /// Cancelled once the callers have gone quiet. Idle connections close then, and not before.
-    pub(super) quiet: CancellationToken,
+    quiet: CancellationToken,
     /// Of all callers, spliced ones included.
     pub(super) activity: Activity,
 }
@@ -29,6 +29,11 @@ impl Drain {
 
     pub fn calls(&self) -> usize {
         self.activity.calls()
+    }
+
+    /// Tells a new connection when to close. One that comes while the last ones are closing is served all the same.
+    pub(super) fn closing(&self) -> CancellationToken {
+        if self.quiet.is_cancelled() { CancellationToken::new() } else { self.quiet.child_token() }
     }
 
     /// Returns once the drain has started, and nothing has happened for `delay`.

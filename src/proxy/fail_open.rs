@@ -64,7 +64,7 @@ pub(super) async fn call<S: Next<TimedCall, Answer, NoAnswer>>(
 
 impl Judging {
     async fn examine(&self, review: &Classified<Bytes>, response: &Response<Body>, end: Instant) -> Finding {
-        let answer = reply::answer(response, response.body().held().map_or(&[][..], |body| body));
+        let answer = reply::answer(response, response.body().held().cloned().unwrap_or_default());
         let finding = self.worker.run(end, || self.judge.examine(review, answer)).await;
         finding.unwrap_or_else(|fault| Finding::Unjudged(*fault))
     }

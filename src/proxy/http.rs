@@ -38,7 +38,6 @@ pub(super) struct Inbound {
     drain: Arc<Drain>,
     /// Once it is cancelled, the connection closes as soon as it has no call in flight.
     closing: CancellationToken,
-    hung_up: CancellationToken,
     activity: Arc<Activity>,
     /// For a request that names no host.
     default_host: Option<HeaderValue>,
@@ -46,8 +45,8 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub fn new(drain: Arc<Drain>, closing: CancellationToken, webhook: &Origin) -> Arc<Self> {
-        let (hung_up, activity) = Default::default();
-        Arc::new(Self { drain, closing, hung_up, activity, default_host: webhook.authority().try_into().ok() })
+        let activity = Arc::default();
+        Arc::new(Self { drain, closing, activity, default_host: webhook.authority().try_into().ok() })
     }
 
     pub async fn serve(
@@ -98,7 +97,8 @@ impl Inbound {
         let (this, tokens) = (self.clone(), (self.activity.begin_call(), self.drain.activity.begin_call()));
         let mut request = request.map(|body| Body::arriving(body.map_err(|_| CallError::cancelled())));
         headers::ensure_host(&mut request, self.default_host.as_ref());
-        let call = Call::new(request, self.hung_up.clone());
+        let hung_up = CancellationToken::new();
+        let call = Call::new(request, hung_up.clone());
         let replying = Box::pin(async move {
             let (_tokens, mut response) = (tokens, stack.oneshot(call).await?);
             if this.drain.has_started() || headers::closes(&response) {
@@ -108,14 +108,14 @@ impl Inbound {
             }
             Ok(response)
         });
-        InFlight { replying: Some(replying), connection: self.clone() }
+        InFlight { replying: Some(replying), hung_up }
     }
 }
 
 /// hyper drops this when the caller hangs up. The call is then told so, and runs to its end to be counted.
 struct InFlight {
     replying: Option<Pending<Result<Response<Body>, Infallible>>>,
-    connection: Arc<Inbound>,
+    hung_up: CancellationToken,
 }
 
 impl Future for InFlight {
@@ -133,8 +133,7 @@ impl Drop for InFlight {
     fn drop(&mut self) {
         // A call that panicked cannot be polled again.
         if let Some(replying) = self.replying.take().filter(|_| !std::thread::panicking()) {
-            self.connection.hung_up.cancel();
-            self.connection.closing.cancel();
+            self.hung_up.cancel();
             let _ = Handle::try_current().map(|runtime| runtime.spawn(replying));
         }
     }

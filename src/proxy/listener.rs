@@ -71,10 +71,15 @@ async fn accept(listener: TcpListener, proxy: &Arc<Proxy>, sessions: &TaskTracke
     loop {
         match listener.accept().await {
             Ok((stream, address)) => {
-                while sessions.len() >= max_callers() || (!proxy.may_splice && proxy.room.available_permits() == 0) {
+                let permit = loop {
+                    if sessions.len() < max_callers() {
+                        let permit = proxy.room.clone().try_acquire_owned().ok();
+                        if permit.is_some() || proxy.may_splice {
+                            break permit;
+                        }
+                    }
                     pause().await;
-                }
-                let permit = proxy.room.clone().try_acquire_owned().ok();
+                };
                 sessions.spawn(Session { proxy: proxy.clone(), address: address.ip(), permit }.run(stream));
             }
             Err(error) if socket::is_shortage(&error) => pause().await,

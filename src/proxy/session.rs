@@ -58,7 +58,7 @@ impl Session {
     /// The stages are boxed, so that an open connection holds no room for those that it is past.
     pub async fn run(mut self, stream: TcpStream) {
         let proxy = self.proxy.clone();
-        let (_counted, closing) = (proxy.telemetry.metrics.count_connection(), proxy.drain.quiet.child_token());
+        let (_counted, closing) = (proxy.telemetry.metrics.count_connection(), proxy.drain.closing());
         socket::tune(&stream);
         let mut hello = tokio::select! {
             biased;
@@ -70,8 +70,9 @@ impl Session {
                 return self.note_failed_handshake(&io::ErrorKind::TimedOut.into());
             }
         };
+        proxy.drain.activity.note();
         if hello.needs_h2 {
-            // Its buffers are as large again.
+            // h2's buffers are as large again, so the connection counts twice.
             match (&mut self.permit, proxy.room.clone().try_acquire_owned()) {
                 (Some(permit), Ok(second)) => permit.merge(second),
                 _ => self.permit = self.permit.filter(|_| !proxy.may_splice),
@@ -88,11 +89,13 @@ impl Session {
                 let offered = offer.and_then(|offer| offer.identity.leaf().cloned());
                 Box::pin(self.terminate(stream, handshake, offered, paired, closing)).await;
             }
-            (Route::Splice(cause), paired, _) => {
-                let splice =
-                    Splice { cause, is_hello_unusable: situation.is_hello_unusable, is_multiplexed: hello.offers_h2 };
-                let (name, permit) = ({ hello }.name, self.permit.take());
-                Box::pin(async { tokio::join!(finish_dial(paired, permit), self.splice(stream, name, splice)) }).await;
+            (Route::Splice(cause), paired, handshake) => {
+                // A splice holds no memory of its own, and so gives back its permit.
+                drop(handshake);
+                let Hello { name, offers_h2, .. } = { hello };
+                let dialling = finish_dial(paired, self.permit.take());
+                let splicing = self.splice(stream, name, cause, situation.is_hello_unusable, offers_h2);
+                Box::pin(futures_util::future::join(dialling, splicing)).await;
             }
             _ => self.note_failed_handshake(&io::Error::other("there is no certificate yet, or the hello is unusable")),
         }
@@ -101,8 +104,8 @@ impl Session {
     /// Dials for a connection that we may terminate. The handshake shows which certificate to serve, and whether to ask
     /// for the caller's, so that is waited for, briefly, unless another connection has just had one.
     async fn dial(&self, hello: &Hello, closing: &CancellationToken) -> Option<Paired> {
-        let Proxy { upstream, certificates, telemetry, .. } = &*self.proxy;
-        self.permit.as_ref().filter(|_| hello.is_readable() && certificates.is_loaded())?;
+        let Proxy { upstream, telemetry, .. } = &*self.proxy;
+        self.permit.as_ref().filter(|_| hello.is_readable())?;
         let target = Arc::new((upstream.clone(), hello.name.clone(), closing.clone()));
         let dial = move || {
             let target = target.clone();
@@ -142,11 +145,8 @@ impl Session {
         closing: CancellationToken,
     ) {
         let (proxy, address) = (self.proxy.clone(), self.address);
-        let mut stream = match Box::pin(async {
-            timeout(LONGEST_TIMEOUT, handshake.finish(ReadAhead::new(stream))).await?.map(Box::new)
-        })
-        .await
-        {
+        let finish = async { timeout(LONGEST_TIMEOUT, handshake.finish(ReadAhead::new(stream))).await?.map(Box::new) };
+        let mut stream = match Box::pin(finish).await {
             Ok(stream) => stream,
             Err(error) if tls::is_refusal_of_certificate(&error) => {
                 self.note_refusal(&error, offered);
@@ -166,7 +166,7 @@ impl Session {
         connection.serve(stream, is_h2, stack, long_heads.clone()).await;
     }
 
-    async fn splice(&self, stream: TcpStream, name: Name, Splice { cause, is_hello_unusable, is_multiplexed }: Splice) {
+    async fn splice(&self, stream: TcpStream, name: Name, cause: Cause, is_hello_unusable: bool, is_multiplexed: bool) {
         let Proxy { upstream, drain, room, telemetry, callers, .. } = &*self.proxy;
         let _open = telemetry.splices.open(cause);
         let connect = Box::pin(timeout(LONGEST_TIMEOUT, despite_shortage(|| upstream.connect())));
@@ -206,12 +206,6 @@ impl Session {
             tracing::warn!(%error, "a caller refused our certificate: the hook's caBundle must have its CA, and it must have the Service's name");
         }
     }
-}
-
-struct Splice {
-    cause: Cause,
-    is_hello_unusable: bool,
-    is_multiplexed: bool,
 }
 
 /// Lets a dial that will carry no call run to its end, so that the next caller knows what a slow webhook presents.

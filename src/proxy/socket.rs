@@ -9,7 +9,6 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::sync::PollSemaphore;
 
 use super::activity::Activity;
 use crate::client::socket::{self, TLS_RECORD};
@@ -17,9 +16,9 @@ use crate::client::socket::{self, TLS_RECORD};
 /// What a Go server takes by default.
 pub(super) const MAX_HEAD: usize = (1 << 20) + 4096;
 /// A head up to this long, such as one with a large bearer token, fits in its connection's share of memory.
-const SHORT_HEAD: usize = 16 << 10;
+const SHORT_HEAD: usize = 32 << 10;
 /// What all longer heads may have beyond that, together. hyper's buffer takes up to twice as much.
-pub(super) const LONG_HEADS: usize = 4 << 20;
+pub(super) const LONG_HEADS: usize = 8 << 20;
 /// hyper doubles its buffer whenever a read fills it, so reads stop one byte short of its first size.
 const MAX_READ: usize = 8192 - 1;
 
@@ -58,7 +57,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
     }
 }
 
-socket::forward_writes!(ReadAhead, note_write);
+socket::forward_writes!(ReadAhead, on_write: note_write);
 
 /// The decrypted stream.
 pub(super) struct CallerStream<S> {
@@ -66,14 +65,14 @@ pub(super) struct CallerStream<S> {
     activity: Arc<Activity>,
     /// The bytes that have been read since the last write, with no call in flight.
     head: usize,
-    long_heads: PollSemaphore,
+    long_heads: Arc<Semaphore>,
     /// hyper keeps the buffer that a long head has grown, so these are held until the connection ends.
     permits: Vec<OwnedSemaphorePermit>,
 }
 
 impl<S> CallerStream<S> {
     pub fn new(stream: S, activity: Arc<Activity>, long_heads: Arc<Semaphore>) -> Self {
-        Self { stream, activity, head: 0, long_heads: PollSemaphore::new(long_heads), permits: Vec::new() }
+        Self { stream, activity, head: 0, long_heads, permits: Vec::new() }
     }
 
     fn note_write(&mut self) {
@@ -89,7 +88,9 @@ impl<S: AsyncBufRead + Unpin> AsyncRead for CallerStream<S> {
         let length = ready.len().min(MAX_READ).min(out.remaining());
         let head = if this.activity.calls() == 0 { this.head + length } else { 0 };
         if head > SHORT_HEAD * (1 + this.permits.len()) {
-            this.permits.extend(ready!(this.long_heads.poll_acquire_many(context, SHORT_HEAD as u32)));
+            // Waiting would not help: unfinished heads could hold all the permits, and each be waiting for more.
+            let permit = this.long_heads.clone().try_acquire_many_owned(SHORT_HEAD as u32);
+            this.permits.push(permit.map_err(|_| io::ErrorKind::OutOfMemory)?);
         }
         out.put_slice(ready.split_at(length).0);
         Pin::new(&mut this.stream).consume(length);
@@ -99,4 +100,4 @@ impl<S: AsyncBufRead + Unpin> AsyncRead for CallerStream<S> {
     }
 }
 
-socket::forward_writes!(CallerStream, note_write);
+socket::forward_writes!(CallerStream, on_write: note_write);

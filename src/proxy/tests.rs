@@ -175,6 +175,17 @@ async fn the_deadline_reads_an_answer_that_has_arrived_and_not_one_that_trickles
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_deadline_gives_back_the_time_in_which_we_had_no_cpu() {
+    let stalled = service_fn(async |_| {
+        tokio::task::yield_now().await;
+        tokio::time::advance(Duration::from_millis(9500)).await;
+        sleep(Duration::from_millis(500)).await;
+        Ok(Response::new(Body::default()))
+    });
+    assert!(deadline::call(timing(), stalled, (call(Body::default()), Some(ignoring().fallback()))).await.is_ok());
+}
+
 /// Each dial gives the next of `errors`, and then a connection whose other end the test gets.
 fn paired(errors: Vec<Blame>) -> (Arc<Paired>, mpsc::UnboundedReceiver<DuplexStream>, CancellationToken) {
     let ((ends, accepted), closed) = (mpsc::unbounded_channel(), CancellationToken::new());
@@ -282,7 +293,7 @@ async fn a_call_learns_that_its_caller_has_left() {
 #[tokio::test(start_paused = true)]
 async fn a_drain_asks_a_caller_to_leave_and_closes_an_idle_one_only_when_all_are_quiet() {
     let (drain, start) = (Arc::new(Drain::default()), Instant::now());
-    let [mut busy, mut idle] = [(); 2].map(|()| inbound(drain.clone(), drain.quiet.child_token()).0);
+    let [mut busy, mut idle] = [(); 2].map(|()| inbound(drain.clone(), drain.closing()).0);
     busy.write_all(GET).await.unwrap();
     drain.start();
     let closed = async { (read(&mut idle).await, start.elapsed().as_secs_f32().round()) };

@@ -69,7 +69,7 @@ impl Sequence<'_> {
         if bare != created && !outcomes.iter().any(Outcome::has_no_answer) {
             self.step(Step::Bare, &bare, None, &mut outcomes);
         }
-        // What is refused has no later life.
+        // An object whose creation is refused is never updated.
         let Some(mut admitted) = admitted else { return outcomes };
         if admitted != created {
             let again = self.step(Step::Reinvocation, &admitted, None, &mut outcomes);

@@ -54,11 +54,11 @@ pub(crate) struct Status {
     pub workloads: Vec<Group>,
     pub workloads_dropped: u64,
     pub splicing: Vec<Splicing>,
-    /// Each as one line of JSON.
+    /// The rules of `RULES_FILE`, each as one line of JSON.
     pub file_rules: Vec<String>,
     pub rules_file_error: Option<String>,
     pub settings: BTreeMap<String, String>,
-    /// Oldest first.
+    /// The last faults, oldest first.
     pub faults: Vec<Incident>,
 }
 

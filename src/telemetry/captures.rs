@@ -16,7 +16,7 @@ use crate::verdict::json;
 use crate::verdict::review::{Reach, Review};
 
 const MAX_FILES: usize = 20;
-/// In the folder, and waiting for the disk.
+/// The most bytes of captures in the folder, and also the most that may be waiting for the disk.
 pub(crate) const MAX_STORED: usize = 16 << 20;
 const MAX_QUEUED: usize = 8 << 20;
 const PREFIX: &str = "capture-";

@@ -70,12 +70,12 @@ impl Faults {
         });
     }
 
-    /// Oldest first.
+    /// The last faults, oldest first.
     pub fn last(&self) -> Vec<Incident> {
         self.state.lock().last.iter().cloned().collect()
     }
 
-    /// With the number of groups that have been dropped.
+    /// The faults by workload, and the number of groups that have been dropped.
     pub fn workloads(&self) -> (Vec<Group>, u64) {
         let state = self.state.lock();
         (state.workloads.groups(), state.workloads.dropped)

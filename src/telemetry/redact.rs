@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-/// No shorter token is worth keeping secret.
+/// A path's segment that is shorter than this is not taken for a secret token.
 const SHORTEST: usize = 16;
-/// Enough to tell two paths apart.
+/// How many characters of a token are shown, which is enough to tell two paths apart.
 const KEPT: usize = 4;
 
 /// Cuts short each segment that looks like a token, in a path or in text that has paths in it.

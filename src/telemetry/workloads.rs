@@ -62,7 +62,7 @@ impl Workloads {
         tally.last.clone_from(time);
     }
 
-    /// The largest first.
+    /// The groups, with the largest count first.
     pub fn groups(&self) -> Vec<Group> {
         let mut groups: Vec<_> =
             self.groups.iter().map(|(key, tally)| Group { key: key.clone(), tally: tally.clone() }).collect();

@@ -38,11 +38,6 @@ impl Store {
         }
     }
 
-    /// Whether the files of both sides have been usable.
-    pub fn is_loaded(&self) -> bool {
-        self.client.load().is_some() && self.server.load().is_some()
-    }
-
     /// `refused` is the certificate that this caller last refused.
     pub fn offer(
         &self,
@@ -52,7 +47,7 @@ impl Store {
     ) -> Result<Offer, MissingCertificate> {
         let server = self.server.load();
         let (keyring, clients) =
-            server.as_deref().filter(|_| self.is_loaded()).ok_or(MissingCertificate::NoCertificate)?;
+            server.as_deref().filter(|_| self.client.load().is_some()).ok_or(MissingCertificate::NoCertificate)?;
         Ok(Offer { identity: keyring.choose(name, presented, refused)?, clients: clients.clone() })
     }
 

@@ -27,9 +27,13 @@ pub(crate) struct Answer<B> {
     pub body: B,
 }
 
-impl<B> Answer<B> {
+impl<B: std::ops::Deref<Target = [u8]>> Answer<B> {
     pub fn ok(body: B) -> Self {
         Self { status: 200, retry_after: false, compressed: false, body }
+    }
+
+    pub fn borrow(&self) -> Answer<&[u8]> {
+        Answer { status: self.status, retry_after: self.retry_after, compressed: self.compressed, body: &self.body }
     }
 }
 

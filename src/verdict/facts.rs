@@ -22,7 +22,7 @@ pub(super) const DEMANDS: [(&str, &str, &str); 6] = [
 /// Objects by name. `None` while they are not known.
 pub(crate) type Known<T> = Option<Vec<(Box<str>, Arc<T>)>>;
 
-/// For one namespace.
+/// What bears on the pods of one namespace.
 pub(crate) struct Facts {
     /// The apiserver's minor version.
     pub minor: Option<u32>,
@@ -66,7 +66,7 @@ pub(crate) struct LimitRange {
 }
 
 pub(crate) struct Quota {
-    /// In the order of [`DEMANDS`].
+    /// Which of [`DEMANDS`] the quota makes.
     pub(super) demands: [bool; DEMANDS.len()],
     pub(super) scopes: Box<[Scope]>,
 }
@@ -98,7 +98,7 @@ impl Facts {
         runtime_classes: None,
     };
 
-    /// Of a cluster that is as new as any we know, and has nothing but Pod Security.
+    /// The facts of a cluster that is as new as any we know, and has nothing but Pod Security.
     pub fn newest(security: Security) -> Self {
         Self { minor: Some(NEWEST), security: Some(security), ..Self::UNKNOWN }
     }

@@ -20,7 +20,7 @@ pub(crate) enum Published {
 #[derive(Debug)]
 pub(crate) struct Custom {
     pub shape: Shape,
-    /// If so, a write to the resource itself cannot change `status`.
+    /// With a status subresource, a write to the resource itself cannot change `status`.
     pub has_status_subresource: bool,
 }
 
@@ -77,9 +77,9 @@ fn refers(schema: Json<'_>) -> bool {
 pub(crate) struct Shape {
     pub ty: Option<ShapeType>,
     pub nullable: bool,
-    /// In the form of [`canonical`].
+    /// The default, in the form of [`canonical`].
     pub default: Option<String>,
-    /// Likewise.
+    /// The values of an enum, in the form of [`canonical`].
     pub one_of: Vec<String>,
     pub minimum: Option<Bound>,
     pub maximum: Option<Bound>,
@@ -89,7 +89,7 @@ pub(crate) struct Shape {
     pub pattern: Option<Pattern>,
     pub required: Vec<String>,
     pub properties: HashMap<String, Shape>,
-    /// Of a list's items, or a map's values.
+    /// The shape of a list's items, or of a map's values.
     pub each: Option<Box<Shape>>,
     pub unique: Option<Unique>,
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 #[derive(Debug)]
 pub(crate) struct Error {
-    /// Both count from 1.
+    /// Documents and lines count from 1.
     pub document: usize,
     pub line: usize,
     pub cause: String,

@@ -3,7 +3,7 @@
 use super::error::Error;
 use super::text::line_at;
 
-/// As written, and with its aliases expanded.
+/// The most bytes that a stream may have, both as written and with its aliases expanded.
 pub(crate) const MAX_INPUT: usize = 64 << 20;
 /// Manifests have over 16 bytes for each value.
 pub(super) const MAX_VALUES: usize = MAX_INPUT / 16;

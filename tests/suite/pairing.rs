@@ -1,5 +1,6 @@
 //! A caller's connection and its connection to the webhook end together, and no answer that has arrived is lost.
 
+use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
-use crate::support::http::Message;
+use crate::support::http::{Connection, Message};
 use crate::support::review::{self, bad_patch, is_denial, outcome, padded, post_to};
 use crate::support::sidecar::Sidecar;
 use crate::support::webhook::{Act, Webhook};
@@ -38,7 +39,7 @@ fn an_idle_caller_is_closed_when_the_webhook_closes_its_side() {
     let (webhook, sidecar) = start("Ignore");
     let [mut used, mut unused] = [sidecar.connect(), sidecar.connect()];
     assert!(is_denial(&used.call(&post_to("/")).unwrap()));
-    wait_until("both dials", || webhook.connections_open() == 2);
+    wait_until("both dials", || webhook.connections_accepted() == 2);
     webhook.close_connections();
     assert!(used.closes() && unused.closes());
 }
@@ -108,6 +109,20 @@ fn a_denial_that_arrives_while_we_have_no_cpu_stays_one() {
         });
         assert!(is_denial(&sidecar.call(&post_to("/"))), "{workers} workers, {padding} bytes");
     }
+}
+
+#[test]
+fn a_denial_that_comes_before_the_request_has_been_read_stays_one() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let upstream = format!("http://{}", listener.local_addr().unwrap());
+    let sidecar = Sidecar::start(&Webhook::start(), &[("POLICY", "Ignore"), ("UPSTREAM", &upstream)]);
+    let (request, denial) = (review::post(&padded("u", 6_000_000)), review::deny(&post_to("/"), 413).to_bytes());
+    thread::spawn(move || {
+        for mut connection in listener.incoming().take(10).flatten().map(Connection::over) {
+            connection.read_head().and_then(|_| connection.write(&denial)).unwrap();
+        }
+    });
+    assert!((0..10).all(|_| is_denial(&sidecar.call(&request))));
 }
 
 #[test]

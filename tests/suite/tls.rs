@@ -40,7 +40,7 @@ fn there_is_no_splice_past_a_client_check_or_to_plain_http() {
     {
         let sidecar = Sidecar::with_volume(&webhook, Volume::empty(), settings);
         assert!(Connection::tls(sidecar.port).is_err());
-        assert_eq!((webhook.connections_accepted(), sidecar.metric("splicing", "")), (0, 0.0));
+        assert_eq!((sidecar.metric("spliced_connections_total", ""), sidecar.metric("splicing", "")), (0.0, 0.0));
         sidecar.wait_for_log("closing connections");
     }
 }

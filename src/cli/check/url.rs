@@ -114,7 +114,7 @@ pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Ou
     if has_fault { Err(Failure::Failed(Vec::new())) } else { Ok(()) }
 }
 
-/// With the URL's path.
+/// A client for the URL, and the URL's path.
 fn client<'u>(
     url: &'u str,
     Arguments { ca, server_name, timeout, .. }: &Arguments,

@@ -51,7 +51,7 @@ fn named_in_full(settings: &[Setting<'_>], mounted: &[Mounted<'_>]) -> Option<(S
     Some((cert.to_owned(), key.to_owned()))
 }
 
-/// Each with a `subPath`.
+/// The certificate and the key, if each is mounted as a single file with a `subPath`.
 fn mounted_one_by_one(mounted: &[Mounted<'_>]) -> Option<(String, String)> {
     let files = mounted.iter().filter(|mounted| !mounted.is_directory(mounted.path));
     pair_among(&files.map(|mounted| mounted.path.to_owned()).collect::<Vec<_>>())
@@ -96,7 +96,7 @@ fn named_directory<'v>(settings: &[Setting<'v>], mounted: &Mounted<'_>) -> Optio
     paths.find(|path| mounted.holds(path) && !file_name(path).contains('.'))
 }
 
-/// As in `--cert-name=server.crt`.
+/// Whether a setting names a file with no folder, as `--cert-name=server.crt` does.
 fn is_bare_file_name((name, value): &Setting<'_>) -> bool {
     let has_suffix = [".crt", ".key", ".pem"].iter().any(|end| value.ends_with(end));
     let is_bare = !value.is_empty() && !value.contains('/') && !value.starts_with('-');

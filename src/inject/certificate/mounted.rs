@@ -10,22 +10,22 @@ use crate::manifest::{Container, Id, Kind, Manifests, Mount, Pod, Volume};
 pub(super) struct Mounted<'v> {
     pub mount: Mount<'v>,
     pub volume: Volume<'v>,
-    /// With no slash at its end.
+    /// The mount path, with no slash at its end.
     pub path: &'v str,
     /// The full paths of the files that are known to be there.
     pub files: Vec<String>,
-    /// Its Secret, if that is optional and nothing in the input makes it.
+    /// The volume's Secret, if that is optional and nothing in the input makes it.
     pub absent_secret: Option<&'v str>,
 }
 
 /// Who can read a file.
 #[derive(PartialEq, Eq)]
 pub(super) enum Readers {
-    /// Anyone, or the user that failopen will run as.
+    /// Anyone can read it, or the user that failopen will run as can.
     Us,
     RootGroup,
     Root,
-    /// Whichever user the webhook's image names.
+    /// Only its owner can, who is whichever user the webhook's image names.
     Unknown,
 }
 
@@ -69,7 +69,7 @@ impl<'v> Mounted<'v> {
         }
     }
 
-    /// `None` unless the kubelet writes the file.
+    /// A file's permission bits, which are known only if the kubelet writes it.
     fn mode(&self, file: &str) -> Option<u64> {
         let name = Some(self.mount.sub_path()).filter(|name| !name.is_empty()).unwrap_or(file_name(file));
         let item = self.volume.secrets().flat_map(|secret| secret.items()).find(|(path, _)| file_name(path) == name);

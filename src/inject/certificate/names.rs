@@ -15,7 +15,7 @@ pub(super) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// Of a Secret's name, or of the flag that gives it.
+/// Whether a Secret's name, or the flag that gives it, speaks of a CA.
 pub(super) fn suggests_ca(words: &str) -> bool {
     words.split(|c: char| !c.is_ascii_alphanumeric()).any(|part| matches!(part, "ca" | "cacerts" | "trust"))
 }

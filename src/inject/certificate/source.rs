@@ -8,7 +8,7 @@ pub(in crate::inject) struct Certificate {
     pub settings: Vec<(&'static str, String)>,
     /// The file or folder to verify the webhook with, from another pod.
     pub trust: String,
-    /// That is only the webhook's own certificate.
+    /// The file to trust holds only the webhook's own certificate, and not its CA.
     pub is_pinned: bool,
     pub mounts: Vec<Value>,
     /// The volumes of those mounts.

@@ -17,7 +17,7 @@ impl<'a> Pod<'a> {
         Self { spec: object.get("spec"), facts, may_be_reinvoked }
     }
 
-    /// Those that have resources, which ephemeral ones do not.
+    /// The containers that have resources, which ephemeral ones do not.
     pub fn containers(&self) -> impl Iterator<Item = Json<'a>> + use<'a> {
         self.spec.get("containers").items().chain(self.spec.get("initContainers").items())
     }

@@ -28,7 +28,7 @@ enum Amount {
     Unknown,
 }
 
-/// Of one resource, once the apiserver and the LimitRanger plugin have filled in their defaults.
+/// A container's amounts of one resource, once the apiserver and the LimitRanger plugin have filled in their defaults.
 #[derive(Clone, Copy)]
 struct Usage {
     request: Amount,
@@ -71,7 +71,7 @@ fn stated_names(container: Json<'_>) -> impl Iterator<Item = Cow<'_, str>> {
     members.map(|(name, _)| name.text())
 }
 
-/// The `validate` stage leaves these alone wherever a default might mend them.
+/// Compares requests with limits, which the `validate` stage leaves alone wherever a default might mend them.
 fn defaults<'a>(check: &mut Check<'a>, object: Json<'a>) {
     let pod = &Pod::of(check, object);
     if pod.facts.limit_ranges.is_none() {

@@ -22,7 +22,7 @@ pub(crate) struct Token<'a> {
     pub text: &'a str,
     /// How many tokens this value takes, itself included.
     pub span: u32,
-    /// Of a map.
+    /// For a map, a summary of its keys.
     pub keys: Keys,
     pub kind: Kind,
     /// `text` holds escapes.

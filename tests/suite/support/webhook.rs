@@ -95,6 +95,7 @@ impl Webhook {
         self.shared.calls.load(SeqCst)
     }
 
+    /// Counts a connection once its handshake is over.
     pub fn connections_accepted(&self) -> usize {
         self.shared.connections.load(SeqCst)
     }
@@ -125,7 +126,6 @@ impl Webhook {
         shared.stopping.store(false, SeqCst);
         *self.accepting.lock().unwrap() = Some(thread::spawn(move || {
             for stream in TcpListener::from(socket).incoming().flatten().take_while(|_| !shared.stopping.load(SeqCst)) {
-                shared.connections.fetch_add(1, SeqCst);
                 let (handle, shared) = (Arc::new(stream.try_clone().unwrap()), shared.clone());
                 shared.streams.lock().unwrap().push(Arc::downgrade(&handle));
                 thread::spawn(move || (serve(stream, &shared), handle));
@@ -168,6 +168,7 @@ fn serve(stream: TcpStream, shared: &Shared) -> std::io::Result<()> {
         }
         None => (Connection::over(stream), false),
     };
+    shared.connections.fetch_add(1, SeqCst);
     loop {
         let request = Arc::new(Message { has_client_certificate, ..connection.read()? });
         *shared.last.lock().unwrap() = Some(request.clone());
