@@ -175,7 +175,9 @@ fn unfinished_heads(sidecar: &Sidecar, _: &Webhook) {
     let head = [b"GET /livez HTTP/1.1\r\nX: ".as_slice(), &[b'x'; 400_000]].concat();
     let hello = [[22, 3, 1, 64, 0].as_slice(), &[1; 16_000]].concat();
     // The sidecar hangs up on most of them.
-    let stalling = |port| http::tcp(port).inspect(|it| it.set_write_timeout(Some(Duration::from_millis(5))).unwrap());
+    let stalling = |port| {
+        http::tcp_from_neighbour(port).inspect(|it| it.set_write_timeout(Some(Duration::from_millis(5))).unwrap())
+    };
     let tls = |_| Connection::over(http::handshake_on(stalling(sidecar.port).unwrap(), pki::CLIENT.clone()).unwrap());
     let plain = |port| Connection::over(stalling(port).unwrap());
     let mut heads: Vec<_> = (0..500).map(tls).chain((0..500).map(|_| plain(sidecar.admin))).collect();

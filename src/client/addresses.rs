@@ -21,7 +21,7 @@ use crate::verdict::Reason;
 /// How long a SYN may go unanswered before the next address is tried beside it, as RFC 8305 advises.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-pub(super) struct Addresses {
+pub(crate) struct Addresses {
     /// The result of the last lookup that found any, or why there has been none.
     known: ArcSwap<Result<Vec<Arc<Endpoint>>, CallError>>,
     /// The host and port to look up, unless the host is an address or `localhost`.
@@ -35,7 +35,7 @@ struct Endpoint {
 }
 
 impl Addresses {
-    pub fn new(Origin { host, port, .. }: &Origin) -> Self {
+    pub(super) fn new(Origin { host, port, .. }: &Origin) -> Self {
         let fixed: Option<Vec<IpAddr>> = match &**host {
             "localhost" => Some(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]),
             host => host.parse().ok().map(|address| vec![address]),
@@ -47,7 +47,7 @@ impl Addresses {
         Self { known: ArcSwap::from_pointee(known.ok_or_else(pending)), name, dials: AtomicUsize::new(0) }
     }
 
-    /// Looks the name up again. If that fails, the addresses from before stay.
+    /// Looks the name up, which no dial does. If that fails, the addresses from before stay.
     pub async fn refresh(&self) {
         let Some(name) = &self.name else { return };
         let (found, old) = (lookup_host(name).await, self.known.load_full());
@@ -61,7 +61,7 @@ impl Addresses {
         }
     }
 
-    pub async fn connect(&self) -> Result<TcpStream, CallError> {
+    pub(super) async fn connect(&self) -> Result<TcpStream, CallError> {
         let mut endpoints = Result::clone(&self.known.load())?;
         if self.name.is_some() {
             // Each dial starts at another address, so that every replica gets connections.

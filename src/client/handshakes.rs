@@ -8,71 +8,57 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use crate::tls::{Chain, Presented};
+use crate::tls::Handshake;
 
 /// Another dial's result that is no older than this is as good as that of a new dial.
 pub(crate) const RECENT: Duration = Duration::from_millis(100);
 /// A caller chooses the name, and a Service has four.
 const MAX_NAMES: NonZero<usize> = NonZero::new(16).unwrap();
 
-#[derive(Clone)]
-pub(crate) enum Handshake {
-    Accepted {
-        chain: Chain,
-        asks_for_certificate: bool,
-    },
-    /// The webhook is up, and will not speak TLS with us.
-    Refused,
-    /// `UPSTREAM_CA` does not vouch for the webhook's certificate.
-    Untrusted,
-}
+/// The server name that a caller asked us for, if any.
+pub(super) type CallersName<'a> = Option<&'a ServerName<'static>>;
 
-/// Each has its time, unless the webhook has been down since.
-pub(super) struct Handshakes(Mutex<LruCache<ServerName<'static>, (Handshake, Option<Instant>)>>);
-
-impl Handshake {
-    pub fn presented(&self) -> Option<Presented> {
-        match self {
-            Self::Accepted { chain, .. } => Some(Presented::Chain(chain.clone())),
-            Self::Refused => None,
-            Self::Untrusted => Some(Presented::Untrusted),
-        }
-    }
-
-    pub fn asks_for_certificate(&self) -> bool {
-        matches!(self, Self::Accepted { asks_for_certificate: true, .. })
-    }
+pub(crate) struct Handshakes {
+    own_name: ServerName<'static>,
+    sends_callers_name: bool,
+    /// Each has its time, unless the webhook has been down since.
+    by_name: Mutex<LruCache<ServerName<'static>, (Handshake, Option<Instant>)>>,
 }
 
 impl Handshakes {
-    pub fn new() -> Self {
-        Self(Mutex::new(LruCache::new(MAX_NAMES)))
+    pub(super) fn new(own_name: ServerName<'static>, sends_callers_name: bool) -> Self {
+        Self { own_name, sends_callers_name, by_name: Mutex::new(LruCache::new(MAX_NAMES)) }
     }
 
-    pub fn last(&self, name: &ServerName<'static>) -> Option<Handshake> {
-        self.0.lock().get(name).map(|(handshake, _)| handshake.clone())
+    pub(super) fn name_to_send<'a>(&'a self, name: CallersName<'a>) -> &'a ServerName<'static> {
+        name.filter(|_| self.sends_callers_name).unwrap_or(&self.own_name)
     }
 
-    pub fn within(&self, name: &ServerName<'static>, max_age: Duration) -> Option<Handshake> {
-        let mut all = self.0.lock();
-        let (handshake, at) = all.get(name)?;
-        (at.as_ref()?.elapsed() < max_age).then(|| handshake.clone())
+    /// For a name that has had none, the last that succeeded under the webhook's own name.
+    pub fn last(&self, name: CallersName<'_>) -> Option<Handshake> {
+        let last = |name| self.by_name.lock().get(self.name_to_send(name)).map(|(handshake, _)| handshake.clone());
+        last(name).or_else(|| last(None).filter(|handshake| matches!(handshake, Handshake::Accepted { .. })))
+    }
+
+    pub fn within(&self, name: CallersName<'_>, max_age: Duration) -> Option<Handshake> {
+        let (handshake, at) = self.by_name.lock().get(self.name_to_send(name))?.clone();
+        (at?.elapsed() < max_age).then_some(handshake)
     }
 
     /// For whichever name was last used.
     pub fn latest(&self) -> Option<(ServerName<'static>, Handshake)> {
-        self.0.lock().peek_mru().map(|(name, (handshake, _))| (name.clone(), handshake.clone()))
+        self.by_name.lock().peek_mru().map(|(name, (handshake, _))| (name.clone(), handshake.clone()))
     }
 
-    pub fn record(&self, name: &ServerName<'static>, handshake: Handshake) {
-        self.0.lock().put(name.clone(), (handshake, Some(Instant::now())));
+    pub(super) fn record(&self, name: CallersName<'_>, handshake: Handshake) {
+        self.by_name.lock().put(self.name_to_send(name).clone(), (handshake, Some(Instant::now())));
     }
 
     /// A webhook that is down refuses nothing and asks for nothing, so its callers can be served with its certificate.
-    pub fn record_outage(&self, name: &ServerName<'static>) {
-        let mut all = self.0.lock();
-        if let Some((Handshake::Accepted { chain, .. }, _)) = all.pop(name) {
-            all.put(name.clone(), (Handshake::Accepted { chain, asks_for_certificate: false }, None));
+    pub(super) fn record_outage(&self, name: CallersName<'_>) {
+        let mut by_name = self.by_name.lock();
+        if let Some((name, (Handshake::Accepted { chain, .. }, _))) = by_name.pop_entry(self.name_to_send(name)) {
+            by_name.put(name, (Handshake::Accepted { chain, wants_certificate: false }, None));
         }
     }
 }

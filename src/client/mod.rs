@@ -8,7 +8,7 @@ mod head;
 pub(crate) mod socket;
 mod upstream;
 
-pub(crate) use connection::{Connection, SETTLED};
+pub(crate) use connection::{Connection, SETTLED, SendError};
 pub(crate) use error::{Blame, CallError};
-pub(crate) use handshakes::{Handshake, RECENT};
+pub(crate) use handshakes::RECENT;
 pub(crate) use upstream::{Upstream, despite_shortage};

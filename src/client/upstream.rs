@@ -2,71 +2,47 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
-use tokio_rustls::rustls::HandshakeKind;
+use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::sync::CancellationToken;
 
 use super::addresses::Addresses;
 use super::connection::{Connection, RequestBody, SETTLED};
 use super::error::{Blame, CallError};
-use super::handshakes::{Handshake, Handshakes, RECENT};
+use super::handshakes::{CallersName, Handshakes, RECENT};
 use super::socket::{SHORTAGE_PAUSE, TLS_RECORD};
-use crate::config::Settings;
 use crate::config::values::Origin;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::tls::{ClientTls, Secured};
+use crate::tls::{ClientTls, Handshake};
 use crate::verdict::Reason;
 
-/// The server name that a caller asked us for.
-type CallersName<'a> = Option<&'a ServerName<'static>>;
+type Secured = (TlsStream<TcpStream>, Option<Handshake>);
 
 pub(crate) struct Upstream {
     pub origin: Origin,
-    addresses: Addresses,
+    pub addresses: Addresses,
+    pub handshakes: Handshakes,
     tls: Arc<ArcSwapOption<ClientTls>>,
-    name: ServerName<'static>,
-    sends_callers_name: bool,
-    has_client_certificate: bool,
-    handshakes: Handshakes,
     is_unreachable: AtomicBool,
     probing: Mutex<()>,
 }
 
 impl Upstream {
-    pub fn new(origin: Origin, name: ServerName<'static>, tls: Arc<ArcSwapOption<ClientTls>>) -> Self {
-        let (addresses, handshakes) = (Addresses::new(&origin), Handshakes::new());
-        let (sends_callers_name, has_client_certificate, is_unreachable, probing) = Default::default();
-        Self {
-            origin,
-            addresses,
-            tls,
-            name,
-            sends_callers_name,
-            has_client_certificate,
-            handshakes,
-            is_unreachable,
-            probing,
-        }
-    }
-
-    pub fn for_proxy(settings: &Settings, tls: Arc<ArcSwapOption<ClientTls>>) -> Self {
-        Self {
-            sends_callers_name: !settings.tls.sends_upstream_name,
-            has_client_certificate: settings.tls.upstream_pair.is_some(),
-            ..Self::new(settings.upstream.clone(), settings.tls.upstream_name.clone(), tls)
-        }
-    }
-
-    /// Looks the webhook's name up. No dial does that.
-    pub async fn resolve(&self) {
-        self.addresses.refresh().await;
+    /// The webhook is sent `name`, unless `sends_callers_name` and the caller has asked for one.
+    pub fn new(
+        origin: Origin,
+        name: ServerName<'static>,
+        sends_callers_name: bool,
+        tls: Arc<ArcSwapOption<ClientTls>>,
+    ) -> Self {
+        let (addresses, handshakes) = (Addresses::new(&origin), Handshakes::new(name, sends_callers_name));
+        Self { origin, addresses, handshakes, tls, is_unreachable: false.into(), probing: Mutex::new(()) }
     }
 
     /// A stream to splice a caller to.
@@ -83,29 +59,14 @@ impl Upstream {
         if !self.origin.tls {
             return Connection::over(self.connect().await?, false, closed).await;
         }
-        let Secured { mut stream, was_asked_for_certificate } = self.note_result(self.secure(name).await)?;
+        let (mut stream, shown) = self.note_result(self.secure(name).await)?;
         stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
-        Connection::over(stream, was_asked_for_certificate && !self.has_client_certificate, closed).await
+        Connection::over(stream, shown.is_some_and(|shown| shown.wants_certificate()), closed).await
     }
 
     /// Whether the last dial failed by the webhook's fault.
     pub fn is_unreachable(&self) -> bool {
         self.is_unreachable.load(Relaxed)
-    }
-
-    /// For a name that has had none, the last that succeeded under the webhook's own name.
-    pub fn last_handshake(&self, name: CallersName<'_>) -> Option<Handshake> {
-        let under_own_name = || self.handshakes.last(&self.name).filter(|it| matches!(it, Handshake::Accepted { .. }));
-        self.handshakes.last(self.name_to_send(name)).or_else(under_own_name)
-    }
-
-    /// Under whichever name was last used.
-    pub fn latest_handshake(&self) -> Option<(ServerName<'static>, Handshake)> {
-        self.handshakes.latest()
-    }
-
-    pub fn has_handshake_within(&self, name: CallersName<'_>, max_age: Duration) -> bool {
-        self.handshakes.within(self.name_to_send(name), max_age).is_some()
     }
 
     /// Dials with no call to make, to learn whether the webhook is up and what its handshake shows. One probe runs at
@@ -121,38 +82,27 @@ impl Upstream {
         }
     }
 
-    fn name_to_send<'a>(&'a self, name: CallersName<'a>) -> &'a ServerName<'static> {
-        name.filter(|_| self.sends_callers_name).unwrap_or(&self.name)
-    }
-
     /// Connects, shakes hands, and records what that showed.
     async fn secure(&self, name: CallersName<'_>) -> Result<Secured, CallError> {
-        let name = self.name_to_send(name);
         let secured = self.handshake(name).await;
         match secured.as_ref().map_err(|error| error.blame) {
-            Ok(Secured { stream, .. }) if stream.get_ref().1.handshake_kind() == Some(HandshakeKind::Resumed) => {}
-            Ok(Secured { stream, was_asked_for_certificate }) => {
-                let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().into();
-                let asks_for_certificate = *was_asked_for_certificate;
-                self.handshakes.record(name, Handshake::Accepted { chain, asks_for_certificate });
-            }
+            Ok((_, Some(shown))) => self.handshakes.record(name, shown.clone()),
             Err(Blame::Tls) => self.handshakes.record(name, Handshake::Refused),
             Err(Blame::Untrusted) => self.handshakes.record(name, Handshake::Untrusted),
             Err(Blame::Webhook) => self.handshakes.record_outage(name),
-            Err(Blame::Shortage | Blame::Us) => {}
+            Ok((_, None)) | Err(Blame::Shortage | Blame::Us) => {}
         }
         secured
     }
 
     /// Tries once more after a hang-up. A webhook that is dying closes any connection. One that waits for our hello,
     /// and then hangs up again, is refusing it without an alert.
-    async fn handshake(&self, name: &ServerName<'static>) -> Result<Secured, CallError> {
+    async fn handshake(&self, name: CallersName<'_>) -> Result<Secured, CallError> {
         let unusable = || CallError::new(Blame::Us, Reason::Internal, "the TLS files for the webhook are unusable");
         let (tls, recent) = (self.tls.load_full().ok_or_else(unusable)?, self.handshakes.within(name, RECENT));
-        let may_resume = matches!(recent, Some(Handshake::Accepted { asks_for_certificate: false, .. }));
-        let stream = self.addresses.connect().await?;
-        let first = match Box::pin(tls.connect(stream, name.clone(), may_resume)).await.map_err(CallError::of_handshake)
-        {
+        let may_resume = matches!(recent, Some(Handshake::Accepted { wants_certificate: false, .. }));
+        let connect = |stream| Box::pin(tls.connect(stream, self.handshakes.name_to_send(name).clone(), may_resume));
+        let first = match connect(self.addresses.connect().await?).await.map_err(CallError::of_handshake) {
             Err(error) if error.blame == Blame::Webhook => error,
             result => return result,
         };
@@ -160,7 +110,7 @@ impl Upstream {
         if timeout(SETTLED, stream.read_u8()).await.is_ok() {
             return Err(first);
         }
-        match Box::pin(tls.connect(stream, name.clone(), false)).await.map_err(CallError::of_handshake) {
+        match connect(stream).await.map_err(CallError::of_handshake) {
             Err(error) if error.blame == Blame::Webhook => Err(CallError::tls_refused("it hangs up on our hello")),
             result => result,
         }

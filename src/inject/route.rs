@@ -18,7 +18,7 @@ pub(super) struct Route {
     pub is_named: bool,
 }
 
-/// Whether it is an error if nothing is found behind an service_port.
+/// Whether it is an error if nothing is found behind a Service's port.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Need {
     Required,

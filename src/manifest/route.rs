@@ -120,7 +120,7 @@ impl Manifests {
         self.workload(target.workload).pod().container(&target.container)
     }
 
-    /// Whether there are pods behind an service_port, and failopen answers in all of them.
+    /// Whether there are pods behind a Service's port, and failopen answers in all of them.
     pub fn reaches_failopen(&self, service_port: ServicePortId) -> bool {
         let targets = self.targets(service_port).unwrap_or_default();
         !targets.is_empty() && targets.iter().all(|target| self.container(target).is_some_and(Container::is_failopen))

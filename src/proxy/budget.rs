@@ -43,15 +43,9 @@ pub(super) struct Held {
 
 /// Why a body is not held whole.
 pub(super) enum Unfinished {
-    /// What was read is back in the body, which is to be streamed.
-    PastLimit(BodyLimit),
+    /// `TooLarge` or `BufferFull`. What was read is back in the body, which is to be streamed.
+    PastLimit(Reason),
     Broken(CallError),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum BodyLimit {
-    Body,
-    Buffered,
 }
 
 impl Budget {
@@ -93,7 +87,7 @@ impl Held {
                 () = async { sleep_until(slow_at).await } => {
                     slow_at += SLOW_SENDER;
                     if self.permits > 0 && self.budget.free.available_permits() < self.budget.total / 2 {
-                        break (BodyLimit::Buffered, Bytes::new());
+                        break (Reason::BufferFull, Bytes::new());
                     }
                     continue;
                 }
@@ -102,7 +96,7 @@ impl Held {
             match self.reserve(declared.unwrap_or(0).max(self.bytes.len() + chunk.len()), declared.is_some()) {
                 Ok(()) => self.bytes.extend_from_slice(&chunk),
                 // It came in one read, so streaming it would save nothing.
-                Err(BodyLimit::Buffered)
+                Err(Reason::BufferFull)
                     if self.bytes.is_empty() && body.held().is_some() && chunk.len() <= self.budget.total =>
                 {
                     self.bytes.extend_from_slice(&chunk);
@@ -118,14 +112,14 @@ impl Held {
         Bytes::from_owner(self)
     }
 
-    fn reserve(&mut self, length: usize, is_final: bool) -> Result<(), BodyLimit> {
+    fn reserve(&mut self, length: usize, is_final: bool) -> Result<(), Reason> {
         if length > self.budget.max_body {
-            return Err(BodyLimit::Body);
+            return Err(Reason::TooLarge);
         }
         // A body of unknown length doubles, so that it is not copied for each chunk.
         let roomy = if is_final { length } else { length.max(2 * self.permits).min(self.budget.max_body) };
         if length > self.permits && !self.grow_to(roomy) && !self.grow_to(length) {
-            return Err(BodyLimit::Buffered);
+            return Err(Reason::BufferFull);
         }
         self.bytes.reserve_exact(self.permits - self.bytes.len());
         Ok(())
@@ -154,13 +148,8 @@ impl Drop for Held {
     }
 }
 
-impl BodyLimit {
-    /// `what` is the request or the answer.
-    pub fn fault(self, what: &str) -> Box<Fault> {
-        let (reason, setting) = match self {
-            Self::Body => (Reason::TooLarge, "FAILOPEN_MAX_BODY"),
-            Self::Buffered => (Reason::BufferFull, "FAILOPEN_MAX_BUFFERED"),
-        };
-        Fault::plain(reason, format!("the {what} passed {setting}, and was streamed unjudged")).into()
-    }
+/// `reason` is one of [`Unfinished::PastLimit`], and `what` is the request or the answer.
+pub(super) fn past_limit(reason: Reason, what: &str) -> Box<Fault> {
+    let setting = if reason == Reason::TooLarge { "FAILOPEN_MAX_BODY" } else { "FAILOPEN_MAX_BUFFERED" };
+    Fault::plain(reason, format!("the {what} passed {setting}, and was streamed unjudged")).into()
 }

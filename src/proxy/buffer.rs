@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tower::ServiceExt;
 
 use super::body::Body;
-use super::budget::{Budget, Held, Unfinished};
+use super::budget::{Budget, Held, Unfinished, past_limit};
 use super::call::{BufferedCall, Call, Next, Reply};
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::policy::{Action, Finding};
@@ -32,7 +32,7 @@ pub(super) async fn call<S: Next<BufferedCall, Box<Reply>, Infallible>>(
         // A copy, so that the permits go as soon as the bytes have been sent.
         Ok(Err(Unfinished::PastLimit(limit))) => (
             Bytes::copy_from_slice(body.start().get(..KEPT_START).unwrap_or(body.start())),
-            Err(limit.fault("request")),
+            Err(past_limit(limit, "request")),
         ),
         Ok(Err(Unfinished::Broken(_))) | Err(_) => {
             return Ok(Reply::new(Action::Abandon, Finding::Sound(Reason::Cancelled), None));

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::body::Body;
-use super::budget::{Budget, Held, Unfinished};
+use super::budget::{Budget, Held, Unfinished, past_limit};
 use super::call::{Answer, Call, Next, NoAnswer, Outbound, TimedCall};
 use crate::client::CallError;
 use crate::client::socket::TLS_RECORD;
@@ -61,7 +61,7 @@ pub(super) async fn call<S: Next<Outbound, hyper::Response<Body>, CallError>>(
     };
     match filled {
         Ok(()) => Ok(Answer { response: response.map(|_| Body::whole(held.freeze())), streamed: None }),
-        Err(Unfinished::PastLimit(limit)) => Ok(Answer { response, streamed: Some(limit.fault("answer")) }),
+        Err(Unfinished::PastLimit(limit)) => Ok(Answer { response, streamed: Some(past_limit(limit, "answer")) }),
         Err(Unfinished::Broken(error)) => Err(NoAnswer { error, partial: held.freeze() }),
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
@@ -74,19 +75,13 @@ impl Inbound {
 
     async fn drive(&self, connection: impl GracefulConnection) {
         let mut connection = pin!(connection);
-        tokio::select! {
-            biased;
-            _ = connection.as_mut() => return,
-            () = self.closing.cancelled() => {}
-            () = self.activity.idle_for(IDLE_TIMEOUT) => return,
-        }
-        connection.as_mut().graceful_shutdown();
-        // hyper waits for the rest of a head that has begun, and for an h2 peer to acknowledge.
-        tokio::select! {
-            biased;
-            _ = connection => {}
-            () = self.activity.idle_for(IDLE_TIMEOUT) => {}
-        }
+        let serve = async {
+            if matches!(select(connection.as_mut(), pin!(self.closing.cancelled())).await, Either::Right(_)) {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        };
+        select(pin!(serve), pin!(self.activity.idle_for(IDLE_TIMEOUT))).await;
     }
 
     fn call(

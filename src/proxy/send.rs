@@ -15,10 +15,11 @@ use tokio_util::task::AbortOnDropHandle;
 use super::body::Body;
 use super::call::{Outbound, Pending, Unauthenticated};
 use super::headers;
-use crate::client::{Blame, CallError, Connection, RECENT, SETTLED, despite_shortage};
+use crate::client::{Blame, CallError, Connection, RECENT, SETTLED, SendError, despite_shortage};
 use crate::policy::deadline::LONGEST_TIMEOUT;
 
 pub(super) type Dialled = Result<Connection<Body>, CallError>;
+type Sent = Result<Response<Body>, CallError>;
 
 pub(super) struct Paired {
     dial: Box<dyn Fn() -> Pending<Dialled> + Send + Sync>,
@@ -48,23 +49,14 @@ impl Paired {
         self.state.get_mut().wait_for_dial().await;
     }
 
-    pub async fn send(
-        self: Arc<Self>,
-        Outbound { mut request, expires }: Outbound,
-    ) -> Result<Response<Body>, CallError> {
+    pub async fn send(self: Arc<Self>, Outbound { mut request, expires }: Outbound) -> Sent {
         let mut state = self.state.lock().await;
         headers::for_webhook(&mut request);
         state.wait_for_dial().await;
         match &mut state.dialled {
             Some((Ok(connection), _)) => match connection.send(*request).await {
-                Ok(response) => return self.pass_up(response, connection.lacks_certificate),
-                Err(failure) => {
-                    let Some(unsent) = failure.unsent else {
-                        return Err(Box::pin(self.explain(failure.error, connection.lacks_certificate)).await);
-                    };
-                    self.redials.inc();
-                    request = unsent;
-                }
+                Err(SendError { unsent: Some(unsent), .. }) => (request, _) = (unsent, self.redials.inc()),
+                sent => return self.pass_up(sent, connection.lacks_certificate).await,
             },
             // An older failure says nothing about now: the apiserver keeps connections that it has not used yet.
             Some((Err(error), at)) if at.elapsed() < RECENT && error.blame != Blame::Shortage => {
@@ -76,39 +68,28 @@ impl Paired {
         Box::pin(self.redial_and_send(&mut state, request, expires)).await
     }
 
-    async fn redial_and_send(
-        &self,
-        state: &mut State,
-        request: Box<Request<Body>>,
-        expires: Option<Instant>,
-    ) -> Result<Response<Body>, CallError> {
-        state.dialled = None;
+    async fn redial_and_send(&self, state: &mut State, request: Box<Request<Body>>, expires: Option<Instant>) -> Sent {
+        let send = async |mut connection: Connection<Body>| {
+            let (sent, lacks_certificate) = (connection.send(*request).await, connection.lacks_certificate);
+            state.dialled = Some((Ok(connection), Instant::now()));
+            self.pass_up(sent, lacks_certificate).await
+        };
         match (self.dial)().await {
             // The webhook does not get its whole time, so running out of time is then our fault.
             Err(shortage) if shortage.blame == Blame::Shortage => {
-                let later = async { self.send_on(despite_shortage(&self.dial).await?, state, request).await };
+                let later = async { send(despite_shortage(&self.dial).await?).await };
                 timeout_at(expires.unwrap_or(Instant::now() + LONGEST_TIMEOUT), later).await.unwrap_or(Err(shortage))
             }
-            dialled => self.send_on(dialled?, state, request).await,
-        }
-    }
-
-    async fn send_on(
-        &self,
-        mut connection: Connection<Body>,
-        state: &mut State,
-        request: Box<Request<Body>>,
-    ) -> Result<Response<Body>, CallError> {
-        let (sent, lacks_certificate) = (connection.send(*request).await, connection.lacks_certificate);
-        state.dialled = Some((Ok(connection), Instant::now()));
-        match sent {
-            Ok(response) => self.pass_up(response, lacks_certificate),
-            Err(failure) => Err(self.explain(failure.error, lacks_certificate).await),
+            dialled => send(dialled?).await,
         }
     }
 
     /// Some servers let a client with no certificate finish its handshake, and then turn its requests away.
-    fn pass_up(&self, mut response: Response<Incoming>, lacks_certificate: bool) -> Result<Response<Body>, CallError> {
+    async fn pass_up(&self, sent: Result<Response<Incoming>, SendError<Body>>, lacks_certificate: bool) -> Sent {
+        let mut response = match sent {
+            Err(failure) if lacks_certificate => return Err(Box::pin(self.explain(failure.error)).await),
+            sent => sent.map_err(|failure| failure.error)?,
+        };
         let status = response.status();
         headers::for_caller(&mut response);
         if lacks_certificate && matches!(status.as_u16(), 400 | 401 | 403) {
@@ -123,11 +104,10 @@ impl Paired {
         Ok(response.map(|body| Body::arriving(body.map_err(CallError::of_http))))
     }
 
-    /// In TLS 1.3, a server rejects a client after the handshake, and its alert is often lost to a reset. That looks
+    /// In TLS 1.3, a server rejects a client with no certificate after the handshake, and its alert is often lost to a reset. That looks
     /// like a hang-up, until it also happens to a connection that sends no request.
-    async fn explain(&self, mut error: CallError, lacks_certificate: bool) -> CallError {
-        if lacks_certificate
-            && error.blame == Blame::Webhook
+    async fn explain(&self, mut error: CallError) -> CallError {
+        if error.blame == Blame::Webhook
             && let Ok(unused) = (self.dial)().await
         {
             sleep(SETTLED).await;
@@ -135,9 +115,7 @@ impl Paired {
                 error = CallError::tls_refused("it asks for a client certificate, and closes the connection");
             }
         }
-        if let (Some(on_refused), Blame::Tls, true) = (&self.on_refused, error.blame, lacks_certificate) {
-            on_refused();
-        }
+        self.on_refused.iter().filter(|_| error.blame == Blame::Tls).for_each(|on_refused| on_refused());
         error
     }
 }

@@ -19,10 +19,10 @@ use super::send::Paired;
 use super::socket::ReadAhead;
 use super::stack::Stack;
 use super::{http, splice};
-use crate::client::{Handshake, RECENT, Upstream, despite_shortage, socket};
+use crate::client::{RECENT, Upstream, despite_shortage, socket};
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::telemetry::{Cause, Occasional, Telemetry};
-use crate::tls::{self, Hello, MissingCertificate, Offer, ServerHandshake, Store};
+use crate::tls::{self, Handshake, Hello, MissingCertificate, Offer, ServerHandshake, Store};
 
 /// How long a caller's handshake waits for the webhook's. It comes out of the margin, which is a quarter of a second
 /// at least.
@@ -112,7 +112,7 @@ impl Session {
             Box::pin(async move { target.0.dial(target.1.as_ref(), target.2.clone()).await }) as _
         };
         let mut paired = Paired::new(dial, telemetry.metrics.redials.clone());
-        if upstream.origin.tls && !upstream.has_handshake_within(hello.name.as_ref(), RECENT) {
+        if upstream.origin.tls && upstream.handshakes.within(hello.name.as_ref(), RECENT).is_none() {
             let _ = timeout(DIAL_WAIT, paired.wait_for_dial()).await;
         }
         Some(paired)
@@ -121,16 +121,15 @@ impl Session {
     /// All that bears on the route but the hello, as it is now.
     fn assess(&self, name: &Name, has_room: bool) -> (Situation, Result<Offer, MissingCertificate>) {
         let Proxy { upstream, certificates, callers, may_splice, .. } = &*self.proxy;
-        let (webhook, caller) = (upstream.last_handshake(name.as_ref()), callers.get(self.address));
-        let presented = webhook.as_ref().and_then(Handshake::presented);
-        let offer = certificates.offer(name.as_ref(), presented.as_ref(), caller.refused.as_ref());
+        let (webhook, caller) = (upstream.handshakes.last(name.as_ref()), callers.get(self.address));
+        let offer = certificates.offer(name.as_ref(), webhook.as_ref(), caller.refused.as_ref());
         let situation = Situation {
             may_splice: *may_splice,
             has_room,
             missing_certificate: offer.as_ref().err().copied(),
             is_hello_unusable: false,
             webhook_refuses_us: matches!(webhook, Some(Handshake::Refused)),
-            webhook_asks_for_certificate: webhook.as_ref().is_some_and(Handshake::asks_for_certificate),
+            webhook_asks_for_certificate: webhook.as_ref().is_some_and(Handshake::wants_certificate),
             caller_has_wanted_certificate: caller.has_wanted_certificate,
         };
         (situation, offer)
@@ -177,17 +176,15 @@ impl Session {
             let situation = Situation { is_hello_unusable, ..self.assess(&name, room.available_permits() > 0).0 };
             let route = route::decide(situation);
             let rests_on_handshake = matches!(route, Route::Splice(Cause::NewerCertificate | Cause::TlsRefused));
-            if rests_on_handshake && !is_hello_unusable && !upstream.has_handshake_within(name.as_ref(), PROBE_INTERVAL)
-            {
+            let is_stale = || upstream.handshakes.within(name.as_ref(), PROBE_INTERVAL).is_none();
+            if rests_on_handshake && !is_hello_unusable && is_stale() {
                 let (upstream, name) = (upstream.clone(), name.clone());
                 tokio::spawn(async move { upstream.probe(name.as_ref()).await });
             }
             route != Route::Terminate
         };
-        let ending = splice::run(stream, webhook, is_multiplexed, drain, is_still_needed).await;
-        if let (splice::Ending::HandshakeRefused, Some(Handshake::Accepted { chain, .. })) =
-            (ending, upstream.last_handshake(name.as_ref()))
-        {
+        let has_refused = splice::run(stream, webhook, is_multiplexed, drain, is_still_needed).await;
+        if has_refused && let Some(Handshake::Accepted { chain, .. }) = upstream.handshakes.last(name.as_ref()) {
             callers.update(self.address, |facts| facts.refused = chain.first().cloned());
         }
     }

@@ -24,13 +24,6 @@ const QUIET: Duration = Duration::from_secs(1);
 /// More than a TLS alert after a ChangeCipherSpec, and less than the end of any handshake.
 const MAX_ALERT: usize = 40;
 
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum Ending {
-    Closed,
-    /// All that the caller had to say to the webhook's certificate was an alert.
-    HandshakeRefused,
-}
-
 /// What can be told of encrypted bytes.
 struct Traffic {
     last: Instant,
@@ -40,13 +33,14 @@ struct Traffic {
 }
 
 /// Once it is no longer `needed`, the connection is closed between two calls, so that the caller dials again.
+/// Returns whether the caller refused the webhook's certificate: all that it had to say to that was an alert.
 pub(super) async fn run(
     caller: TcpStream,
     webhook: TcpStream,
     is_multiplexed: bool,
     drain: &Drain,
     is_needed: impl Fn() -> bool,
-) -> Ending {
+) -> bool {
     let opened = Instant::now();
     let traffic = Mutex::new(Traffic { last: opened, webhook_spoke_last: false, from_caller: None });
     let note = |is_webhook: bool, bytes: usize| {
@@ -76,7 +70,7 @@ pub(super) async fn run(
         _ = relay(&webhook, &caller, |bytes| note(true, bytes)) => {}
         () = needless => {}
     }
-    traffic.into_inner().ending()
+    matches!(traffic.into_inner().from_caller, Some(1..=MAX_ALERT))
 }
 
 impl Traffic {
@@ -88,10 +82,6 @@ impl Traffic {
 
     fn is_between_calls(&self, quiet: Duration) -> bool {
         self.webhook_spoke_last && self.last.elapsed() >= quiet
-    }
-
-    fn ending(&self) -> Ending {
-        if matches!(self.from_caller, Some(1..=MAX_ALERT)) { Ending::HandshakeRefused } else { Ending::Closed }
     }
 }
 

@@ -4,8 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use hyper::Response;
-use tower::layer::layer_fn;
-use tower::{Layer, ServiceBuilder, service_fn};
+use tower::{ServiceBuilder, service_fn};
 
 use super::body::Body;
 use super::budget::Budget;
@@ -32,12 +31,8 @@ pub(super) struct Stack {
 
 impl Stack {
     pub fn new(settings: &Settings, judge: Arc<Judge>, Telemetry { metrics, faults, .. }: &Telemetry) -> Self {
-        let budget = Budget::new(
-            settings.max_body,
-            settings.max_buffered,
-            settings.max_connections,
-            metrics.buffered_bytes.clone(),
-        );
+        let Settings { max_body, max_buffered, max_connections, .. } = *settings;
+        let budget = Budget::new(max_body, max_buffered, max_connections, metrics.buffered_bytes.clone());
         let captures = settings.capture_folder.clone().map(Captures::start);
         Self {
             observer: Observer { metrics: metrics.clone(), faults: faults.clone(), fallback: judge.fallback() }.into(),
@@ -55,33 +50,26 @@ impl Stack {
     ) -> impl Next<Call, Response<Body>, Infallible> + use<S> {
         ServiceBuilder::new()
             // Counts and logs each request, even one whose caller hangs up.
-            .layer(layer(&self.observer, observe::call))
+            .layer_fn(|inner| bind(observe::call, self.observer.clone(), inner))
             // Holds the request whole, or streams it if it is past a limit.
-            .layer(layer(&self.budget, buffer::call))
+            .layer_fn(|inner| bind(buffer::call, self.budget.clone(), inner))
             // Applies the rules, which say how to treat it.
-            .layer(layer(&self.judge, classify::call))
+            .layer_fn(|inner| bind(classify::call, self.judge.clone(), inner))
             // Judges the answer or the error, and replaces it if the policy says so.
-            .layer(layer(&self.judging, fail_open::call))
+            .layer_fn(|inner| bind(fail_open::call, self.judging.clone(), inner))
             // Waits for the whole answer, and gives up in time to tell the caller.
-            .layer(layer(&self.timing, deadline::call))
+            .layer_fn(|inner| bind(deadline::call, self.timing.clone(), inner))
             .service(send)
     }
 }
 
-/// A layer from an async function of its own state, the rest of the stack, and a request.
-fn layer<State, S, In, Out, E, F, C>(
-    state: &Arc<State>,
-    call: C,
-) -> impl Layer<S, Service: Next<In, Out, E>> + use<State, S, In, Out, E, F, C>
+/// A service from a layer's async function, which takes its own state, the rest of the stack, and a request.
+fn bind<State, S, In, Out, E, F, C>(call: C, state: Arc<State>, inner: S) -> impl Next<In, Out, E>
 where
     State: Send + Sync + 'static,
     S: Clone + Send + 'static,
     F: Future<Output = Result<Out, E>> + Send + 'static,
     C: Fn(Arc<State>, S, In) -> F + Copy + Send + 'static,
 {
-    let state = state.clone();
-    layer_fn(move |inner: S| {
-        let state = state.clone();
-        service_fn(move |request| call(state.clone(), inner.clone(), request))
-    })
+    service_fn(move |request| call(state.clone(), inner.clone(), request))
 }

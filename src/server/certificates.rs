@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::client::{Handshake, Upstream};
+use crate::client::Upstream;
 use crate::telemetry::{Metrics, Occasional};
 use crate::tls::{self, Offer, Store};
 
@@ -47,8 +47,8 @@ impl Certificates {
 
     /// What a new caller would be served with, going by the webhook's latest handshake.
     pub fn current(&self) -> Option<Offer> {
-        let (name, handshake) = self.upstream.latest_handshake().unzip();
-        self.store.offer(name.as_ref(), handshake.as_ref().and_then(Handshake::presented).as_ref(), None).ok()
+        let (name, handshake) = self.upstream.handshakes.latest().unzip();
+        self.store.offer(name.as_ref(), handshake.as_ref(), None).ok()
     }
 
     /// Returns when the certificate that we serve expires, or 0.

@@ -15,14 +15,14 @@ use tokio::time::{sleep, timeout};
 use self::certificates::Certificates;
 use self::listen::listen;
 use self::rules_file::RulesFile;
-use crate::client::{Handshake, Upstream};
+use crate::client::Upstream;
 use crate::cluster::Cluster;
 use crate::config::{ServingFiles, Settings};
 use crate::policy::Judge;
 use crate::proxy::{self, Drain};
 use crate::telemetry::admin::{self, Admin, Health, Phase};
 use crate::telemetry::{Cause, Telemetry, shorten_tokens};
-use crate::tls::Store;
+use crate::tls::{Handshake, Store};
 use crate::verdict::types::Table;
 
 /// How often files are read again, and the webhook's name is looked up again.
@@ -69,7 +69,9 @@ impl Server {
             ),
             None => {}
         }
-        let upstream = Arc::new(Upstream::for_proxy(&settings, certificates.client.clone()));
+        let (name, sends_callers_name) = (settings.tls.upstream_name.clone(), !settings.tls.sends_upstream_name);
+        let upstream =
+            Arc::new(Upstream::new(settings.upstream.clone(), name, sends_callers_name, certificates.client.clone()));
         let certificates =
             Certificates::new(certificates, upstream.clone(), settings.may_splice(), telemetry.metrics.clone()).into();
         let listen = |name, address| {
@@ -115,7 +117,7 @@ impl Server {
             () = admin::serve(admin, reports) => {}
             _ = repeatedly(|| certificates.reload()) => {}
             _ = repeatedly(|| reload(rules_file.clone())), if rules_file.is_some() => {}
-            _ = repeatedly(|| upstream.resolve()) => {}
+            _ = repeatedly(|| upstream.addresses.refresh()) => {}
             _ = repeatedly(|| probe_if_unknown(&upstream, &settings)) => {}
         }
         // A preStop that is cut off counts as failed, so let those that are waiting have their answers.
@@ -156,7 +158,7 @@ impl Server {
 /// Shakes hands with the webhook in the background, so that the status is true while no calls come: that it is up
 /// again, and which certificate of a folder is the one to serve.
 async fn probe_if_unknown(upstream: &Upstream, settings: &Settings) {
-    let (name, handshake) = upstream.latest_handshake().unzip();
+    let (name, handshake) = upstream.handshakes.latest().unzip();
     let follows_webhook = settings.upstream.tls && matches!(settings.tls.serving, ServingFiles::Folders { .. });
     if upstream.is_unreachable() || (follows_webhook && matches!(handshake, None | Some(Handshake::Untrusted))) {
         upstream.probe(name.as_ref()).await;

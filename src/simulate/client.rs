@@ -38,7 +38,7 @@ impl WebhookClient {
         let target = format!("{path}?timeout={}s", timeout.as_secs_f64().ceil());
         target.parse::<hyper::Uri>().map_err(|_| "the URL's path has a character that must be escaped")?;
         let tls = Arc::new(ArcSwapOption::from_pointee(ClientTls::new(authority, name.clone(), None)?));
-        Ok(Self { upstream: Upstream::new(origin, name, tls), resolved: OnceCell::new(), target, timeout })
+        Ok(Self { upstream: Upstream::new(origin, name, false, tls), resolved: OnceCell::new(), target, timeout })
     }
 
     pub(super) async fn post(&self, review: &str) -> Result<Response<Bytes>, CallError> {
@@ -47,7 +47,7 @@ impl WebhookClient {
 
     /// Each call has a connection of its own, so that none can race with the close of the one before.
     async fn send(&self, review: &str) -> Result<Response<Bytes>, CallError> {
-        self.resolved.get_or_init(|| self.upstream.resolve()).await;
+        self.resolved.get_or_init(|| self.upstream.addresses.refresh()).await;
         let mut connection = self.upstream.dial(None, Default::default()).await?;
         let request = Request::post(&self.target)
             .header(HOST, self.upstream.origin.authority())

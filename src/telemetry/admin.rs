@@ -2,8 +2,10 @@
 //!
 //! The whole cluster can reach it, so no request changes anything.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -112,27 +114,41 @@ impl Admin {
     }
 }
 
-/// At its limit it closes the oldest connection, so that no pod can shut the kubelet's probes out by holding some.
+struct OpenConnection {
+    address: IpAddr,
+    task: AbortHandle,
+    waiting: Weak<DrainWatch>,
+}
+
 pub(crate) async fn serve(listener: TcpListener, admin: Admin) {
-    let (admin, mut open) = (Arc::new(admin), VecDeque::<(AbortHandle, Weak<DrainWatch>)>::new());
+    let (admin, mut open) = (Arc::new(admin), Vec::<OpenConnection>::new());
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, address)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
-        open.retain(|(task, _)| !task.is_finished());
+        open.retain(|connection| !connection.task.is_finished());
         if open.len() >= MAX_CONNECTIONS {
-            // A preStop that is cut off lets the webhook stop under its calls, so those are the last to go.
-            let oldest =
-                open.iter().position(|(_, waiting)| waiting.upgrade().is_none_or(|it| it.get().is_none())).unwrap_or(0);
-            open.remove(oldest).inspect(|(task, _)| task.abort());
+            close_one(&mut open);
         }
         let waiting = Arc::new(DrainWatch::new());
-        let task = tokio::spawn(serve_one(stream, admin.clone(), waiting.clone()));
-        open.push_back((task.abort_handle(), Arc::downgrade(&waiting)));
-        drop(waiting);
+        let (address, weak) = (address.ip(), Arc::downgrade(&waiting));
+        let task = tokio::spawn(serve_one(stream, admin.clone(), waiting)).abort_handle();
+        open.push(OpenConnection { address, task, waiting: weak });
         // Lets the closed connection give back its descriptor, and the new one be read.
         tokio::task::yield_now().await;
+    }
+}
+
+/// Closes the oldest connection of the address that has most, so that no pod can shut out the kubelet's probes. A
+/// preStop that is cut off lets the webhook stop under its calls, so an address loses those last.
+fn close_one(open: &mut Vec<OpenConnection>) {
+    let rank = |it: &OpenConnection| {
+        let is_waiting = it.waiting.upgrade().is_some_and(|waiting| waiting.get().is_some());
+        (Reverse(open.iter().filter(|other| other.address == it.address).count()), is_waiting)
+    };
+    if let Some((index, _)) = open.iter().enumerate().min_by_key(|(_, it)| rank(it)) {
+        open.remove(index).task.abort();
     }
 }
 

@@ -12,9 +12,9 @@ use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::client::{
     ClientSessionStore, ResolvesClientCert, Resumption, Tls12ClientSessionValue, Tls13ClientSessionValue,
 };
-use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use tokio_rustls::rustls::{ClientConfig, NamedGroup, SignatureScheme};
+use tokio_rustls::rustls::{ClientConfig, HandshakeKind, NamedGroup, SignatureScheme};
 
 use super::pem::{Authority, Identity};
 use super::provider::provider;
@@ -26,15 +26,26 @@ const MAX_TICKETS: usize = 256;
 // rustls resumes a session only under the configuration that made it, so these cannot be part of a configuration.
 tokio::task_local! {
     static MAY_RESUME: bool;
-    static WAS_ASKED_FOR_CERTIFICATE: Cell<bool>;
+    static LACKED_CERTIFICATE: Cell<bool>;
 }
 
 pub(crate) struct ClientTls(TlsConnector);
 
-/// A connection whose handshake is over, as far as a client can tell.
-pub(crate) struct Secured {
-    pub stream: TlsStream<TcpStream>,
-    pub was_asked_for_certificate: bool,
+/// What a full handshake with a server showed.
+#[derive(Clone)]
+pub(crate) enum Handshake {
+    /// `wants_certificate` if it asked for a client certificate, and we had none.
+    Accepted { chain: Arc<[CertificateDer<'static>]>, wants_certificate: bool },
+    /// It is up, and will not speak TLS with us.
+    Refused,
+    /// `UPSTREAM_CA` does not vouch for its certificate.
+    Untrusted,
+}
+
+impl Handshake {
+    pub fn wants_certificate(&self) -> bool {
+        matches!(self, Self::Accepted { wants_certificate: true, .. })
+    }
 }
 
 impl ClientTls {
@@ -51,17 +62,29 @@ impl ClientTls {
             .with_custom_certificate_verifier(Arc::new(ServerVerifier::new(authority, name)?))
             .with_client_cert_resolver(Arc::new(ClientCertificate(identity.map(|identity| identity.key))));
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        config.resumption = Resumption::store(Arc::new(Tickets::default()));
+        // Some servers that verify clients fail a handshake that tries to resume.
+        let has_certificate = config.client_auth_cert_resolver.has_certs();
+        config.resumption =
+            if has_certificate { Resumption::disabled() } else { Resumption::store(Arc::new(Tickets::default())) };
         Ok(Self(Arc::new(config).into()))
     }
 
     /// A resumed session is cheaper, and shows neither the server's present certificate nor whether it wants ours.
-    pub async fn connect(&self, stream: TcpStream, name: ServerName<'static>, may_resume: bool) -> io::Result<Secured> {
+    pub async fn connect(
+        &self,
+        stream: TcpStream,
+        name: ServerName<'static>,
+        may_resume: bool,
+    ) -> io::Result<(TlsStream<TcpStream>, Option<Handshake>)> {
         let handshake = async {
             let stream = self.0.connect(name, stream).await?;
-            Ok(Secured { stream, was_asked_for_certificate: WAS_ASKED_FOR_CERTIFICATE.with(Cell::get) })
+            let (session, wants_certificate) = (stream.get_ref().1, LACKED_CERTIFICATE.with(Cell::get));
+            let chain =
+                session.peer_certificates().filter(|_| session.handshake_kind() != Some(HandshakeKind::Resumed));
+            let shown = chain.map(|chain| Handshake::Accepted { chain: chain.into(), wants_certificate });
+            Ok((stream, shown))
         };
-        MAY_RESUME.scope(may_resume, WAS_ASKED_FOR_CERTIFICATE.scope(Cell::new(false), handshake)).await
+        MAY_RESUME.scope(may_resume, LACKED_CERTIFICATE.scope(Cell::new(false), handshake)).await
     }
 }
 
@@ -70,7 +93,7 @@ struct ClientCertificate(Option<Arc<CertifiedKey>>);
 
 impl ResolvesClientCert for ClientCertificate {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        let _ = WAS_ASKED_FOR_CERTIFICATE.try_with(|was_asked| was_asked.set(true));
+        let _ = LACKED_CERTIFICATE.try_with(|lacked| lacked.set(self.0.is_none()));
         self.0.clone()
     }
 

@@ -11,27 +11,18 @@ use tokio_rustls::rustls::server::ParsedCertificate;
 use x509_parser::certificate::X509Certificate;
 use x509_parser::oid_registry::OID_X509_EXT_AUTHORITY_KEY_IDENTIFIER;
 
+use super::client::Handshake;
 use super::pem::{Identity, Validity, now, parse};
 use super::sign;
 
 /// The webhook's replicas may each have a certificate of their own.
 const CACHED_PAIRS: NonZero<usize> = NonZero::new(16).unwrap();
 
-pub(crate) type Chain = Arc<[CertificateDer<'static>]>;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MissingCertificate {
     NoCertificate,
     /// The webhook presents one that we do not have.
     NewerCertificate,
-}
-
-/// What the webhook showed in a handshake.
-#[derive(Clone)]
-pub(crate) enum Presented {
-    Chain(Chain),
-    /// One that `UPSTREAM_CA` does not vouch for, or not yet.
-    Untrusted,
 }
 
 pub(super) struct Keyring {
@@ -67,14 +58,14 @@ impl Keyring {
     pub fn choose(
         &self,
         name: Option<&ServerName<'_>>,
-        presented: Option<&Presented>,
+        webhook: Option<&Handshake>,
         refused: Option<&CertificateDer<'_>>,
     ) -> Result<Arc<Identity>, MissingCertificate> {
         let is_refused = |pair: &Identity| pair.leaf() == refused;
         let has_name = |pair: &Identity| name.is_some_and(|name| is_for(pair, name));
         let must_serve = self.is_pinned || !self.may_splice;
-        let chosen = match presented {
-            Some(Presented::Chain(chain)) => chain.first().and_then(|leaf| parse(leaf)).and_then(|theirs| {
+        let chosen = match webhook {
+            Some(Handshake::Accepted { chain, .. }) => chain.first().and_then(|leaf| parse(leaf)).and_then(|theirs| {
                 let (same, validity) = (self.same_as(chain), Validity::of(&theirs));
                 // A caller that dials an address sends no name.
                 let fits = |pair: &Identity| if name.is_some() { has_name(pair) } else { shares_a_name(pair, &theirs) };
@@ -86,7 +77,7 @@ impl Keyring {
                 let better = newer.clone().filter(|pair| is_better(pair) && !is_refused(pair));
                 better.or(same).or(newer.filter(|_| must_serve))
             }),
-            Some(Presented::Untrusted) if !must_serve => None,
+            Some(Handshake::Untrusted) if !must_serve => None,
             _ => (self.newest(|pair| has_name(pair) && !is_refused(pair)).or_else(|| self.newest(has_name)))
                 .or_else(|| self.newest(|_| true))
                 .or_else(|| self.signed_for_upstream_name()),
@@ -107,7 +98,7 @@ impl Keyring {
     }
 
     /// The webhook's own pair with the intermediates that it presents, or else a leaf of ours from the same CA.
-    fn same_as(&self, chain: &Chain) -> Option<Arc<Identity>> {
+    fn same_as(&self, chain: &[CertificateDer<'static>]) -> Option<Arc<Identity>> {
         let leaf = chain.first()?;
         let reissue = || self.issuers.iter().find_map(|ca| sign::reissue(ca, chain));
         let own = self.pairs.iter().find(|pair| pair.leaf() == Some(leaf)).cloned();

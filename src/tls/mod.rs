@@ -11,9 +11,9 @@ mod sign;
 mod store;
 mod verify;
 
-pub(crate) use client::{ClientTls, Secured};
+pub(crate) use client::{ClientTls, Handshake};
 pub(crate) use hello::Hello;
-pub(crate) use keyring::{Chain, MissingCertificate, Presented};
+pub(crate) use keyring::MissingCertificate;
 pub(crate) use pem::{Authority, expiries, now};
 pub(crate) use server::{Offer, ServerHandshake, is_refusal_of_certificate};
 pub(crate) use store::Store;

@@ -7,9 +7,9 @@ use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 
-use super::client::ClientTls;
+use super::client::{ClientTls, Handshake};
 use super::folder;
-use super::keyring::{Cache, Keyring, MissingCertificate, Presented};
+use super::keyring::{Cache, Keyring, MissingCertificate};
 use super::pem::{Authority, Identity};
 use super::server::Offer;
 use super::verify::ClientVerifier;
@@ -42,13 +42,13 @@ impl Store {
     pub fn offer(
         &self,
         name: Option<&ServerName<'_>>,
-        presented: Option<&Presented>,
+        webhook: Option<&Handshake>,
         refused: Option<&CertificateDer<'_>>,
     ) -> Result<Offer, MissingCertificate> {
         let server = self.server.load();
         let (keyring, clients) =
             server.as_deref().filter(|_| self.client.load().is_some()).ok_or(MissingCertificate::NoCertificate)?;
-        Ok(Offer { identity: keyring.choose(name, presented, refused)?, clients: clients.clone() })
+        Ok(Offer { identity: keyring.choose(name, webhook, refused)?, clients: clients.clone() })
     }
 
     pub fn has_only_a_ca(&self) -> bool {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::client::{WebPkiServerVerifier, verify_server_name};
+use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
@@ -19,6 +20,7 @@ use super::pem::{Authority, parse};
 use super::provider::provider;
 
 type Verified = Result<HandshakeSignatureValid, Error>;
+type Verify = fn(&[u8], &CertificateDer<'_>, &DigitallySignedStruct, &WebPkiSupportedAlgorithms) -> Verified;
 
 const MIN_RSA_BITS: usize = 2048;
 
@@ -64,24 +66,12 @@ impl ServerCertVerifier for ServerVerifier {
         }
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        by: &DigitallySignedStruct,
-    ) -> Verified {
-        let verify = |(webpki, _): &(Arc<WebPkiServerVerifier>, _)| webpki.verify_tls12_signature(message, leaf, by);
-        self.trust.as_ref().map_or(Ok(HandshakeSignatureValid::assertion()), verify)
+    fn verify_tls12_signature(&self, text: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Verified {
+        verify_signature(self.trust.is_some().then_some(crypto::verify_tls12_signature), text, leaf, by)
     }
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        by: &DigitallySignedStruct,
-    ) -> Verified {
-        let verify = |(webpki, _): &(Arc<WebPkiServerVerifier>, _)| webpki.verify_tls13_signature(message, leaf, by);
-        self.trust.as_ref().map_or(Ok(HandshakeSignatureValid::assertion()), verify)
+    fn verify_tls13_signature(&self, text: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Verified {
+        verify_signature(self.trust.is_some().then_some(crypto::verify_tls13_signature), text, leaf, by)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -95,23 +85,6 @@ impl ClientVerifier {
     pub fn new(authority: Authority) -> Result<Self, String> {
         let webpki = WebPkiClientVerifier::builder_with_provider(authority.roots.clone(), provider()).build();
         Ok(Self { trust: Some((webpki.map_err(|error| error.to_string())?, authority)) })
-    }
-
-    fn verify_signature(
-        &self,
-        (message, leaf, by): (&[u8], &CertificateDer<'_>, &DigitallySignedStruct),
-        with_webpki: impl Fn(&dyn ClientCertVerifier) -> Verified,
-    ) -> Verified {
-        let Some((webpki, _)) = &self.trust else { return Ok(HandshakeSignatureValid::assertion()) };
-        // webpki does not parse a version 1 certificate even for its key.
-        let Some(leaf) = parse(leaf).filter(|leaf| leaf.version() == X509Version::V1) else {
-            return with_webpki(&**webpki);
-        };
-        let (key, known) = (&leaf.public_key().subject_public_key.data, provider().signature_verification_algorithms);
-        let is_valid = (known.mapping.iter().filter(|(scheme, _)| *scheme == by.scheme))
-            .flat_map(|(_, algorithms)| *algorithms)
-            .any(|algorithm| algorithm.verify_signature(key, message, by.signature()).is_ok());
-        is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
     }
 }
 
@@ -137,27 +110,37 @@ impl ClientCertVerifier for ClientVerifier {
         })
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        by: &DigitallySignedStruct,
-    ) -> Verified {
-        self.verify_signature((message, leaf, by), |webpki| webpki.verify_tls12_signature(message, leaf, by))
+    fn verify_tls12_signature(&self, text: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Verified {
+        verify_signature(self.trust.is_some().then_some(crypto::verify_tls12_signature), text, leaf, by)
     }
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        by: &DigitallySignedStruct,
-    ) -> Verified {
-        self.verify_signature((message, leaf, by), |webpki| webpki.verify_tls13_signature(message, leaf, by))
+    fn verify_tls13_signature(&self, text: &[u8], leaf: &CertificateDer<'_>, by: &DigitallySignedStruct) -> Verified {
+        verify_signature(self.trust.is_some().then_some(crypto::verify_tls13_signature), text, leaf, by)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         provider().signature_verification_algorithms.supported_schemes()
     }
+}
+
+/// Checks a handshake's signature `with` a function of rustls, or not at all for a peer that we do not verify.
+fn verify_signature(
+    with: Option<Verify>,
+    text: &[u8],
+    leaf: &CertificateDer<'_>,
+    by: &DigitallySignedStruct,
+) -> Verified {
+    let Some(verify) = with else { return Ok(HandshakeSignatureValid::assertion()) };
+    let known = provider().signature_verification_algorithms;
+    // webpki does not parse a version 1 certificate even for its key.
+    let Some(leaf) = parse(leaf).filter(|leaf| leaf.version() == X509Version::V1) else {
+        return verify(text, leaf, by, &known);
+    };
+    let key = &leaf.public_key().subject_public_key.data;
+    let is_valid = (known.mapping.iter().filter(|(scheme, _)| *scheme == by.scheme))
+        .flat_map(|(_, algorithms)| *algorithms)
+        .any(|algorithm| algorithm.verify_signature(key, text, by.signature()).is_ok());
+    is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
 }
 
 /// x509-parser accepts SHA-1 and short RSA keys. webpki accepts neither, and this path must be no weaker.

@@ -124,9 +124,13 @@ fn a_caller_that_we_have_is_served_while_descriptors_are_short() {
 #[test]
 fn connections_that_are_held_open_do_not_shut_a_probe_out_of_the_admin_port() {
     let (_webhook, sidecar) = start(&[]);
-    let hold = |_| http::tcp(sidecar.admin).and_then(|mut it| it.write_all(b"GET /livez HTTP/1.1\r\n").map(|()| it));
+    let mut slow_probe = Connection::plain(sidecar.admin).unwrap();
+    let hold = |_| {
+        http::tcp_from_neighbour(sidecar.admin).and_then(|mut it| it.write_all(b"GET /livez HTTP/1.1\r\n").map(|()| it))
+    };
     let mut held: Vec<_> = (0..100).map(hold).map(Result::unwrap).collect();
     assert_eq!(sidecar.get("/livez").status(), 200);
+    assert_eq!(slow_probe.call(&Message::request("GET", "/livez", "")).unwrap().status(), 200);
     // Sooner than the timeout for a head would close it.
     held[0].set_read_timeout(Some(Duration::from_secs(5))).unwrap();
     assert!(Connection::over(held.remove(0)).closes());

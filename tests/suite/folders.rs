@@ -1,13 +1,11 @@
 //! `TLS_DIR` and `TLS_CA_DIR`. A bad patch shows which way a call went: failopen allows it, and a splice forwards it.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use socket2::{Domain, Socket, Type};
 use tokio_rustls::rustls::{ALL_VERSIONS, ClientConfig, Error};
 
-use crate::support::http::{Connection, handshake, handshake_on};
+use crate::support::http::{Connection, handshake, handshake_on, tcp_from_neighbour};
 use crate::support::pki::{self, Authority, Pair};
 use crate::support::review::{self, bad_patch, outcome, post_to};
 use crate::support::sidecar::{Sidecar, Volume};
@@ -95,10 +93,8 @@ fn a_newer_pair_is_offered_only_to_an_address_that_refused_the_webhooks() {
     refuses(&client, 1.0);
     assert_eq!(ask(&sidecar, &client), "allowed");
 
-    let neighbour = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    neighbour.bind(&SocketAddr::from(([127, 0, 0, 2], 0)).into()).unwrap();
-    neighbour.connect(&SocketAddr::from(([127, 0, 0, 1], sidecar.port)).into()).unwrap();
-    assert!(handshake_on(neighbour.into(), pki::CLIENT.clone()).is_ok(), "another address is not affected");
+    let neighbour = tcp_from_neighbour(sidecar.port).unwrap();
+    assert!(handshake_on(neighbour, pki::CLIENT.clone()).is_ok(), "another address is not affected");
 
     refuses(&pki::CLIENT, 2.0);
     assert_eq!(ask(&sidecar, &pki::CLIENT), "allowed");

@@ -102,7 +102,10 @@ fn certificates_and_each_cause_of_splicing_fire() {
         assert_fires(sidecar, expected, || {
             let mut held = Vec::new();
             crate::support::wait_until(cause, || {
-                held.push(handshake(sidecar.port, pki::CA.client(Some(&pki::LEAF))).unwrap());
+                let mut caller = Connection::over(handshake(sidecar.port, pki::CA.client(Some(&pki::LEAF))).unwrap());
+                // It takes a call to find that the webhook wants this caller's certificate.
+                let _ = caller.call(&post(&padded("u", 0)));
+                held.push(caller);
                 sidecar.metric("open_splices", cause) > 0.0
             });
             held
