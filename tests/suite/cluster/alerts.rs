@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 use tokio_rustls::rustls::ALL_VERSIONS;
 
-use crate::support::http::{Message, handshake};
+use crate::support::http::{Connection, Message, handshake};
 use crate::support::pki::{self, Authority};
 use crate::support::review::{self, bad_patch, padded, post, post_to, review};
 use crate::support::sidecar::{Sidecar, Volume, run};
@@ -102,10 +102,7 @@ fn certificates_and_each_cause_of_splicing_fire() {
         assert_fires(sidecar, expected, || {
             let mut held = Vec::new();
             crate::support::wait_until(cause, || {
-                let mut caller = Connection::over(handshake(sidecar.port, pki::CA.client(Some(&pki::LEAF))).unwrap());
-                // It takes a call to find that the webhook wants this caller's certificate.
-                let _ = caller.call(&post(&padded("u", 0)));
-                held.push(caller);
+                held.push(handshake(sidecar.port, pki::CA.client(Some(&pki::LEAF))).unwrap());
                 sidecar.metric("open_splices", cause) > 0.0
             });
             held
@@ -123,7 +120,11 @@ fn certificates_and_each_cause_of_splicing_fire() {
 
     webhook.serve_with(pki::LEAF.server(ALL_VERSIONS, Some(&pki::CA)));
     let sidecar = Sidecar::start(&webhook, &[]);
-    sidecar.call(&post(&review("u")));
+    // It takes a call to find that the webhook wants this caller's certificate.
+    crate::support::wait_until("the refusal", || {
+        let mut caller = Connection::over(handshake(sidecar.port, pki::CA.client(Some(&pki::LEAF))).unwrap());
+        caller.call(&post(&review("u"))).is_ok_and(|reply| reply.status() == 200)
+    });
     spliced(&sidecar, "tls_refused", &both[..1]);
 }
 
