@@ -1,10 +1,15 @@
 //! Keeps the TLS files current, and says what became of them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::client::Upstream;
+use crate::config::{ServingFiles, Settings};
 use crate::telemetry::{Metrics, Occasional};
-use crate::tls::{self, Offer, Store};
+use crate::tls::{self, Handshake, Offer, Store};
+
+/// How often to ask whether the webhook has moved on to the newest pair in the files.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Certificates {
     pub store: Arc<Store>,
@@ -49,6 +54,23 @@ impl Certificates {
     pub fn current(&self) -> Option<Offer> {
         let (name, handshake) = self.upstream.handshakes.latest().unzip();
         self.store.offer(name.as_ref(), handshake.as_ref(), None).ok()
+    }
+
+    /// Shakes hands with the webhook in the background, so that the status and the metrics are true while no new caller
+    /// comes: that the webhook is up again, and which certificate it presents.
+    pub async fn probe_if_unknown(&self, settings: &Settings) {
+        let (name, handshake) = self.upstream.handshakes.latest().unzip();
+        let is_unknown = if let Some(Handshake::Accepted { .. }) = handshake {
+            let [served, newest] = [self.current(), self.store.offer(name.as_ref(), None, None).ok()];
+            served.zip(newest).is_some_and(|(served, newest)| served.identity.leaf() != newest.identity.leaf())
+                && self.upstream.handshakes.within(name.as_ref(), PROBE_INTERVAL).is_none()
+        } else {
+            let follows_webhook = settings.upstream.tls && matches!(settings.tls.serving, ServingFiles::Folders { .. });
+            follows_webhook && !matches!(handshake, Some(Handshake::Refused))
+        };
+        if is_unknown || self.upstream.is_unreachable() {
+            self.upstream.probe(name.as_ref()).await;
+        }
     }
 
     /// Returns when the certificate that we serve expires, or 0.

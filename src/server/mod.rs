@@ -17,12 +17,12 @@ use self::listen::listen;
 use self::rules_file::RulesFile;
 use crate::client::Upstream;
 use crate::cluster::Cluster;
-use crate::config::{ServingFiles, Settings};
+use crate::config::Settings;
 use crate::policy::Judge;
 use crate::proxy::{self, Drain};
 use crate::telemetry::admin::{self, Admin, Health, Phase};
 use crate::telemetry::{Cause, Telemetry, shorten_tokens};
-use crate::tls::{Handshake, Store};
+use crate::tls::Store;
 use crate::verdict::types::Table;
 
 /// How often files are read again, and the webhook's name is looked up again.
@@ -118,7 +118,7 @@ impl Server {
             _ = repeatedly(|| certificates.reload()) => {}
             _ = repeatedly(|| reload(rules_file.clone())), if rules_file.is_some() => {}
             _ = repeatedly(|| upstream.addresses.refresh()) => {}
-            _ = repeatedly(|| probe_if_unknown(&upstream, &settings)) => {}
+            _ = repeatedly(|| certificates.probe_if_unknown(&settings)) => {}
         }
         // A preStop that is cut off counts as failed, so let those that are waiting have their answers.
         phase.send_replace(Phase::Drained);
@@ -128,17 +128,12 @@ impl Server {
     fn reports(&self, phase: watch::Sender<Phase>) -> Admin {
         let (certificates, upstream) = (self.certificates.clone(), self.upstream.clone());
         let (judge, file, may_splice) = (self.judge.clone(), self.rules_file.clone(), self.settings.may_splice());
+        let shown = |rule: &serde_json::Value| shorten_tokens(&rule.to_string()).into();
         let health = Box::new(move || Health {
             has_certificate: certificates.current().is_some(),
             may_splice,
             is_unreachable: upstream.is_unreachable(),
-            file_rules: judge
-                .file_rules
-                .load()
-                .written
-                .iter()
-                .map(|it| shorten_tokens(&it.to_string()).into())
-                .collect(),
+            file_rules: judge.file_rules.load().written.iter().map(shown).collect(),
             rules_file_error: file.as_ref().and_then(|file| file.error()),
         });
         let settings = self.settings.effective.iter().map(|(name, value)| {
@@ -152,16 +147,6 @@ impl Server {
         let [listen, admin] = [&self.socket, &self.admin].map(|socket| Some(socket.local_addr().ok()?.to_string()));
         let (version, policy) = (env!("CARGO_PKG_VERSION"), self.judge.default.name());
         tracing::info!(version, listen, admin, upstream = self.settings.upstream.authority(), policy, "listening");
-    }
-}
-
-/// Shakes hands with the webhook in the background, so that the status is true while no calls come: that it is up
-/// again, and which certificate of a folder is the one to serve.
-async fn probe_if_unknown(upstream: &Upstream, settings: &Settings) {
-    let (name, handshake) = upstream.handshakes.latest().unzip();
-    let follows_webhook = settings.upstream.tls && matches!(settings.tls.serving, ServingFiles::Folders { .. });
-    if upstream.is_unreachable() || (follows_webhook && matches!(handshake, None | Some(Handshake::Untrusted))) {
-        upstream.probe(name.as_ref()).await;
     }
 }
 

@@ -101,6 +101,16 @@ fn a_newer_pair_is_offered_only_to_an_address_that_refused_the_webhooks() {
 }
 
 #[test]
+fn the_metrics_follow_a_renewal_that_no_new_caller_sees() {
+    let (webhook, sidecar) = start("TLS_DIR", &files(&pki::LEAF), &[]);
+    assert_eq!(ask(&sidecar, &pki::CLIENT), "allowed");
+    let renewed = pki::CA.issue(|params| params.not_after = rcgen::date_time_ymd(2100, 1, 1));
+    publish(&sidecar, &files(&renewed));
+    webhook.serve_with(renewed.server(ALL_VERSIONS, None));
+    sidecar.wait_for_metric("certificate_expiry_timestamp_seconds", "", 4_102_444_800.0);
+}
+
+#[test]
 fn a_refusal_of_the_webhooks_own_certificate_in_a_splice_counts_too() {
     let (client, pair) = rotated();
     let (_webhook, sidecar) = start("TLS_DIR", &files(&pair), &[]);
