@@ -140,6 +140,7 @@ fn a_newer_pair_replaces_an_expired_one_if_it_has_the_name() {
 fn a_pinned_pair_from_a_new_ca_waits_for_the_webhook() {
     let (webhook, (client, pair)) = (Webhook::start(), rotated());
     let sidecar = Sidecar::start(&webhook, &[]);
+    assert_eq!(ask(&sidecar, &pki::CLIENT), "forwarded");
     publish(&sidecar, &[("tls.crt", &pair.cert), ("tls.key", &pair.key)]);
     assert_eq!(ask(&sidecar, &pki::CLIENT), "forwarded");
     webhook.serve_with(pair.server(ALL_VERSIONS, None));

@@ -98,11 +98,11 @@ fn a_caller_that_came_during_an_outage_reaches_the_webhook_after_it() {
 fn a_denial_that_arrives_while_we_have_no_cpu_stays_one() {
     for (workers, padding) in [("1", 0), ("2", 0), ("1", 60_000), ("2", 60_000)] {
         let webhook = Webhook::start();
-        let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("TIMEOUT", "300ms"), ("WORKERS", workers)]);
+        let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("TIMEOUT", "1s"), ("WORKERS", workers)]);
         let pid = sidecar.process.pid();
         webhook.script(move |request| {
             kill_process(pid, Signal::STOP).unwrap();
-            thread::spawn(move || (thread::sleep(Duration::from_secs(1)), kill_process(pid, Signal::CONT)));
+            thread::spawn(move || (thread::sleep(Duration::from_millis(1200)), kill_process(pid, Signal::CONT)));
             thread::sleep(Duration::from_millis(50));
             let status = json!({"message": "not today"});
             review::answer(request, json!({"warnings": ["x".repeat(padding)], "allowed": false, "status": status}))
