@@ -108,12 +108,13 @@ impl<T: Send + Sync + 'static> Watched<T> {
             }
         };
         *self.objects.write() = Some(listed);
-        let (_current, _) = (Counted::new(is_current), self.first_list.set(None));
+        let _current = Counted::new(is_current);
+        let _ = self.first_list.set(None);
 
         let parameters = WatchParams::default().timeout(WATCH_SECONDS);
         loop {
-            let (started, from) = (Instant::now(), version.clone());
-            let mut events = pin!(silence.answer(api.watch(&parameters, &from)).await?);
+            let started = Instant::now();
+            let mut events = pin!(silence.answer(api.watch(&parameters, &version)).await?);
             // kube also ends the stream when its connection breaks, so only an event counts as an answer.
             while let Some(event) = silence.wait(events.try_next()).await?.map_err(without_secrets)? {
                 silence = Silence::new();

@@ -14,7 +14,7 @@ use super::body::Body;
 use crate::client::CallError;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::policy::{Action, Choice, Classified, Finding, duration, reply};
-use crate::verdict::{Fault, Reason};
+use crate::verdict::Fault;
 
 pub(super) type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -98,8 +98,8 @@ impl Reply {
     /// With no `response`, the caller gets the finding as an error.
     pub fn new(action: Action, finding: Finding, response: Option<Response<Body>>) -> Box<Self> {
         let response = response.unwrap_or_else(|| {
-            let cancelled = Fault::plain(Reason::Cancelled, "the request did not arrive whole");
-            reply::error(finding.fault().unwrap_or(&cancelled)).map(Body::whole)
+            let cancelled = CallError::cancelled();
+            reply::error(finding.fault().unwrap_or(&cancelled.fault)).map(Body::whole)
         });
         let (has_unknown_path, waited, choice, request) = Default::default();
         Box::new(Self { response, action, finding, has_unknown_path, waited, choice, request })

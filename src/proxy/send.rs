@@ -55,7 +55,10 @@ impl Paired {
         state.wait_for_dial().await;
         match &mut state.dialled {
             Some((Ok(connection), _)) => match connection.send(*request).await {
-                Err(SendError { unsent: Some(unsent), .. }) => (request, _) = (unsent, self.redials.inc()),
+                Err(SendError { unsent: Some(unsent), .. }) => {
+                    self.redials.inc();
+                    request = unsent;
+                }
                 sent => return self.pass_up(sent, connection.lacks_certificate).await,
             },
             // An older failure says nothing about now: the apiserver keeps connections that it has not used yet.
@@ -104,8 +107,8 @@ impl Paired {
         Ok(response.map(|body| Body::arriving(body.map_err(CallError::of_http))))
     }
 
-    /// In TLS 1.3, a server rejects a client with no certificate after the handshake, and its alert is often lost to a reset. That looks
-    /// like a hang-up, until it also happens to a connection that sends no request.
+    /// In TLS 1.3, a server rejects a client with no certificate after the handshake, and its alert is often lost to a
+    /// reset. That looks like a hang-up, until it also happens to a connection that sends no request.
     async fn explain(&self, mut error: CallError) -> CallError {
         if error.blame == Blame::Webhook
             && let Ok(unused) = (self.dial)().await

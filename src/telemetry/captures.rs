@@ -16,8 +16,9 @@ use crate::verdict::json;
 use crate::verdict::review::{Reach, Review};
 
 const MAX_FILES: usize = 20;
-/// The most bytes of captures in the folder, and also the most that may be waiting for the disk.
+/// The most bytes of captures in the folder.
 pub(crate) const MAX_STORED: usize = 16 << 20;
+/// The most bytes of captures that may be waiting to be written.
 const MAX_QUEUED: usize = 8 << 20;
 const PREFIX: &str = "capture-";
 /// The kinds whose objects are credentials.

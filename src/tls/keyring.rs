@@ -28,7 +28,7 @@ pub(crate) enum MissingCertificate {
 pub(super) struct Keyring {
     /// The one pair was named by `TLS_CERT` and `TLS_KEY`, and need not be the webhook's.
     pub is_pinned: bool,
-    /// If not, the best pair that we have is better than none.
+    /// Where a connection cannot be spliced, a pair is served even if it does not match the webhook's certificate.
     pub may_splice: bool,
     pub pairs: Vec<Arc<Identity>>,
     pub issuers: Vec<Arc<Identity>>,

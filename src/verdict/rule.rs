@@ -47,6 +47,10 @@ impl Rule {
     }
 }
 
+pub(super) fn all_containers(spec: Json<'_>) -> impl Iterator<Item = Json<'_>> {
+    ["containers", "initContainers", "ephemeralContainers"].into_iter().flat_map(move |field| spec.get(field).items())
+}
+
 pub(super) struct Violation<'a> {
     pub rule: &'static Rule,
     pub value: Json<'a>,

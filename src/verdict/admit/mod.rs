@@ -8,8 +8,7 @@ mod security;
 use super::case::Case;
 use super::fault::{LateStage, Located};
 use super::json::{Json, ScanError};
-use super::rule::{Check, Extent, Violation};
-use pod::all_containers;
+use super::rule::{Check, Extent, Violation, all_containers};
 
 const HINT: &str = "Have the webhook give what it adds the security context and resources that the namespace needs.";
 
@@ -32,7 +31,7 @@ pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Lo
 fn refusal<'a>(case: &'a Case<'a>, pod: Json<'a>, old: Json<'_>) -> Option<Violation<'a>> {
     let mut check = Check::new(case, Json::ABSENT, Extent::Everything);
     // Pod Security looks at an update only if it changes what runs.
-    if !old.exists() || all_containers(pod).map(image).ne(all_containers(old).map(image)) {
+    if !old.exists() || all_containers(pod.get("spec")).map(image).ne(all_containers(old.get("spec")).map(image)) {
         security::check(&mut check, pod);
     }
     if !old.exists() {

@@ -22,9 +22,3 @@ impl<'a> Pod<'a> {
         self.spec.get("containers").items().chain(self.spec.get("initContainers").items())
     }
 }
-
-pub(super) fn all_containers(object: Json<'_>) -> impl Iterator<Item = Json<'_>> {
-    ["containers", "initContainers", "ephemeralContainers"]
-        .into_iter()
-        .flat_map(move |it| object.at(&["spec", it]).items())
-}

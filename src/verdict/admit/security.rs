@@ -1,10 +1,9 @@
 //! The Pod Security Standards.
 
-use super::pod::all_containers;
 use crate::verdict::facts::Level::{self, Baseline, Restricted};
 use crate::verdict::facts::NEWEST;
 use crate::verdict::json::Json;
-use crate::verdict::rule::{Check, Rule, rule};
+use crate::verdict::rule::{Check, Rule, all_containers, rule};
 
 /// The oldest supported Kubernetes.
 const OLDEST: u32 = 29;
@@ -128,14 +127,16 @@ fn is_filled_in_later(pod: Json<'_>) -> bool {
 
 /// Where the pod's security context or a container's has `field`, it must be `valid`.
 fn in_each_context<'a>(check: &mut Check<'a>, pod: Json<'a>, field: &'static str, valid: impl Fn(Json<'a>) -> bool) {
-    for context in [pod.get("spec")].into_iter().chain(all_containers(pod)).map(|it| it.get("securityContext")) {
+    let spec = pod.get("spec");
+    for context in [spec].into_iter().chain(all_containers(spec)).map(|it| it.get("securityContext")) {
         check.require(!context.has(field) || valid(context.get(field)), context, field);
     }
 }
 
 /// Each container's security context, which may be absent, must be `valid`.
 fn in_each_container<'a>(check: &mut Check<'a>, pod: Json<'a>, valid: impl Fn(Json<'a>) -> bool) {
-    all_containers(pod).for_each(|it| check.require(valid(it.get("securityContext")), it, "securityContext"));
+    all_containers(pod.get("spec"))
+        .for_each(|it| check.require(valid(it.get("securityContext")), it, "securityContext"));
 }
 
 fn in_each_annotation<'a>(check: &mut Check<'a>, pod: Json<'a>, valid: impl Fn(&str, &str) -> bool) {
@@ -160,7 +161,9 @@ fn capabilities<'a>(check: &mut Check<'a>, pod: Json<'a>) {
 }
 
 fn adds_only<'a>(check: &mut Check<'a>, pod: Json<'a>, allowed: &[&str]) {
-    for added in all_containers(pod).flat_map(|it| it.at(&["securityContext", "capabilities", "add"]).items()) {
+    for added in
+        all_containers(pod.get("spec")).flat_map(|it| it.at(&["securityContext", "capabilities", "add"]).items())
+    {
         check.require(allowed.contains(&&*added.text()), added, "");
     }
 }
@@ -176,7 +179,9 @@ fn volume_type<'a>(check: &mut Check<'a>, pod: Json<'a>) {
 }
 
 fn host_port<'a>(check: &mut Check<'a>, pod: Json<'a>) {
-    all_containers(pod).flat_map(|it| it.get("ports").items()).for_each(|port| check.within(port, "hostPort", 0..=0));
+    all_containers(pod.get("spec"))
+        .flat_map(|it| it.get("ports").items())
+        .for_each(|port| check.within(port, "hostPort", 0..=0));
 }
 
 fn apparmor<'a>(check: &mut Check<'a>, pod: Json<'a>) {
@@ -207,7 +212,7 @@ fn unconfined<'a>(check: &mut Check<'a>, pod: Json<'a>) {
         return in_each_context(check, pod, "seccompProfile", |profile| !profile.get("type").is("Unconfined"));
     }
     let is_of_pod = |key: &str| match key.strip_prefix("container.seccomp.security.alpha.kubernetes.io/") {
-        Some(name) => all_containers(pod).any(|container| container.get("name").is(name)),
+        Some(name) => all_containers(pod.get("spec")).any(|container| container.get("name").is(name)),
         None => key == "seccomp.security.alpha.kubernetes.io/pod",
     };
     in_each_annotation(check, pod, |key, profile| profile != "unconfined" || !is_of_pod(key));
@@ -230,7 +235,7 @@ fn probe_host<'a>(check: &mut Check<'a>, pod: Json<'a>) {
         &["lifecycle", "postStart"],
         &["lifecycle", "preStop"],
     ];
-    let handlers = all_containers(pod).flat_map(|container| paths.map(|path| container.at(path)));
+    let handlers = all_containers(pod.get("spec")).flat_map(|container| paths.map(|path| container.at(path)));
     for action in handlers.flat_map(|handler| ["httpGet", "tcpSocket"].map(|action| handler.get(action))) {
         check.text(action, "host", str::is_empty);
     }

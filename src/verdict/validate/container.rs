@@ -62,10 +62,6 @@ pub(super) const EPHEMERAL: &[Rule] = &[
         .hint("The ephemeralcontainers subresource discards any volume that the patch adds."),
 ];
 
-pub(super) fn all_containers(spec: Json<'_>) -> impl Iterator<Item = Json<'_>> {
-    ["containers", "initContainers", "ephemeralContainers"].into_iter().flat_map(move |field| spec.get(field).items())
-}
-
 pub(super) fn protocol(port: Json<'_>) -> Cow<'_, str> {
     Some(port.get("protocol").text()).filter(|protocol| !protocol.is_empty()).unwrap_or(Cow::Borrowed("TCP"))
 }

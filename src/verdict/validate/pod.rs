@@ -1,10 +1,10 @@
 //! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
 
-use super::container::{self, all_containers};
+use super::container;
 use super::{env, probe, resources, scheduling, security, update, volume};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
-use crate::verdict::rule::{Check, PodScope, Rule, Seen, rule};
+use crate::verdict::rule::{Check, PodScope, Rule, Seen, all_containers, rule};
 
 pub(super) const SPEC: &[Rule] = &[
     NO_CONTAINERS,

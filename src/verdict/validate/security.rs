@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::container::all_containers;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_descending_path;
-use crate::verdict::rule::{Check, Rule, Seen, rule};
+use crate::verdict::rule::{Check, Rule, Seen, all_containers, rule};
 
 const IDS: RangeInclusive<i64> = 0..=i32::MAX as i64;
 
