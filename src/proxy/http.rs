@@ -17,7 +17,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::graceful::GracefulConnection;
 use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SetOnce};
+use tokio::task::yield_now;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
@@ -27,8 +29,8 @@ use super::call::{Call, Next, Pending};
 use super::drain::Drain;
 use super::headers;
 use super::socket::{CallerStream, MAX_HEAD};
-use crate::client::CallError;
 use crate::client::socket::TLS_RECORD;
+use crate::client::{CallError, SETTLED};
 use crate::config::values::Origin;
 
 /// The apiserver does not retry a POST, so it must be the one to close an idle connection, which it does at 90 s.
@@ -39,6 +41,7 @@ pub(super) struct Inbound {
     drain: Arc<Drain>,
     /// Once it is cancelled, the connection closes as soon as it has no call in flight.
     closing: CancellationToken,
+    first_call: SetOnce<()>,
     activity: Arc<Activity>,
     /// For a request that names no host.
     default_host: Option<HeaderValue>,
@@ -46,8 +49,8 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub fn new(drain: Arc<Drain>, closing: CancellationToken, webhook: &Origin) -> Arc<Self> {
-        let activity = Arc::default();
-        Arc::new(Self { drain, closing, activity, default_host: webhook.authority().try_into().ok() })
+        let (first_call, activity) = Default::default();
+        Arc::new(Self { drain, closing, first_call, activity, default_host: webhook.authority().try_into().ok() })
     }
 
     pub async fn serve(
@@ -76,12 +79,21 @@ impl Inbound {
     async fn drive(&self, connection: impl GracefulConnection) {
         let mut connection = pin!(connection);
         let serve = async {
-            if matches!(select(connection.as_mut(), pin!(self.closing.cancelled())).await, Either::Right(_)) {
+            if matches!(select(connection.as_mut(), pin!(self.time_to_close())).await, Either::Right(_)) {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             }
         };
         select(pin!(serve), pin!(self.activity.idle_for(IDLE_TIMEOUT))).await;
+    }
+
+    /// The apiserver does not send a request again, so a close must spare those that we can know of.
+    async fn time_to_close(&self) {
+        // A caller dials because it has a call to make. If the webhook hangs up at once, that call gets an answer.
+        let _ = timeout(SETTLED, self.first_call.wait()).await;
+        self.closing.cancelled().await;
+        // The runtime polls its sockets meanwhile, and so finds a request that has already arrived.
+        yield_now().await;
     }
 
     fn call(
@@ -90,13 +102,14 @@ impl Inbound {
         request: Request<Incoming>,
     ) -> InFlight {
         let (this, tokens) = (self.clone(), (self.activity.begin_call(), self.drain.activity.begin_call()));
+        let _ = self.first_call.set(());
         let mut request = request.map(|body| Body::arriving(body.map_err(|_| CallError::cancelled())));
         headers::ensure_host(&mut request, self.default_host.as_ref());
         let hung_up = CancellationToken::new();
         let call = Call::new(request, hung_up.clone());
         let replying = Box::pin(async move {
             let (_tokens, mut response) = (tokens, stack.oneshot(call).await?);
-            if this.drain.has_started() || headers::closes(&response) {
+            if this.drain.has_started() || this.closing.is_cancelled() || headers::closes(&response) {
                 headers::close(&mut response);
                 // h2 has no such header.
                 this.closing.cancel();

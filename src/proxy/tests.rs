@@ -26,7 +26,7 @@ use super::observe::Observer;
 use super::send::{Dialled, Paired};
 use super::worker::Worker;
 use super::{buffer, classify, deadline, fail_open, headers, http, observe};
-use crate::client::{Blame, CallError, Connection};
+use crate::client::{Blame, CallError, Connection, SETTLED};
 use crate::config::values::Origin;
 use crate::policy::deadline::Deadline;
 use crate::policy::{Action, Finding, Judge, Policy};
@@ -271,13 +271,26 @@ const GET: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
 
 #[tokio::test(start_paused = true)]
 async fn a_connection_ends_with_its_pair_or_after_the_apiservers_own_idle_time() {
-    let (closing, start) = (CancellationToken::new(), Instant::now());
+    let closing = CancellationToken::new();
     let (mut idle, _) = inbound(Arc::default(), closing.clone());
+    sleep(SETTLED).await;
+    let start = Instant::now();
     closing.cancel();
     assert_eq!((&*read(&mut idle).await, start.elapsed()), ("", Duration::ZERO));
 
     let (mut idle, _) = inbound(Arc::default(), CancellationToken::new());
     assert!(read(&mut idle).await.is_empty() && (91..=120).contains(&start.elapsed().as_secs()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_connection_whose_pair_has_ended_waits_briefly_for_its_first_call() {
+    let (closing, start) = (CancellationToken::new(), Instant::now());
+    closing.cancel();
+    let [mut calling, mut silent] = [(); 2].map(|()| inbound(Arc::default(), closing.clone()).0);
+    sleep(SETTLED / 2).await;
+    calling.write_all(GET).await.unwrap();
+    assert_eq!((&*read(&mut silent).await, start.elapsed()), ("", SETTLED));
+    assert!(read(&mut calling).await.contains("connection: close"));
 }
 
 #[tokio::test(start_paused = true)]

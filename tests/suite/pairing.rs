@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 use serde_json::json;
 
 use crate::support::http::{Connection, Message};
@@ -42,6 +42,24 @@ fn an_idle_caller_is_closed_when_the_webhook_closes_its_side() {
     wait_until("both dials", || webhook.connections_accepted() == 2);
     webhook.close_connections();
     assert!(used.closes() && unused.closes());
+}
+
+#[test]
+fn a_request_that_has_arrived_when_we_learn_of_the_webhooks_close_is_still_sent() {
+    let webhook = Webhook::start();
+    webhook.script(|request| review::deny(request, 403));
+    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("WORKERS", "1")]);
+    let mut callers = [(); 20].map(|()| sidecar.connect());
+    assert!(callers.iter_mut().all(|caller| is_denial(&caller.call(&post_to("/")).unwrap())));
+    kill_process(sidecar.process.pid(), Signal::STOP).unwrap();
+    waitpid(Some(sidecar.process.pid()), WaitOptions::UNTRACED).unwrap();
+    webhook.close_connections();
+    callers.iter_mut().for_each(|caller| caller.write(&post_to("/").to_bytes()).unwrap());
+    kill_process(sidecar.process.pid(), Signal::CONT).unwrap();
+    for caller in &mut callers {
+        let reply = caller.read().unwrap();
+        assert!(is_denial(&reply) && reply.header("connection") == Some("close"), "{}", reply.text());
+    }
 }
 
 #[test]

@@ -126,45 +126,58 @@ fn a_fail_hook_on_all_pods_is_scaled_to_zero() {
 fn a_webhook_is_terminated_in_the_middle_of_traffic() {
     let plane = Plane::start();
     let (mut webhook, port) = webhook_process();
-    let lane = plane.register(Hook::new(port, "Fail"));
-    assert!(failures_while(&plane, &lane, || webhook.terminate()) > 0);
+    let failures = failures_while(&plane, &plane.register(Hook::new(port, "Fail")), || webhook.terminate());
+    assert!(failures.len() > IDLE_CONNECTIONS + WRITERS, "{failures:?}");
     assert_eq!(webhook.exit_code(), Some(0));
 
-    let (webhook, port) = webhook_process();
-    let upstream = format!("https://127.0.0.1:{port}");
-    let mut sidecar = Sidecar::start(&Webhook::start(), &[("UPSTREAM", &upstream), ("POLICY", "Ignore")]);
-    let lane = plane.register(Hook::new(sidecar.port, "Fail"));
-    // The kubelet signals every container of a pod at once.
-    assert_eq!(
-        failures_while(&plane, &lane, || [&webhook, &sidecar.process].into_iter().for_each(Process::terminate)),
-        0
-    );
+    let behind_sidecar = |policy| {
+        let (webhook, port) = webhook_process();
+        let upstream = format!("https://127.0.0.1:{port}");
+        let sidecar = Sidecar::start(&Webhook::start(), &[("UPSTREAM", &upstream), ("POLICY", policy)]);
+        (plane.register(Hook::new(sidecar.port, "Fail")), webhook, sidecar)
+    };
+
+    // The preStop hook holds the webhook's signal back until failopen has drained. Under `Fail`, every call that
+    // succeeds has reached the webhook.
+    let (lane, _webhook, mut sidecar) = behind_sidecar("Fail");
+    assert_eq!(failures_while(&plane, &lane, || sidecar.process.terminate()), [""; 0]);
+    assert_eq!(sidecar.process.exit_code(), Some(0));
+
+    // With no such hook, the kubelet signals both at once. The apiserver's connections end with the webhook's, and
+    // each can lose the one request that crosses its close. failopen answers every other.
+    let (lane, webhook, mut sidecar) = behind_sidecar("Ignore");
+    let failures =
+        failures_while(&plane, &lane, || [&webhook, &sidecar.process].into_iter().for_each(Process::terminate));
+    let crossed_close = |error: &String| !error.contains("failopen") && !error.contains("connection refused");
+    assert!(failures.len() <= IDLE_CONNECTIONS + WRITERS && failures.iter().all(crossed_close), "{failures:?}");
     assert!(sidecar.metric("requests_total", "allowed") > 0.0);
     assert_eq!(sidecar.process.exit_code(), Some(0));
 }
 
-/// Counts the requests that fail in steady traffic, with `event` in the middle of it.
-fn failures_while(plane: &Plane, lane: &str, event: impl FnOnce()) -> usize {
-    let (sent, failed, done) = (AtomicUsize::new(0), AtomicUsize::new(0), AtomicBool::new(false));
+const WRITERS: usize = 4;
+/// The most that the apiserver keeps to one webhook.
+const IDLE_CONNECTIONS: usize = 25;
+
+/// The errors of the requests that fail in steady traffic, with `event` in the middle of it.
+fn failures_while(plane: &Plane, lane: &str, event: impl FnOnce()) -> Vec<String> {
+    let (sent, done) = (AtomicUsize::new(0), AtomicBool::new(false));
     let path = collection(&pod(), lane) + "?dryRun=All";
+    let write = || {
+        let turns = (0..25_000).take_while(|_| !done.load(SeqCst)).inspect(|_| _ = sent.fetch_add(1, SeqCst));
+        turns.filter_map(|_| admitted(plane.call("POST", &path, &pod())).err()).collect::<Vec<_>>()
+    };
     std::thread::scope(|scope| {
-        for _ in 0..4 {
-            scope.spawn(|| {
-                while !done.load(SeqCst) && sent.fetch_add(1, SeqCst) < 100_000 {
-                    failed.fetch_add((plane.call("POST", &path, &pod()).status() != 201).into(), SeqCst);
-                }
-            });
-        }
+        let writers = [(); WRITERS].map(|()| scope.spawn(write));
         wait_until("traffic", || sent.load(SeqCst) > 100);
         event();
         let before = sent.load(SeqCst);
         wait_until("more traffic", || sent.load(SeqCst) > before + 400);
         done.store(true, SeqCst);
-    });
-    failed.into_inner()
+        writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect()
+    })
 }
 
-/// The example webhook, which has no handler for SIGTERM.
+/// The example webhook, which exits at SIGTERM without draining.
 fn webhook_process() -> (Process, u16) {
     let program = std::path::Path::new(env!("CARGO_BIN_EXE_failopen")).with_file_name("examples").join("webhook");
     assert!(program.exists(), "run `cargo build --examples` first");
