@@ -55,8 +55,7 @@ impl<'a> Case<'a> {
         Self { review, gvk, published, checks, table, ty, is_built_in, facts: &Facts::UNKNOWN, may_be_reinvoked: false }
     }
 
-    /// Whether the `admit` stage runs.
-    pub fn is_admitted(&self) -> bool {
+    pub fn runs_admit_stage(&self) -> bool {
         self.checks == Checks::Admit && self.gvk.group.is_empty() && self.gvk.kind == "Pod"
     }
 
@@ -65,25 +64,19 @@ impl<'a> Case<'a> {
         Some(&self.published?.custom(&self.gvk.kind)?.shape)
     }
 
+    pub fn root(&self) -> Declaration<'a> {
+        Declaration { table: self.table, ty: self.ty, shape: self.shape(), is_root: true }
+    }
+
     /// The same steps, with `*` for each index, and for each key of a map whose keys users choose.
     pub fn generalise<'s>(&self, steps: &[Step<'s>]) -> Vec<Step<'s>> {
-        let (mut table, mut ty) = (self.table, self.ty);
-        let mut shape = self.shape();
-        let step = |(depth, step): (usize, &Step<'s>)| {
-            let key = if let Step::Key(key) = step { &**key } else { "" };
-            let is_chosen = matches!(ty, Some(Type::Map(_))) || shape.is_some_and(|shape| shape.each.is_some());
-            (ty, shape) = (ty.and_then(|ty| table.child(ty, key)), shape.and_then(|shape| shape.child(key)));
-            if depth == 0 && key == "metadata" {
-                (table, ty, shape) = (Table::embedded(), Some(Table::embedded().object_meta()), None);
-            }
+        let step = |parent: &mut Declaration<'a>, step: &Step<'s>| {
             // Where no type says which they are, a field's name is at least a plain word.
-            if is_chosen || key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-                Step::Key("*".into())
-            } else {
-                step.clone()
-            }
+            let is_field = parent.field(step).is_some_and(|key| key.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+            *parent = parent.child(step);
+            Some(if is_field { step.clone() } else { Step::Key("*".into()) })
         };
-        steps.iter().enumerate().map(step).collect()
+        steps.iter().scan(self.root(), step).collect()
     }
 
     /// With `matchPolicy: Equivalent`, the result is converted back, and validated in the version that was asked for.
@@ -100,6 +93,37 @@ impl<'a> Case<'a> {
                 Table::embedded().form_at(Table::embedded().object_meta(), rest)
             }
             (None, _) => self.shape()?.form_at(keys),
+        }
+    }
+}
+
+/// What the types or the schema declare for one place in an object.
+#[derive(Clone, Copy)]
+pub(super) struct Declaration<'a> {
+    table: &'a Table,
+    pub ty: Option<&'a Type>,
+    pub shape: Option<&'a Shape>,
+    is_root: bool,
+}
+
+impl Declaration<'_> {
+    pub fn child(self, step: &Step<'_>) -> Self {
+        let key = if let Step::Key(key) = step { &**key } else { "" };
+        // Every kind has the same metadata, whatever a custom schema says.
+        if self.is_root && key == "metadata" {
+            let table = Table::embedded();
+            return Self { table, ty: Some(table.object_meta()), shape: None, is_root: false };
+        }
+        let (ty, shape) = (self.ty.and_then(|ty| self.table.child(ty, key)), self.shape.and_then(|it| it.child(key)));
+        Self { ty, shape, is_root: false, ..self }
+    }
+
+    /// The name of the field that this step leads to. `None` for an item of a list, or a key that users choose.
+    pub fn field<'s>(self, step: &'s Step<'_>) -> Option<&'s str> {
+        let is_map = matches!(self.ty, Some(Type::Map(_))) || self.shape.is_some_and(|shape| shape.each.is_some());
+        match step {
+            Step::Key(key) if !is_map && !key.is_empty() => Some(key),
+            _ => None,
         }
     }
 }

@@ -110,7 +110,7 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
     let case = Case::new(&review, published.as_deref(), options.checks);
     let facts = options
         .cluster
-        .filter(|_| case.is_admitted())
+        .filter(|_| case.runs_admit_stage())
         .and_then(|cluster| cluster.facts(&review.field("namespace").text()));
     let case = Case { facts: facts.as_ref().unwrap_or(case.facts), may_be_reinvoked: options.may_be_reinvoked, ..case };
     let fault = match stages::run(&case, keep, &patch) {

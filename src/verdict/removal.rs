@@ -5,12 +5,11 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
-use super::case::Case;
+use super::case::{Case, Declaration};
 use super::fault::{Fault, LateStage, printable};
 use super::json::{Json, Kind, Scan, Step};
 use super::reason::Reason;
-use super::schema::{Shape, canonical};
-use super::types::Type;
+use super::schema::canonical;
 use super::{defaults, pointer};
 
 /// As many as a person would read.
@@ -154,7 +153,7 @@ impl Walk<'_> {
         if self.lost.is_none() && self.keep.0.iter().any(is_kept) {
             self.lost = Some(pointer());
         }
-        if self.removed.len() < MAX_REPORTED && self.place().has_meaning(value) {
+        if self.removed.len() < MAX_REPORTED && self.is_loss(value) {
             let field = printable(&pointer::of(self.case.generalise(&self.path)), 200);
             if self.removed.iter().all(|known| known.field != field) {
                 self.removed.push(Removed { pointer: pointer(), field });
@@ -162,46 +161,32 @@ impl Walk<'_> {
         }
     }
 
-    fn place(&self) -> Place<'_> {
-        let root = Place { case: self.case, ty: self.case.ty, shape: self.case.shape(), zero_counts: true };
-        self.path.iter().fold(root, |place, step| place.child(step))
-    }
-}
-
-/// What the types or the schema say of one place in an object.
-#[derive(Clone, Copy)]
-struct Place<'c> {
-    case: &'c Case<'c>,
-    ty: Option<&'c Type>,
-    shape: Option<&'c Shape>,
-    /// A 0 or a `false` here means something else than nothing. Elsewhere, Go leaves those out as a matter of course.
-    zero_counts: bool,
-}
-
-impl Place<'_> {
-    fn child(self, step: &Step<'_>) -> Self {
-        let key = if let Step::Key(key) = step { &**key } else { "" };
-        let (ty, shape) =
-            (self.ty.and_then(|ty| self.case.table.child(ty, key)), self.shape.and_then(|it| it.child(key)));
-        let is_element =
-            key.is_empty() || matches!(self.ty, Some(Type::Map(_))) || self.shape.is_some_and(|it| it.each.is_some());
-        // The apiserver writes a zero only for a pointer, so in a field that is newer than our types it may well count.
-        let is_unknown = self.case.is_built_in && ty.is_none();
-        let zero_counts = match shape.and_then(|shape| shape.default.as_deref()) {
-            Some(default) if !is_element => !is_zero(default),
-            _ => is_element || is_unknown || defaults::zero_differs_from_absent(key),
-        };
-        Self { ty, shape, zero_counts, ..self }
+    /// Whether the object means something else without this value at the present path.
+    fn is_loss(&self, value: Json<'_>) -> bool {
+        let Some((last, parents)) = self.path.split_last() else { return true };
+        self.has_meaning(parents.iter().fold(self.case.root(), Declaration::child), last, value)
     }
 
-    /// Whether the object means something else without this value.
-    fn has_meaning(self, value: Json<'_>) -> bool {
+    fn has_meaning(&self, parent: Declaration<'_>, step: &Step<'_>, value: Json<'_>) -> bool {
         read(value, |value| match value.kind() {
-            Kind::Map => value.members().any(|(key, member)| self.child(&Step::Key(key.text())).has_meaning(member)),
+            Kind::Map => {
+                let map = parent.child(step);
+                value.members().any(|(key, member)| self.has_meaning(map, &Step::Key(key.text()), member))
+            }
             Kind::List => holds(value, None),
             Kind::String => !value.is_empty(),
-            _ => !value.is_empty() && (self.zero_counts || !is_zero(value.raw())),
+            _ => !value.is_empty() && (!is_zero(value.raw()) || self.zero_counts(parent, step)),
         })
+    }
+
+    /// Whether a 0 or a `false` here differs from nothing. Elsewhere, Go leaves those out as a matter of course.
+    fn zero_counts(&self, parent: Declaration<'_>, step: &Step<'_>) -> bool {
+        let (Some(name), field) = (parent.field(step), parent.child(step)) else { return true };
+        match field.shape.and_then(|shape| shape.default.as_deref()) {
+            Some(default) => !is_zero(default),
+            // The apiserver writes a zero only for a pointer, so in a field that is newer than our types it may count.
+            None => (self.case.is_built_in && field.ty.is_none()) || defaults::zero_differs_from_absent(name),
+        }
     }
 }
 

@@ -50,7 +50,7 @@ fn first_fault<'j>(case: &'j Case<'j>, after: Json<'j>) -> Result<Option<Located
     match check_types(case, after) {
         Err(located) => Ok(Some(located)),
         Ok(KindMatch::Same) if case.checks >= Checks::Validate => match validate::check(case, after)? {
-            None if case.is_admitted() => Ok(admit::check(case, after)?),
+            None if case.runs_admit_stage() => Ok(admit::check(case, after)?),
             located => Ok(located),
         },
         Ok(_) => Ok(None),

@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 use super::subject::{Bench, subjects};
 use crate::support::{cases, repository, wait_until};
 
+const DEFINITION: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.test";
+
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
 fn the_apiserver_agrees_with_every_case() {
@@ -47,6 +49,34 @@ fn the_apiserver_agrees_with_every_case() {
 
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_removed_zero_counts_unless_the_schemas_default_puts_it_back() {
+    let mut bench = Bench::start(&[("KUBECONFIG", "")]);
+    let mut versions = subjects()["definition"]["spec"]["versions"].take();
+    let fields = versions.pointer_mut("/0/schema/openAPIV3Schema/properties/spec/properties").unwrap();
+    fields["replicas"] = json!({"type": "integer", "default": 0});
+    fields["enabled"] = json!({"type": "boolean", "default": true});
+    bench.plane.must("PATCH", DEFINITION, &json!({"spec": {"versions": versions}}));
+
+    let mut widget = subjects()["widget"].take();
+    (widget["spec"]["replicas"], widget["spec"]["enabled"]) = (0.into(), false.into());
+    widget["spec"]["limits"] = json!({"cpu": 0});
+    let wrong_type = json!([{"op": "add", "path": "/spec/enabled", "value": 1}]).to_string();
+    wait_until("both to use it", || {
+        matches!(bench.play(&bench.creation(widget.clone()), &wrong_type), (Err(_), Some(_)))
+    });
+
+    let subject = bench.creation(widget.clone());
+    for (path, counts) in [("/spec/replicas", false), ("/spec/enabled", true), ("/spec/limits/cpu", true)] {
+        let [calls, removed] = ["requests_total", "removed_fields_total"].map(|name| bench.sidecar.metric(name, ""));
+        let stored = bench.play(&subject, &json!([{"op": "remove", "path": path}]).to_string()).0.unwrap();
+        assert_eq!(stored.pointer(path) != widget.pointer(path), counts, "{path}");
+        bench.sidecar.wait_for_metric("requests_total", "", calls + 1.0);
+        bench.sidecar.wait_for_metric("removed_fields_total", "", removed + f64::from(counts));
+    }
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
 fn a_changed_schema_is_picked_up_and_a_lost_cluster_is_done_without() {
     let mut bench = Bench::start(&[("KUBECONFIG", "")]);
     let subject = bench.subject("widget");
@@ -55,8 +85,7 @@ fn a_changed_schema_is_picked_up_and_a_lost_cluster_is_done_without() {
 
     let mut versions = subjects()["definition"]["spec"]["versions"].clone();
     *versions.pointer_mut("/0/schema/openAPIV3Schema/properties/spec/properties/size/maximum").unwrap() = 20.into();
-    let definition = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.test";
-    bench.plane.must("PATCH", definition, &json!({"spec": {"versions": versions}}));
+    bench.plane.must("PATCH", DEFINITION, &json!({"spec": {"versions": versions}}));
     wait_until("the new schema", || matches!(bench.play(&subject, &resize(11)), (Ok(Value::Object(_)), None)));
     assert!(bench.play(&subject, &resize(21)).1.is_some());
 
