@@ -48,9 +48,10 @@ impl Judge {
 
     /// `None` if the request is no review.
     pub fn judge(&self, request: &[u8], status: u16, body: &[u8]) -> Option<Judgement> {
-        let (choice, finding) = self.0.judge("/", request, Answer { status, ..Answer::ok(body) })?;
-        let (outcome, fault) = (choice.policy.action(&finding).outcome(), finding.fault().map(ToString::to_string));
-        Some(Judgement { outcome, reason: finding.reason().label(), fault })
+        let (choice, assessment) = self.0.judge("/", request, Answer { status, ..Answer::ok(body) })?;
+        let (outcome, fault) =
+            (choice.policy.action(&assessment).outcome(), assessment.fault().map(ToString::to_string));
+        Some(Judgement { outcome, reason: assessment.reason().label(), fault })
     }
 }
 

@@ -14,7 +14,7 @@ pub(super) struct Backend<'m> {
     pub namespace: &'m str,
     pub reach: Reach,
     /// A standalone failopen's Deployment.
-    pub fronts: Vec<Id>,
+    pub standalone: Vec<Id>,
     /// The workloads that run the webhook itself.
     pub workloads: Vec<Id>,
     /// How many pods those workloads have in all. `None` if one is a DaemonSet.
@@ -48,7 +48,7 @@ impl<'m> Backend<'m> {
             hook.targets.first().and_then(|target| manifests.container(target)).filter(|_| reach == Reach::Covered);
         let behind = failopen.and_then(|container| named_service(container, "UPSTREAM", namespace));
         let direct: Vec<_> = hook.targets.iter().map(|target| target.workload).collect();
-        let (fronts, workloads) = match behind {
+        let (standalone, workloads) = match behind {
             Some(name) => {
                 (direct, manifests.services_named(&name).into_iter().flat_map(|id| manifests.selected_by(id)).collect())
             }
@@ -61,7 +61,7 @@ impl<'m> Backend<'m> {
         };
         let replicas = workloads.iter().map(count).sum::<Option<u64>>().filter(|_| !workloads.is_empty());
         let sidecar = failopen.and_then(|container| Sidecar::read(container, namespace));
-        Self { manifests, namespace, reach, fronts, workloads, replicas, sidecar }
+        Self { manifests, namespace, reach, standalone, workloads, replicas, sidecar }
     }
 
     pub fn names(&self, workloads: &[Id]) -> Vec<String> {

@@ -128,10 +128,10 @@ fn self_lock(audited: &AuditedHook<'_>) -> Option<Conclusion> {
             namespace: backend.namespace,
             labels: backend.manifests.workload(id).pod_labels(),
         };
-        !backend.fronts.is_empty()
+        !backend.standalone.is_empty()
             && backend.sidecar.as_ref().is_some_and(|it| it.treats(hook, &sample).0 == Policy::Ignore)
     };
-    let locked = backend.workloads.iter().filter(|id| !is_let_in(id)).chain(&backend.fronts);
+    let locked = backend.workloads.iter().filter(|id| !is_let_in(id)).chain(&backend.standalone);
     let (matched, id) = locked.map(|&id| matches(id)).max()?;
     let (who, namespace) = (backend.manifests.object(id), backend.namespace);
     match matched {
@@ -151,7 +151,9 @@ fn no_backend(AuditedHook { webhook, hook, backend, .. }: &AuditedHook<'_>) -> O
         _ if hook.ignores => return None,
         Reach::Missing(what) => what.clone(),
         Reach::Unknown(why) if hook.service.is_some() => return Some(Conclusion::Unknown(why.clone())),
-        _ if backend.replicas == Some(0) && backend.fronts.is_empty() => "its workload is scaled to zero".to_owned(),
+        _ if backend.replicas == Some(0) && backend.standalone.is_empty() => {
+            "its workload is scaled to zero".to_owned()
+        }
         _ => return None,
     };
     let (kind, name) = (webhook.configuration.kind_name().to_lowercase(), webhook.configuration.name());

@@ -49,7 +49,7 @@ pub(crate) fn inject(text: &str, documents: &[Document], request: &Request) -> R
     let (apart, beside): (Vec<Route>, Vec<Route>) = routes
         .iter()
         .cloned()
-        .partition(|route| request.standalone || plan.earlier_front(route.service_port.service).is_some());
+        .partition(|route| request.standalone || plan.earlier_standalone(route.service_port.service).is_some());
     for route in &apart {
         standalone::add(&mut plan, route)?;
     }

@@ -61,7 +61,7 @@ impl<'r> Plan<'r> {
                 !self.earlier.values().any(|record| record.options.as_ref().is_some_and(|options| options.cluster))
             }
             _ if all.object(id).0.is_null() => false,
-            Some(Kind::Service) => all.selected_by(id).is_empty() && self.earlier_front(id).is_none(),
+            Some(Kind::Service) => all.selected_by(id).is_empty() && self.earlier_standalone(id).is_none(),
             Some(Kind::NetworkPolicy) => {
                 let selector = NetworkPolicy(all.object(id).0).selector();
                 !all.beside(id, Kind::Workload).into_iter().any(|workload| all.selects(&selector, workload))
@@ -71,7 +71,7 @@ impl<'r> Plan<'r> {
     }
 
     /// The record of the Deployment that an earlier run put in front of this Service.
-    pub fn earlier_front(&self, service: Id) -> Option<&Record> {
+    pub fn earlier_standalone(&self, service: Id) -> Option<&Record> {
         let identity = Some(record::identity(self.manifests.object(service)));
         self.earlier.values().find(|record| record.is_deployment() && record.generated_for == identity)
     }

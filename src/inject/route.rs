@@ -115,8 +115,8 @@ fn add_earlier(plan: &Plan<'_>, service: Id, wanted: &mut Vec<(ServicePortId, Ne
     let (all, service_port) = (&plan.manifests, |port| ServicePortId { service, port });
     let switched = plan.earlier.get(&service).into_iter().flat_map(|record| &record.target_ports);
     wanted.extend(switched.map(|(port, _)| (service_port(*port), Need::Required)));
-    let fronted = plan.earlier_front(service).into_iter().flat_map(|record| &record.sidecars);
-    wanted.extend(fronted.map(|sidecar| (service_port(sidecar.port), Need::IfFound)));
+    let served = plan.earlier_standalone(service).into_iter().flat_map(|record| &record.sidecars);
+    wanted.extend(served.map(|sidecar| (service_port(sidecar.port), Need::IfFound)));
 
     // Often only the pods have a record, so take any port that is the only way to them.
     let is_only_way_to_a_sidecar = |service_port: &ServicePortId| {
@@ -136,6 +136,6 @@ fn has_sidecar(plan: &Plan<'_>, target: &Target) -> bool {
 
 /// Only a standalone Deployment with a Secret of its own can do without the webhook's workload.
 fn needs_no_workload(plan: &Plan<'_>, service: Id) -> bool {
-    let earlier = plan.earlier_front(service).and_then(|record| record.options.as_ref());
+    let earlier = plan.earlier_standalone(service).and_then(|record| record.options.as_ref());
     (plan.request.standalone || earlier.is_some()) && plan.request.options.over(earlier).has_secret()
 }

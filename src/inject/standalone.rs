@@ -63,7 +63,7 @@ pub(super) fn add(plan: &mut Plan<'_>, route: &Route) -> Result<()> {
 fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>, who: &str) -> Result<()> {
     let Backend { route, service, workload, target_port, .. } = *backend;
     let (name, upstream, labels) = (backend.name_with("failopen"), backend.name_with("upstream"), backend.labels());
-    let earlier = plan.earlier_front(route.service_port.service).and_then(|record| record.options.clone());
+    let earlier = plan.earlier_standalone(route.service_port.service).and_then(|record| record.options.clone());
     let options = certificate::options_for(plan, earlier, workload, backend.container, who);
     refuse_the_impossible(plan, backend, &options)?;
     let certificate = certificate::find(plan, workload, backend.container, &options)?;
@@ -105,7 +105,7 @@ fn add_deployment(
     let admin = ports.take(environment::admin_port(&options)?, ports::ADMIN)?;
     let hooks: Vec<Hook> =
         plan.hooks.iter().filter(|hook| hook.service_ports.contains(&route.service_port)).cloned().collect();
-    let earlier = plan.earlier_front(route.service_port.service).and_then(|record| record.sidecars.first());
+    let earlier = plan.earlier_standalone(route.service_port.service).and_then(|record| record.sidecars.first());
     let paths = paths::of(&hooks, route.is_named, earlier.map(|sidecar| &sidecar.paths));
     let port = route.service_port.port;
     let mut sidecar = Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, ..Sidecar::default() };

@@ -1,4 +1,4 @@
-//! The one sequence from a request and its answer to a finding: rules, envelope, checks.
+//! The one sequence from a request and its answer to an assessment: rules, envelope, checks.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
+use super::assessment::Assessment;
 use super::errors::Errors;
-use super::finding::Finding;
 use super::mark;
 use super::rules::{PolicyRule, Rules};
 use super::table::Policy;
@@ -57,7 +57,7 @@ impl<B: Deref<Target = [u8]> + Clone + Send> Text for B {}
 
 impl Judge {
     /// All of it at once, for a caller that has both sides and time to spare. `None` if the request is no review.
-    pub fn judge(self: &Arc<Self>, path: &str, request: &[u8], answer: Answer<&[u8]>) -> Option<(Choice, Finding)> {
+    pub fn judge(self: &Arc<Self>, path: &str, request: &[u8], answer: Answer<&[u8]>) -> Option<(Choice, Assessment)> {
         let review = self.classify(path, request)?;
         Some((review.choice.clone(), self.examine(&review, answer).finish()))
     }
@@ -74,7 +74,11 @@ impl Judge {
     }
 
     /// Judges an answer that came whole. Only the check of a patch is left for later, so a denial never waits.
-    pub fn examine<'a, B: Text + 'a>(self: &Arc<Self>, review: &Classified<B>, answer: Answer<B>) -> Work<'a, Finding> {
+    pub fn examine<'a, B: Text + 'a>(
+        self: &Arc<Self>,
+        review: &Classified<B>,
+        answer: Answer<B>,
+    ) -> Work<'a, Assessment> {
         let envelope = envelope::read(&review.head, answer.borrow());
         if !matches!(&envelope, Envelope::Allowed { patch } if is_large(&review.request, patch)) {
             return Work::Done(self.check(review, envelope));
@@ -85,11 +89,11 @@ impl Judge {
     }
 
     /// Judges a call that the webhook failed, after sending `partial` of its answer's body.
-    pub fn examine_failure(review: &Classified<impl Text>, fault: Fault, partial: &[u8]) -> Finding {
+    pub fn examine_failure(review: &Classified<impl Text>, fault: Fault, partial: &[u8]) -> Assessment {
         if envelope::may_be_denial(&review.head, partial) || !is_review(&review.request) {
-            Finding::Unanswerable(fault)
+            Assessment::Unanswerable(fault)
         } else {
-            Finding::NoAnswer(fault)
+            Assessment::NoAnswer(fault)
         }
     }
 
@@ -128,7 +132,7 @@ impl Judge {
         Some(Choice { policy, may_be_reinvoked: hooks.any_reinvoked, ..choice })
     }
 
-    fn check(&self, Classified { request, choice, .. }: &Classified<impl Text>, envelope: Envelope) -> Finding {
+    fn check(&self, Classified { request, choice, .. }: &Classified<impl Text>, envelope: Envelope) -> Assessment {
         let rule = choice.settings.as_deref();
         let codes = rule.and_then(|rule| rule.error_codes.as_ref()).unwrap_or(&self.errors.codes);
         let messages = rule.and_then(|rule| rule.error_messages.as_ref()).or(self.errors.messages.as_ref());
@@ -139,9 +143,9 @@ impl Judge {
             cluster: self.cluster.as_deref(),
             may_be_reinvoked: choice.may_be_reinvoked,
         };
-        match Finding::of(envelope, (codes, messages), |patch| verdict::judge(request, patch, options)) {
-            Finding::FailedCall(_) if !is_review(request) => Finding::Sound(Reason::NotReview),
-            finding => finding,
+        match Assessment::of(envelope, (codes, messages), |patch| verdict::judge(request, patch, options)) {
+            Assessment::FailedCall(_) if !is_review(request) => Assessment::Sound(Reason::NotReview),
+            assessment => assessment,
         }
     }
 }

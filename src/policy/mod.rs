@@ -1,9 +1,9 @@
-//! Request and answer in, finding and action out.
+//! Request and answer in, assessment and action out.
 
+mod assessment;
 pub(crate) mod deadline;
 pub(crate) mod duration;
 mod errors;
-mod finding;
 mod judge;
 mod mark;
 pub(crate) mod reply;
@@ -12,8 +12,8 @@ mod selector;
 mod table;
 mod work;
 
+pub(crate) use assessment::Assessment;
 pub(crate) use errors::{Codes, Errors};
-pub(crate) use finding::Finding;
 pub(crate) use judge::{Choice, Classified, Judge};
 pub(crate) use rules::Rules;
 pub(crate) use table::{Action, Policy};

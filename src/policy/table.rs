@@ -1,6 +1,6 @@
-//! The policies, and what each does with a finding.
+//! The policies, and what each does with an assessment.
 
-use super::finding::Finding;
+use super::assessment::Assessment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Policy {
@@ -27,14 +27,16 @@ impl Policy {
         }
     }
 
-    pub fn action(self, finding: &Finding) -> Action {
-        match (finding, self) {
-            (Finding::Sound(_) | Finding::Lossy(_) | Finding::Unjudged(_), _) => Action::Forward,
-            (Finding::BadAnswer { .. }, Self::Fail) => Action::Forward,
-            (Finding::BadAnswer { mended: Some(_), .. }, _) => Action::Repair,
-            (Finding::BadAnswer { .. } | Finding::FailedCall(_) | Finding::NoAnswer(_), Self::Ignore) => Action::Allow,
-            (Finding::FailedCall(_), _) => Action::Forward,
-            (Finding::BadAnswer { .. } | Finding::NoAnswer(_) | Finding::Unanswerable(_), _) => Action::Error,
+    pub fn action(self, assessment: &Assessment) -> Action {
+        match (assessment, self) {
+            (Assessment::Sound(_) | Assessment::Lossy(_) | Assessment::Unjudged(_), _) => Action::Forward,
+            (Assessment::BadAnswer { .. }, Self::Fail) => Action::Forward,
+            (Assessment::BadAnswer { mended: Some(_), .. }, _) => Action::Repair,
+            (Assessment::BadAnswer { .. } | Assessment::FailedCall(_) | Assessment::NoAnswer(_), Self::Ignore) => {
+                Action::Allow
+            }
+            (Assessment::FailedCall(_), _) => Action::Forward,
+            (Assessment::BadAnswer { .. } | Assessment::NoAnswer(_) | Assessment::Unanswerable(_), _) => Action::Error,
         }
     }
 }

@@ -11,7 +11,7 @@ use super::body::Body;
 use super::budget::{Budget, Held, Unfinished, past_limit};
 use super::call::{BufferedCall, Call, Next, Reply};
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::policy::{Action, Finding};
+use crate::policy::{Action, Assessment};
 use crate::verdict::Reason;
 
 /// How much of a streamed request is kept, to name it in the log.
@@ -35,7 +35,7 @@ pub(super) async fn call<S: Next<BufferedCall, Box<Reply>, Infallible>>(
             Err(past_limit(limit, "request")),
         ),
         Ok(Err(Unfinished::Broken(_))) | Err(_) => {
-            return Ok(Reply::new(Action::Abandon, Finding::Sound(Reason::Cancelled), None));
+            return Ok(Reply::new(Action::Abandon, Assessment::Sound(Reason::Cancelled), None));
         }
     };
     let mut reply = inner.oneshot((call, whole)).await?;

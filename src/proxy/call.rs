@@ -13,7 +13,7 @@ use tower::Service;
 use super::body::Body;
 use crate::client::CallError;
 use crate::policy::deadline::LONGEST_TIMEOUT;
-use crate::policy::{Action, Choice, Classified, Finding, duration, reply};
+use crate::policy::{Action, Assessment, Choice, Classified, duration, reply};
 use crate::verdict::Fault;
 
 pub(super) type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -42,7 +42,7 @@ pub(super) struct Call {
 pub(super) type BufferedCall = (Call, Result<Bytes, Box<Fault>>);
 
 /// From `classify` to `fail_open`: with the review, or what to report of a request that is not ours to judge.
-pub(super) type ClassifiedCall = (Call, Result<Classified<Bytes>, Box<Finding>>);
+pub(super) type ClassifiedCall = (Call, Result<Classified<Bytes>, Box<Assessment>>);
 
 /// From `fail_open` to `deadline`: with what the rules say, if it is ours to judge.
 pub(super) type TimedCall = (Call, Option<Choice>);
@@ -75,7 +75,7 @@ pub(super) struct Unauthenticated;
 pub(super) struct Reply {
     pub response: Response<Body>,
     pub action: Action,
-    pub finding: Finding,
+    pub assessment: Assessment,
     /// The webhook answered 404.
     pub has_unknown_path: bool,
     /// From calling the webhook to having its answer or giving up.
@@ -95,13 +95,13 @@ impl Call {
 }
 
 impl Reply {
-    /// With no `response`, the caller gets the finding as an error.
-    pub fn new(action: Action, finding: Finding, response: Option<Response<Body>>) -> Box<Self> {
+    /// With no `response`, the caller gets the assessment as an error.
+    pub fn new(action: Action, assessment: Assessment, response: Option<Response<Body>>) -> Box<Self> {
         let response = response.unwrap_or_else(|| {
             let cancelled = CallError::cancelled();
-            reply::error(finding.fault().unwrap_or(&cancelled.fault)).map(Body::whole)
+            reply::error(assessment.fault().unwrap_or(&cancelled.fault)).map(Body::whole)
         });
         let (has_unknown_path, waited, choice, request) = Default::default();
-        Box::new(Self { response, action, finding, has_unknown_path, waited, choice, request })
+        Box::new(Self { response, action, assessment, has_unknown_path, waited, choice, request })
     }
 }

@@ -11,7 +11,7 @@ use tower::ServiceExt;
 
 use super::call::{BufferedCall, ClassifiedCall, Next, Reply};
 use super::worker::catch_panic;
-use crate::policy::{Finding, Judge};
+use crate::policy::{Assessment, Judge};
 use crate::verdict::Reason;
 
 pub(super) async fn call<S: Next<ClassifiedCall, Box<Reply>, Infallible>>(
@@ -22,8 +22,8 @@ pub(super) async fn call<S: Next<ClassifiedCall, Box<Reply>, Infallible>>(
     let (path, is_post) = (call.request.uri().path(), call.request.method() == Method::POST);
     let review = match body.and_then(|body| catch_panic(|| is_post.then(|| judge.classify(path, body)).flatten())) {
         Ok(Some(review)) => Ok(review),
-        Ok(None) => Err(Box::new(Finding::Sound(Reason::NotReview))),
-        Err(fault) => Err(Box::new(Finding::Unjudged(*fault))),
+        Ok(None) => Err(Box::new(Assessment::Sound(Reason::NotReview))),
+        Err(fault) => Err(Box::new(Assessment::Unjudged(*fault))),
     };
     let choice = review.as_ref().ok().map(|review| review.choice.clone());
     let mut reply = inner.oneshot((call, review)).await?;

@@ -15,18 +15,18 @@ use super::headers;
 use super::worker::{Worker, catch_panic};
 use crate::client::Blame;
 use crate::policy::reply::{self, Patch};
-use crate::policy::{Action, Classified, Finding, Judge, Policy};
+use crate::policy::{Action, Assessment, Classified, Judge, Policy};
 use crate::telemetry::captures::Captures;
 use crate::verdict::envelope::Remarks;
 
-pub(super) struct Judging {
+pub(super) struct Examiner {
     pub judge: Arc<Judge>,
     pub worker: Worker,
     pub captures: Option<Captures>,
 }
 
 pub(super) async fn call<S: Next<TimedCall, Answer, NoAnswer>>(
-    judging: Arc<Judging>,
+    examiner: Arc<Examiner>,
     inner: S,
     (call, review): ClassifiedCall,
 ) -> Result<Box<Reply>, Infallible> {
@@ -42,18 +42,18 @@ pub(super) async fn call<S: Next<TimedCall, Answer, NoAnswer>>(
     let closes = answer.is_none_or(headers::closes);
     let mut reply = match (review, result) {
         (Ok(review), Ok(Answer { response, streamed: None })) => {
-            let finding = judging.examine(&review, &response, checks_end).await;
-            judging.apply_policy(&review, finding, Some(response))
+            let assessment = examiner.examine(&review, &response, checks_end).await;
+            examiner.apply_policy(&review, assessment, Some(response))
         }
         (Ok(review), Err(NoAnswer { error, partial })) if error.blame == Blame::Webhook => {
-            let finding = catch_panic(|| Judge::examine_failure(&review, *error.fault.clone(), &partial));
-            judging.apply_policy(&review, finding.unwrap_or(Finding::Unanswerable(*error.fault)), None)
+            let assessment = catch_panic(|| Judge::examine_failure(&review, *error.fault.clone(), &partial));
+            examiner.apply_policy(&review, assessment.unwrap_or(Assessment::Unanswerable(*error.fault)), None)
         }
-        (_, Err(NoAnswer { error, .. })) => Reply::new(Action::Error, Finding::Unanswerable(*error.fault), None),
+        (_, Err(NoAnswer { error, .. })) => Reply::new(Action::Error, Assessment::Unanswerable(*error.fault), None),
         (Ok(_), Ok(Answer { response, streamed: Some(limit) })) => {
-            Reply::new(Action::Forward, Finding::Unjudged(*limit), Some(response))
+            Reply::new(Action::Forward, Assessment::Unjudged(*limit), Some(response))
         }
-        (Err(finding), Ok(Answer { response, .. })) => Reply::new(Action::Forward, *finding, Some(response)),
+        (Err(assessment), Ok(Answer { response, .. })) => Reply::new(Action::Forward, *assessment, Some(response)),
     };
     if closes {
         headers::close(&mut reply.response);
@@ -62,34 +62,34 @@ pub(super) async fn call<S: Next<TimedCall, Answer, NoAnswer>>(
     Ok(reply)
 }
 
-impl Judging {
-    async fn examine(&self, review: &Classified<Bytes>, response: &Response<Body>, end: Instant) -> Finding {
+impl Examiner {
+    async fn examine(&self, review: &Classified<Bytes>, response: &Response<Body>, end: Instant) -> Assessment {
         let answer = reply::answer(response, response.body().held().cloned().unwrap_or_default());
-        let finding = self.worker.run(end, || self.judge.examine(review, answer)).await;
-        finding.unwrap_or_else(|fault| Finding::Unjudged(*fault))
+        let assessment = self.worker.run(end, || self.judge.examine(review, answer)).await;
+        assessment.unwrap_or_else(|fault| Assessment::Unjudged(*fault))
     }
 
     fn apply_policy(
         &self,
         review: &Classified<Bytes>,
-        finding: Finding,
+        assessment: Assessment,
         response: Option<Response<Body>>,
     ) -> Box<Reply> {
         let answer = response.as_ref().and_then(|response| response.body().held());
-        if let (Some(captures), Some(answer), true) = (&self.captures, answer, finding.reason().is_bad_patch()) {
+        if let (Some(captures), Some(answer), true) = (&self.captures, answer, assessment.reason().is_bad_patch()) {
             captures.offer(&review.request, answer);
         }
         let is_unauthenticated = response.as_ref().is_some_and(|it| it.extensions().get::<Unauthenticated>().is_some());
-        let action = if is_unauthenticated { Policy::Fail } else { review.choice.policy }.action(&finding);
-        let response = match (action, finding.fault()) {
+        let action = if is_unauthenticated { Policy::Fail } else { review.choice.policy }.action(&assessment);
+        let response = match (action, assessment.fault()) {
             (Action::Allow | Action::Repair, Some(fault)) => {
                 let remarks = catch_panic(|| Remarks::read(answer.map_or(&[], |body| body))).unwrap_or_default();
                 let mark = catch_panic(|| Judge::mark(review, fault.reason)).unwrap_or_default();
-                let patch = finding.mended().map(Patch::Mended).or(mark.as_deref().map(Patch::Mark));
+                let patch = assessment.mended().map(Patch::Mended).or(mark.as_deref().map(Patch::Mark));
                 Some(reply::allow(&review.head, remarks, fault, patch).map(Body::whole))
             }
             _ => response.filter(|_| action == Action::Forward),
         };
-        Reply::new(action, finding, response)
+        Reply::new(action, assessment, response)
     }
 }

@@ -10,7 +10,7 @@ use tower::ServiceExt;
 
 use super::body::Body;
 use super::call::{Call, Next, Reply};
-use crate::policy::{Action, Choice, Finding};
+use crate::policy::{Action, Assessment, Choice};
 use crate::telemetry::{About, Faults, Incident, Metrics, review_span};
 use crate::verdict::{Fault, Reason};
 
@@ -34,8 +34,8 @@ pub(super) async fn call<S: Next<Call, Box<Reply>, Infallible>>(
         // The apiserver rounds its timeout up, so a hang-up in the last second is that timeout.
         let is_timeout = reply.waited.is_some() && arrived.elapsed() + Duration::from_secs(1) >= timeout;
         let timed_out =
-            Finding::NoAnswer(Fault::plain(Reason::Timeout, "the caller timed out waiting for the webhook"));
-        reply.finding = if is_timeout { timed_out } else { Finding::Sound(Reason::Cancelled) };
+            Assessment::NoAnswer(Fault::plain(Reason::Timeout, "the caller timed out waiting for the webhook"));
+        reply.assessment = if is_timeout { timed_out } else { Assessment::Sound(Reason::Cancelled) };
         reply.action = Action::Abandon;
     }
     observer.record(&path, is_post, &reply);
@@ -44,24 +44,24 @@ pub(super) async fn call<S: Next<Call, Box<Reply>, Infallible>>(
 
 impl Observer {
     fn record(&self, path: &str, is_post: bool, reply: &Reply) {
-        let (Self { metrics, faults, fallback }, Reply { action, finding, choice, request, .. }) = (self, reply);
+        let (Self { metrics, faults, fallback }, Reply { action, assessment, choice, request, .. }) = (self, reply);
         let is_hook =
-            is_post && !reply.has_unknown_path && (choice.is_some() || matches!(finding, Finding::Unjudged(_)));
-        metrics.count(path, is_hook, action.outcome(), finding.reason());
+            is_post && !reply.has_unknown_path && (choice.is_some() || matches!(assessment, Assessment::Unjudged(_)));
+        metrics.count(path, is_hook, action.outcome(), assessment.reason());
         if let Some(waited) = &reply.waited {
             metrics.webhook_seconds.observe((waited.end - waited.start).as_secs_f64());
             metrics.own_seconds.observe((Instant::now() - waited.end).as_secs_f64());
         }
-        if let removed @ [_, ..] = finding.removed() {
+        if let removed @ [_, ..] = assessment.removed() {
             metrics.count_removed(path, removed);
             review_span(path, request).in_scope(|| faults.report_removed(|| About::new(path, request), removed));
-        } else if let Some(fault) = finding.fault() {
+        } else if let Some(fault) = assessment.fault() {
             let incident =
                 Incident::new(About::new(path, request), choice.as_ref().unwrap_or(fallback), *action, fault);
             review_span(path, request).in_scope(|| faults.report(fault.reason, incident));
         } else if tracing::enabled!(tracing::Level::DEBUG) {
             let _span = review_span(path, request).entered();
-            tracing::debug!(outcome = action.outcome(), reason = finding.reason().label(), "answered");
+            tracing::debug!(outcome = action.outcome(), reason = assessment.reason().label(), "answered");
         }
     }
 }

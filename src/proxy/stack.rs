@@ -10,7 +10,7 @@ use super::body::Body;
 use super::budget::Budget;
 use super::call::{Call, Next, Outbound};
 use super::deadline::Timing;
-use super::fail_open::Judging;
+use super::fail_open::Examiner;
 use super::observe::Observer;
 use super::worker::Worker;
 use super::{buffer, classify, deadline, fail_open, observe};
@@ -25,7 +25,7 @@ pub(super) struct Stack {
     observer: Arc<Observer>,
     pub budget: Arc<Budget>,
     judge: Arc<Judge>,
-    judging: Arc<Judging>,
+    examiner: Arc<Examiner>,
     timing: Arc<Timing>,
 }
 
@@ -36,7 +36,7 @@ impl Stack {
         let captures = settings.capture_folder.clone().map(Captures::start);
         Self {
             observer: Observer { metrics: metrics.clone(), faults: faults.clone(), fallback: judge.fallback() }.into(),
-            judging: Judging { judge: judge.clone(), worker: Worker::new(), captures }.into(),
+            examiner: Examiner { judge: judge.clone(), worker: Worker::new(), captures }.into(),
             timing: Timing { deadline: settings.deadline, budget: budget.clone() }.into(),
             budget,
             judge,
@@ -56,7 +56,7 @@ impl Stack {
             // Applies the rules, which say how to treat it.
             .layer_fn(|inner| bind(classify::call, self.judge.clone(), inner))
             // Judges the answer or the error, and replaces it if the policy says so.
-            .layer_fn(|inner| bind(fail_open::call, self.judging.clone(), inner))
+            .layer_fn(|inner| bind(fail_open::call, self.examiner.clone(), inner))
             // Waits for the whole answer, and gives up in time to tell the caller.
             .layer_fn(|inner| bind(deadline::call, self.timing.clone(), inner))
             .service(send)

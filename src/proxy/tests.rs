@@ -21,7 +21,7 @@ use super::budget::Budget;
 use super::call::{Answer, BufferedCall, Call, ClassifiedCall, NoAnswer, Outbound, Pending, Reply};
 use super::deadline::Timing;
 use super::drain::Drain;
-use super::fail_open::Judging;
+use super::fail_open::Examiner;
 use super::observe::Observer;
 use super::send::{Dialled, Paired};
 use super::worker::Worker;
@@ -29,7 +29,7 @@ use super::{buffer, classify, deadline, fail_open, headers, http, observe};
 use crate::client::{Blame, CallError, Connection, SETTLED};
 use crate::config::values::Origin;
 use crate::policy::deadline::Deadline;
-use crate::policy::{Action, Finding, Judge, Policy};
+use crate::policy::{Action, Assessment, Judge, Policy};
 use crate::telemetry::Telemetry;
 use crate::verdict::Reason;
 
@@ -57,8 +57,8 @@ fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-fn forward(finding: Finding, body: Body) -> Result<Box<Reply>, Infallible> {
-    Ok(Reply::new(Action::Forward, finding, Some(Response::new(body))))
+fn forward(assessment: Assessment, body: Body) -> Result<Box<Reply>, Infallible> {
+    Ok(Reply::new(Action::Forward, assessment, Some(Response::new(body))))
 }
 
 #[tokio::test(start_paused = true)]
@@ -69,7 +69,7 @@ async fn observe_tells_a_caller_that_left_from_one_that_timed_out() {
         let inner = service_fn(move |call: Call| async move {
             sleep(seconds(leaves_after)).await;
             call.hung_up.cancel();
-            let mut reply = forward(Finding::Sound(Reason::Ok), Body::default());
+            let mut reply = forward(Assessment::Sound(Reason::Ok), Body::default());
             reply.iter_mut().for_each(|reply| reply.waited = Some(call.arrived..Instant::now()));
             reply
         });
@@ -81,12 +81,12 @@ async fn observe_tells_a_caller_that_left_from_one_that_timed_out() {
 #[tokio::test(start_paused = true)]
 async fn buffer_streams_a_stalled_sender_that_holds_most_of_the_budget() {
     let echo = service_fn(async |(call, whole): BufferedCall| {
-        forward(Finding::Unjudged(*whole.unwrap_err()), call.request.into_body())
+        forward(Assessment::Unjudged(*whole.unwrap_err()), call.request.into_body())
     });
     let (mut sender, body) = arriving();
     sender.send_data("12345678".into()).await.unwrap();
     let reply = buffer::call(budget(10), echo, call(body)).await.unwrap();
-    assert_eq!((reply.finding.reason(), &*reply.request), (Reason::BufferFull, &b"12345678"[..]));
+    assert_eq!((reply.assessment.reason(), &*reply.request), (Reason::BufferFull, &b"12345678"[..]));
     sender.send_data("9".into()).await.unwrap();
     drop(sender);
     let copied = reply.response.map_frame(|frame| frame.map_data(|chunk| Bytes::copy_from_slice(&chunk)));
@@ -96,31 +96,34 @@ async fn buffer_streams_a_stalled_sender_that_holds_most_of_the_budget() {
 #[tokio::test(start_paused = true)]
 async fn buffer_leaves_room_for_busy_connections_near_their_limit() {
     let inner = service_fn(async |(_, whole): BufferedCall| {
-        forward(whole.map_or_else(|limit| Finding::Unjudged(*limit), |_| Finding::Sound(Reason::Ok)), Body::default())
+        forward(
+            whole.map_or_else(|limit| Assessment::Unjudged(*limit), |_| Assessment::Sound(Reason::Ok)),
+            Body::default(),
+        )
     });
     for (open, reason) in [(5, Reason::Ok), (8, Reason::BufferFull)] {
         let (budget, (mut sender, body)) = (Budget::new(1 << 20, 1 << 20, 8, Gauge::default()), arriving());
         let _open = budget.connections.clone().try_acquire_many_owned(open).unwrap();
         sender.send_data(vec![0; 1 << 20].into()).await.unwrap();
         drop(sender);
-        assert_eq!(buffer::call(budget, inner, call(body)).await.unwrap().finding.reason(), reason);
+        assert_eq!(buffer::call(budget, inner, call(body)).await.unwrap().assessment.reason(), reason);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn classify_gives_a_policy_to_a_review_and_to_nothing_else() {
     let inner = service_fn(async |(_, review): ClassifiedCall| {
-        forward(review.map_or_else(|finding| *finding, |_| Finding::Sound(Reason::Ok)), Body::default())
+        forward(review.map_or_else(|assessment| *assessment, |_| Assessment::Sound(Reason::Ok)), Body::default())
     });
     for (body, reason, policy) in [(REVIEW, Reason::Ok, Some(Policy::Ignore)), ("{}", Reason::NotReview, None)] {
         let reply = classify::call(ignoring(), inner, (call(Body::default()), Ok(body.into()))).await.unwrap();
-        assert_eq!((reply.finding.reason(), reply.choice.map(|choice| choice.policy)), (reason, policy));
+        assert_eq!((reply.assessment.reason(), reply.choice.map(|choice| choice.policy)), (reason, policy));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn fail_open_allows_only_what_is_the_webhooks_fault_and_closes_the_connection() {
-    let judging = Arc::new(Judging { judge: ignoring(), worker: Worker::new(), captures: None });
+    let examiner = Arc::new(Examiner { judge: ignoring(), worker: Worker::new(), captures: None });
     for (blame, partial, action) in [
         (Blame::Webhook, "", Action::Allow),
         (Blame::Webhook, r#"{"response":{"allowed":false"#, Action::Error),
@@ -133,7 +136,7 @@ async fn fail_open_allows_only_what_is_the_webhooks_fault_and_closes_the_connect
             Err::<Answer, _>(NoAnswer { error: CallError::new(blame, Reason::Hangup, ""), partial: partial.into() })
         });
         let review = ignoring().classify("/", Bytes::from(REVIEW)).unwrap();
-        let reply = fail_open::call(judging.clone(), fails, (call(Body::default()), Ok(review))).await.unwrap();
+        let reply = fail_open::call(examiner.clone(), fails, (call(Body::default()), Ok(review))).await.unwrap();
         assert_eq!((reply.action, headers::closes(&reply.response)), (action, true), "{blame:?}");
     }
 }

@@ -10,7 +10,7 @@ use super::encode::encode;
 use super::review::{self, Attributes};
 use super::stages;
 use crate::manifest::Object;
-use crate::policy::{Choice, Finding, Judge, reply};
+use crate::policy::{Assessment, Choice, Judge, reply};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::review::Head;
 use crate::verdict::{self, Fault, Reason, pointer, printable};
@@ -34,7 +34,7 @@ pub(crate) enum Step {
 pub(crate) struct Outcome {
     pub step: Step,
     pub choice: Choice,
-    pub finding: Finding,
+    pub assessment: Assessment,
     /// Pointers to what the patch adds, and the apiserver drops.
     pub unknown: Vec<String>,
     /// A pointer to what a reinvocation changed again.
@@ -56,7 +56,7 @@ impl Sequence<'_> {
         let (created, unknown) = stages::created(given);
         let review = self.review(&json!({"apiVersion": created.get("apiVersion"), "kind": created.get("kind")}), None);
         match self.judge_whole(&review, &created) {
-            Some(Finding::BadAnswer { fault, .. }) if fault.reason == Reason::PatchDecode => {
+            Some(Assessment::BadAnswer { fault, .. }) if fault.reason == Reason::PatchDecode => {
                 Err(fault.by(None).to_string())
             }
             _ => Ok(unknown),
@@ -91,27 +91,29 @@ impl Sequence<'_> {
         }
         self.calls += 1;
         let review = self.review(object, old);
-        let mut outcome =
-            |choice, finding, unknown| outcomes.push(Outcome { step, choice, finding, unknown, changed_again: None });
+        let mut outcome = |choice, assessment, unknown| {
+            outcomes.push(Outcome { step, choice, assessment, unknown, changed_again: None })
+        };
         let response = match self.runtime.block_on(self.client.post(&review)) {
             Ok(response) => response,
             Err(error) => {
-                outcome(self.judge.fallback(), Finding::NoAnswer(*error.fault), Vec::new());
+                outcome(self.judge.fallback(), Assessment::NoAnswer(*error.fault), Vec::new());
                 return None;
             }
         };
         let answer = reply::answer(&response, &**response.body());
-        let too_large =
-            || (Choice::FORWARD, Finding::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")));
-        let (choice, finding) = self.judge.judge(self.path, review.as_bytes(), answer).unwrap_or_else(too_large);
-        let Some(mut patched) = patched(&review, answer, object).filter(|_| finding.reason() == Reason::Ok) else {
-            outcome(choice, finding, Vec::new());
+        let too_large = || {
+            (Choice::FORWARD, Assessment::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")))
+        };
+        let (choice, assessment) = self.judge.judge(self.path, review.as_bytes(), answer).unwrap_or_else(too_large);
+        let Some(mut patched) = patched(&review, answer, object).filter(|_| assessment.reason() == Reason::Ok) else {
+            outcome(choice, assessment, Vec::new());
             return None;
         };
         let unknown = encode(&mut patched);
         // What the apiserver fills in again is not lost.
-        let lasting = if finding.removed().is_empty() { None } else { self.judge_whole(&review, &patched) };
-        outcome(choice, lasting.filter(|it| it.reason() == Reason::Ok).unwrap_or(finding), unknown);
+        let lasting = if assessment.removed().is_empty() { None } else { self.judge_whole(&review, &patched) };
+        outcome(choice, lasting.filter(|it| it.reason() == Reason::Ok).unwrap_or(assessment), unknown);
         Some(patched)
     }
 
@@ -128,8 +130,8 @@ impl Sequence<'_> {
         review::of_objects(&attributes, &review::text(object), old.map(review::text).as_deref())
     }
 
-    /// The finding on a patch that replaces the review's object with this one.
-    fn judge_whole(&self, review: &str, object: &Value) -> Option<Finding> {
+    /// The assessment of a patch that replaces the review's object with this one.
+    fn judge_whole(&self, review: &str, object: &Value) -> Option<Assessment> {
         let patch = review::text(&json!([{"op": "replace", "path": "", "value": object}]));
         let answer = review::of_patch(&Head::read(review.as_bytes())?.uid, &patch);
         Some(self.judge.judge(self.path, review.as_bytes(), Answer::ok(answer.as_bytes()))?.1)
@@ -138,7 +140,7 @@ impl Sequence<'_> {
 
 impl Outcome {
     pub fn has_no_answer(&self) -> bool {
-        matches!(self.finding, Finding::NoAnswer(_))
+        matches!(self.assessment, Assessment::NoAnswer(_))
     }
 }
 

@@ -13,7 +13,7 @@ use clap::{ArgGroup, Args};
 use super::output::Output;
 use super::process::{Failure, environment, tell, unknown_variables};
 use crate::config::Judging;
-use crate::policy::{Finding, Rules};
+use crate::policy::{Assessment, Rules};
 use crate::server::rules_file;
 use crate::verdict::envelope::Answer;
 use crate::verdict::review::{Reach, Review};
@@ -63,11 +63,11 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         tell("failopen: warning: this kind is not built in: without FAILOPEN_KUBECONFIG, only its metadata is checked");
     }
     let judged = Arc::new(judge).judge(&arguments.path, request.as_bytes(), Answer::ok(answer.as_bytes()));
-    let (choice, finding) = judged.ok_or_else(too_large)?;
-    if matches!(finding, Finding::Unjudged(_)) {
+    let (choice, assessment) = judged.ok_or_else(too_large)?;
+    if matches!(assessment, Assessment::Unjudged(_)) {
         return Err(too_large());
     }
-    let report = Report::new(&finding, &choice);
-    arguments.output.print(&report, || report.lines(choice.policy.action(&finding)))?;
-    finding.fault().map_or(Ok(()), |_| Err(Failure::Failed(Vec::new())))
+    let report = Report::new(&assessment, &choice);
+    arguments.output.print(&report, || report.lines(choice.policy.action(&assessment)))?;
+    assessment.fault().map_or(Ok(()), |_| Err(Failure::Failed(Vec::new())))
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::policy::{Action, Choice, Finding};
+use crate::policy::{Action, Assessment, Choice};
 use crate::verdict::{Fault, Reason};
 
 /// The fields of `--output json`.
@@ -26,15 +26,15 @@ pub(super) struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub fn new(finding: &'a Finding, choice: &Choice) -> Self {
-        let fault = finding.fault();
+    pub fn new(assessment: &'a Assessment, choice: &Choice) -> Self {
+        let fault = assessment.fault();
         Self {
-            verdict: match finding.reason() {
+            verdict: match assessment.reason() {
                 _ if fault.is_some() => "fault",
                 Reason::Denied => "denied",
                 _ => "good",
             },
-            reason: finding.reason().label(),
+            reason: assessment.reason().label(),
             stage: fault.map(Fault::stage),
             operation: fault.and_then(|fault| fault.operation),
             pointer: fault.and_then(|fault| fault.pointer.as_deref()),
@@ -44,8 +44,8 @@ impl<'a> Report<'a> {
             policy: choice.policy.name(),
             policy_rule: choice.rule,
             policy_file_rule: choice.file_rule,
-            outcome: choice.policy.action(finding).outcome(),
-            removed: finding.removed().iter().map(|removed| removed.pointer.as_str()).collect(),
+            outcome: choice.policy.action(assessment).outcome(),
+            removed: assessment.removed().iter().map(|removed| removed.pointer.as_str()).collect(),
         }
     }
 

@@ -137,7 +137,7 @@ fn client<'u>(
 
 impl<'a> Entry<'a> {
     fn new(Source { file, name, .. }: &'a Source, outcome: &'a Outcome) -> Self {
-        let mut report = Report::new(&outcome.finding, &outcome.choice);
+        let mut report = Report::new(&outcome.assessment, &outcome.choice);
         if let Some(pointer) = &outcome.changed_again {
             report.changes_again(pointer);
         }

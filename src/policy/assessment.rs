@@ -7,7 +7,7 @@ use crate::verdict::envelope::Envelope;
 use crate::verdict::{Fault, Reason, Removed, Verdict};
 
 #[derive(Debug)]
-pub(crate) enum Finding {
+pub(crate) enum Assessment {
     /// A good answer, a denial, or something that is not ours to judge.
     Sound(Reason),
     /// A good patch that takes fields away.
@@ -25,7 +25,7 @@ pub(crate) enum Finding {
     Unanswerable(Fault),
 }
 
-impl Finding {
+impl Assessment {
     /// What an answer comes to. `judge` is asked only if there is a patch.
     pub(super) fn of(
         envelope: Envelope,
