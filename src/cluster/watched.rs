@@ -62,7 +62,7 @@ impl<T: Send + Sync + 'static> Watched<T> {
         Some(found.map(|((_, name), object)| (name.clone(), object.clone())).collect())
     }
 
-    /// One that has no namespace.
+    /// The cluster-scoped object of this name.
     pub fn named(&self, name: &str) -> Option<Arc<T>> {
         self.objects.read().as_ref()?.get(&("".into(), name.into())).cloned()
     }

@@ -13,7 +13,7 @@ use crate::manifest::Hook;
 use crate::policy::Policy;
 use crate::policy::deadline::IGNORE_MARGIN;
 
-/// In a setting, the namespace that the pod turns out to be in.
+/// What a setting says for the pod's own namespace. The kubelet fills it in.
 pub(super) const OWN_NAMESPACE: &str = "$(POD_NAMESPACE)";
 
 pub(super) struct Environment {

@@ -17,7 +17,7 @@ pub(crate) type Result<T, E = String> = std::result::Result<T, E>;
 pub(crate) struct Request {
     pub image: String,
     pub services: Vec<ServiceName>,
-    /// For a Service whose selector matches no template.
+    /// The workload to inject, for a Service whose selector matches no template.
     pub workload: Option<String>,
     pub options: Options,
     pub standalone: bool,
@@ -26,11 +26,11 @@ pub(crate) struct Request {
     pub as_component: bool,
 }
 
-/// These are kept in the record, so that a later run need not repeat them.
+/// The options that are kept in the record, so that a later run need not repeat them.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Options {
-    /// By name, less the prefix. An empty value takes back what an earlier run set.
+    /// Settings by name, less the prefix. An empty value takes back what an earlier run set.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub settings: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -130,7 +130,7 @@ impl Options {
         }
     }
 
-    /// As they would be typed. Of the settings, only the policy shows its value.
+    /// The options as they would be typed. Of the settings, only the policy shows its value.
     pub(super) fn flags(&self) -> Vec<String> {
         let setting = |(name, value): (&String, &String)| match name.as_str() {
             "POLICY" => format!("--policy {value}"),

@@ -125,7 +125,7 @@ impl<'r> Plan<'r> {
     /// Puts each of this run's records on its object.
     pub fn write_records(&mut self) -> Result<()> {
         for id in self.records.keys().copied().collect::<Vec<_>>() {
-            // First, since the record must say whether the map was there.
+            // The annotations are made first, since the record must say whether they were there.
             self.make(id, ANNOTATIONS, json!({}))?;
             let (text, who) = (self.record(id).to_text(), self.manifests.object(id).to_string());
             let annotations = self.make(id, ANNOTATIONS, json!({}))?.as_object_mut();

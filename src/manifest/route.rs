@@ -157,7 +157,7 @@ impl Manifests {
     }
 }
 
-/// Of the name of a flag, a volume or a folder.
+/// Whether the name of a flag, a volume or a folder suggests that it is about TLS.
 pub(crate) fn suggests_tls(words: &str) -> bool {
     ["cert", "tls", "ssl", "pki"].iter().any(|word| words.contains(word))
 }

@@ -14,7 +14,7 @@ pub(crate) struct Drain {
     started: SetOnce<()>,
     /// Cancelled once the callers have gone quiet. Idle connections close then, and not before.
     quiet: CancellationToken,
-    /// Of all callers, spliced ones included.
+    /// The activity of all callers, spliced ones included.
     pub(super) activity: Activity,
 }
 

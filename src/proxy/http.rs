@@ -87,7 +87,8 @@ impl Inbound {
         select(pin!(serve), pin!(self.activity.idle_for(IDLE_TIMEOUT))).await;
     }
 
-    /// The apiserver does not send a request again, so a close must spare those that we can know of.
+    /// Returns when the connection is to close. The apiserver does not send a request again, so this first waits for
+    /// one that is known to be coming.
     async fn time_to_close(&self) {
         // A caller dials because it has a call to make. If the webhook hangs up at once, that call gets an answer.
         let _ = timeout(SETTLED, self.first_call.wait()).await;

@@ -83,7 +83,7 @@ pub(crate) fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
 fn store(folder: &Path, capture: &Capture) -> io::Result<()> {
     let Some(text) = render(capture) else { return Ok(()) };
     std::fs::create_dir_all(folder)?;
-    // First, since the disk may be full of older ones.
+    // Old captures are deleted before the new one is written, since the disk may be full of them.
     let mut stored = text.len() as u64;
     for (index, path) in list(folder)?.into_iter().enumerate() {
         stored += path.metadata()?.len();

@@ -19,7 +19,7 @@ use super::verify::ClientVerifier;
 /// What to serve a caller with.
 pub(crate) struct Offer {
     pub identity: Arc<Identity>,
-    /// From `CLIENT_CA`.
+    /// Verifies callers' certificates, if `CLIENT_CA` is set.
     pub(super) clients: Option<Arc<ClientVerifier>>,
 }
 

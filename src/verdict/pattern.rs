@@ -11,7 +11,8 @@ impl Pattern {
         is_common_syntax(pattern).then(|| Regex::new(pattern).ok()).flatten().map(Self)
     }
 
-    /// Ours folds case in ASCII only, takes a vertical tab for a space, and costs the pattern's length times the text's.
+    /// Whether Go would find no match. False where regex-lite may differ, since it folds case in ASCII only and takes
+    /// a vertical tab for a space, or may be slow, since it costs the pattern's length times the text's.
     pub fn surely_misses(&self, text: &str) -> bool {
         let pattern = self.0.as_str();
         let is_comparable = (text.is_ascii() || !pattern.contains("(?i")) && !text.contains('\x0b');
@@ -24,13 +25,13 @@ fn is_common_syntax(pattern: &str) -> bool {
     while let Some(c) = rest.next() {
         let ahead = rest.as_str();
         let agrees = match c {
-            // Ours takes `\<`, `\>` and `\b{…}` for the edges of a word.
+            // regex-lite takes `\<`, `\>` and `\b{…}` for the edges of a word.
             '\\' => rest.next().is_some_and(|escaped| {
                 (escaped.is_ascii_punctuation() && !"<>".contains(escaped)) || "dDwWsSfnrtAz".contains(escaped)
             }),
             '[' => !std::mem::replace(&mut in_class, true) && !ahead.trim_start_matches('^').starts_with(']'),
             ']' => std::mem::take(&mut in_class),
-            // Ours has operations on sets.
+            // regex-lite reads `&&`, `--` and `~~` as operations on sets.
             '&' | '-' | '~' if in_class => !ahead.starts_with(c),
             _ if in_class => true,
             // Go takes anything else in braces for text.

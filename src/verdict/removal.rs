@@ -12,7 +12,7 @@ use super::reason::Reason;
 use super::schema::canonical;
 use super::{defaults, pointer};
 
-/// As many as a person would read.
+/// The most removed fields that are reported for one patch.
 const MAX_REPORTED: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -113,7 +113,7 @@ impl<'a> Check<'a> {
         }
     }
 
-    /// For rules that a change elsewhere can break.
+    /// Runs a table even on a value that the patch left alone, for rules that a change elsewhere can break.
     pub fn run_anyway(&mut self, rules: &'static [Rule], value: Json<'a>) {
         for rule in rules {
             self.rule = Some(rule);

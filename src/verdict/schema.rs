@@ -13,7 +13,7 @@ const GVK: &str = "x-kubernetes-group-version-kind";
 #[derive(Debug)]
 pub(crate) enum Published {
     BuiltIn(Table),
-    /// By kind.
+    /// The schemas of custom resources, by kind.
     Custom(HashMap<String, Custom>),
 }
 
@@ -83,7 +83,7 @@ pub(crate) struct Shape {
     pub one_of: Vec<String>,
     pub minimum: Option<Bound>,
     pub maximum: Option<Bound>,
-    /// Of characters, items or properties.
+    /// The least number of characters, items or properties.
     pub min_size: Option<usize>,
     pub max_size: Option<usize>,
     pub pattern: Option<Pattern>,

@@ -17,7 +17,7 @@ use crate::verdict::schema::Published;
 pub(super) struct OnDemand {
     connector: Arc<Connector>,
     runtime: Runtime,
-    /// By group and version, since `--url` judges many patches.
+    /// The schemas fetched so far, by group and version, since `--url` judges many patches.
     schemas: Mutex<HashMap<String, Option<Arc<Published>>>>,
     admission: OnceLock<Admission>,
 }

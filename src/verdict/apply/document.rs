@@ -28,7 +28,7 @@ pub(super) enum Null {
 
 /// Bounds the memory of one check, at about 130 bytes a leaf.
 const MAX_LEAVES: usize = 250_000;
-/// Bounds its time: values visited, scanned or shifted along a list.
+/// Bounds the time of one check: values visited, scanned or shifted along a list.
 const MAX_WORK: usize = 20_000_000;
 const MAX_TOKENS: usize = 600_000;
 
@@ -273,7 +273,7 @@ impl Slot<'_> {
         self.edit(PatchOperation::Add(AddOperation { path, value }))
     }
 
-    /// In a map, the key need not exist.
+    /// Sets the value here. In a map, the key need not exist.
     pub fn replace(self, value: Value) -> Result<(), Failure> {
         if !self.parent.is_array() {
             return self.add(value);

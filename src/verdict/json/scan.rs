@@ -101,21 +101,21 @@ impl Scan {
 /// A container whose end is still to come.
 #[derive(Clone, Copy)]
 struct Open {
-    /// Where its token is.
+    /// The index of the container's token.
     start: usize,
     closer: u8,
     keys: Keys,
 }
 
 impl Open {
-    /// Outside all containers.
+    /// Stands for the open container while the scanner is outside all of them.
     const TOP: Open = Open { start: 0, closer: 0, keys: Keys::NONE };
 }
 
-/// Its methods are all inlined, so that it can stay in registers.
+/// The scanner's position in the text. Its methods are all inlined, so that it can stay in registers.
 struct Cursor<'a> {
     rest: &'a str,
-    /// Of the whole text.
+    /// The length of the whole text.
     length: usize,
     strict: bool,
 }
@@ -150,7 +150,7 @@ impl<'a> Cursor<'a> {
         if self.rest.is_empty() { Ok(()) } else { Err(self.error(0)) }
     }
 
-    /// After the opening quote.
+    /// Reads a string whose opening quote has been read.
     #[inline(always)]
     fn string(&mut self) -> Result<Token<'a>, ScanError> {
         let plain = skip::plain(self.rest.as_bytes());
@@ -169,7 +169,7 @@ impl<'a> Cursor<'a> {
         self.expect(b'"').map(|()| token)
     }
 
-    /// At an opening bracket.
+    /// Moves past the list or map that starts here, and leaves its contents unread.
     #[inline(always)]
     fn step_over(&mut self) -> Result<Token<'a>, ScanError> {
         let inside = skip::container(self.rest.as_bytes().get(1..).unwrap_or_default());

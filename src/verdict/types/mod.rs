@@ -42,7 +42,7 @@ pub(crate) enum Type {
 
 #[derive(Debug)]
 pub(crate) struct Struct {
-    /// Without its package: `Container`.
+    /// The struct's name without its package, such as `Container`.
     pub name: Box<str>,
     pub fields: Vec<Field>,
 }

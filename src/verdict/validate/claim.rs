@@ -6,7 +6,7 @@ use crate::verdict::names::is_dns_subdomain;
 use crate::verdict::quantity::Quantity;
 use crate::verdict::rule::{Check, Rule, rule};
 
-/// These take the claim.
+/// Rules that are run on the whole claim.
 pub(super) const RULES: &[Rule] = &[
     rule("claim-access", "a claim needs known access modes, and ReadWriteOncePod stands alone", access),
     rule("claim-storage", "a claim must request some storage", |check, claim| {
@@ -20,7 +20,7 @@ pub(super) const RULES: &[Rule] = &[
     }),
 ];
 
-/// These take its `spec`.
+/// Rules that are run on a claim's `spec`, in an update.
 pub(super) const UPDATE: &[Rule] = &[rule(
     "claim-immutable",
     "of a claim's spec, an update may change only the size, and fill in a volume or class",

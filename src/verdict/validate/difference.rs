@@ -59,7 +59,7 @@ impl<'a> Walk<'_, 'a> {
             let was_recent = self.is_recent;
             self.is_recent |= field.recent;
             match &field.ty {
-                // These are made up from the containers' own.
+                // The apiserver fills in a Pod's own resources from those of its containers.
                 Type::Struct(_)
                     if self.comparison.of_pod && place(new).is("PodSpec", "resources") && new_value.exists() =>
                 {

@@ -11,7 +11,7 @@ pub(super) const VARIABLE: &[Rule] =
         check.text(variable, "name", is_env_name)
     })];
 
-/// These take a variable that has a `valueFrom`.
+/// Rules that are run on a variable that has a `valueFrom`.
 pub(super) const SOURCED: &[Rule] = &[
     rule("env-source", "a variable takes a value, or a valueFrom with exactly one source", env_source),
     rule("env-field-ref", "this is not a field or a resource that a variable can refer to", env_field_ref),

@@ -62,7 +62,7 @@ pub(super) fn with_default<'a>(place: &Place<'a>, value: Meaning<'a>) -> Meaning
         _ => value.or_zero(),
     };
     if place.field == "terminationGracePeriodSeconds" && matches!(value, Meaning::Number(..0)) {
-        // A Pod's becomes 1.
+        // The apiserver turns a Pod's negative grace period into 1.
         return Meaning::Unknown;
     }
     if value != Meaning::Absent {

@@ -6,7 +6,7 @@ use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
-/// These hold in a pod template too.
+/// Rules that hold in a pod template too.
 pub(super) const LABELS: &[Rule] = &[
     rule("label-key", "a label key must be [prefix/]name, with a name of at most 63 characters", label_key),
     rule(
@@ -25,7 +25,7 @@ pub(super) const LABELS: &[Rule] = &[
 
 const NAME: Rule = rule("name", "the object needs a name or generateName of the form that its kind takes", name);
 
-/// These hold on a Pod's subresources too.
+/// Rules that hold on a Pod's subresources too.
 pub(super) const IDENTITY: &[Rule] = &[
     rule("namespace", "the namespace must be the request's", namespace),
     rule("resource-version", "resourceVersion is the apiserver's to set", resource_version),

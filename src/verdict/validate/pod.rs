@@ -50,7 +50,7 @@ pub(super) const SPEC: &[Rule] = &[
     }),
 ];
 
-/// These hold for a Pod, and not for a template.
+/// Rules that hold for a Pod, and not for a template.
 pub(super) const POD: &[Rule] = &[
     rule("image-whitespace", "an image may not start or end with white space", image_whitespace),
     rule("ephemeral-on-create", "ephemeral containers cannot be set on a new pod", |check, spec| {

@@ -52,7 +52,7 @@ fn toleration_key<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     }
 }
 
-/// Operators are still being added.
+/// Kubernetes is still adding operators to tolerations, so an unknown one is no fault.
 fn toleration_value<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for toleration in tolerations(check, spec) {
         match &*toleration.get("operator").text() {

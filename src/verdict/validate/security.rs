@@ -20,7 +20,7 @@ pub(super) const CONTAINER: &[Rule] = &[
         .hint("Leave privileged containers out of what the webhook hardens."),
 ];
 
-/// These take the pod spec.
+/// Rules that are run on a pod spec.
 pub(super) const POD: &[Rule] = &[
     USER_ID.on(|check, spec| user_id(check, spec.get("securityContext"))),
     SECCOMP.on(|check, spec| seccomp(check, spec.get("securityContext"))),
@@ -37,7 +37,7 @@ pub(super) const POD: &[Rule] = &[
         .hint("Skip pods whose spec.os.name is windows."),
 ];
 
-/// These take the Pod.
+/// Rules that are run on a whole Pod.
 pub(super) const ANNOTATIONS: &[Rule] = &[rule(
     "apparmor-annotation",
     "an AppArmor annotation must name a container, and an update cannot add, change or remove one",
@@ -88,7 +88,7 @@ fn seccomp<'a>(check: &mut Check<'a>, context: Json<'a>) {
     check.pointer_text(profile, "localhostProfile", is_descending_path);
 }
 
-/// The same holds for CAP_SYS_ADMIN, but is being relaxed.
+/// A privileged container cannot forbid escalation. Nor can one with CAP_SYS_ADMIN, but that rule is being relaxed.
 fn escalation<'a>(check: &mut Check<'a>, context: Json<'a>) {
     let escalation = context.get("allowPrivilegeEscalation");
     if escalation.exists() && !escalation.is_true() {

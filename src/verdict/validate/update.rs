@@ -30,7 +30,7 @@ pub(super) const POD: &[Rule] = &[
     rule("gated-node-selector", "a gated pod's node selector may only gain entries", gated_node_selector).on_update(),
 ];
 
-/// For the `ephemeralcontainers` subresource.
+/// Rules for the `ephemeralcontainers` subresource.
 pub(super) const EPHEMERAL: &[Rule] = &[
     rule("ephemeral-name", "an ephemeral container needs a name of its own, and a target that exists", ephemeral_name),
     rule("ephemeral-changed", "an ephemeral container cannot be changed or removed", ephemeral_changed)

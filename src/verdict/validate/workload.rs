@@ -12,7 +12,7 @@ pub(super) const TEMPLATE: &[Rule] =
         check.require(spec.get("ephemeralContainers").is_empty(), spec, "ephemeralContainers");
     })];
 
-/// These take the workload's `spec`.
+/// Rules that are run on the workload's `spec`.
 pub(super) const LONG_RUNNING: &[Rule] = &[
     rule("workload-count", "a count or a time may not be negative", counts),
     rule("workload-selector", "a workload needs a valid selector that is not empty", workload_selector),
@@ -27,7 +27,7 @@ pub(super) const LONG_RUNNING: &[Rule] = &[
     rule("workload-immutable", "this field of a workload cannot be updated", immutable).on_update(),
 ];
 
-/// These take a Job's `spec`, or that of a CronJob's `jobTemplate`.
+/// Rules that are run on a Job's `spec`, or that of a CronJob's `jobTemplate`.
 pub(super) const JOB: &[Rule] = &[
     rule("job-count", "a count or a time may not be negative", |check, spec| {
         for field in ["parallelism", "completions", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished"]
