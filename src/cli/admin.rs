@@ -1,25 +1,37 @@
 //! Asks the failopen that listens on `FAILOPEN_ADMIN_ADDR`, from an image that has no shell and no curl.
 
-use std::error::Error;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Limited};
-use hyper::Request;
+use hyper::StatusCode;
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::net::TcpStream;
 
 use super::process::{Failure, environment, runtime};
-use crate::client::Connection;
+use crate::client::admin::{AdminError, get};
 use crate::config;
-use crate::telemetry::admin::Status;
+use crate::telemetry::admin::{DIAL, Status};
+
+const NOT_FAILOPEN: &str = "what listens there is not failopen";
 
 pub(super) fn status() -> Result<Status, Failure> {
+    ask(fetch)
+}
+
+/// Has the server dial its webhook. The inner error says why that failed.
+pub(super) fn dial() -> Result<Result<(), String>, Failure> {
+    ask(async |address| match get(address, DIAL).await? {
+        (StatusCode::OK, body) if body == "ok\n" => Ok(Ok(())),
+        (StatusCode::SERVICE_UNAVAILABLE, why) => Ok(Err(String::from_utf8_lossy(&why).trim_end().to_owned())),
+        _ => Err(NOT_FAILOPEN.into()),
+    })
+}
+
+fn ask<T>(request: impl AsyncFnOnce(SocketAddr) -> Result<T, AdminError>) -> Result<T, Failure> {
     let admin = config::admin_address(&environment).map_err(Failure::Unusable)?;
     let address =
         SocketAddr::new(admin.ip.filter(|ip| !ip.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()), admin.port);
-    let status = runtime(1)?.block_on(async { tokio::time::timeout(Duration::from_secs(5), fetch(address)).await? });
-    status
+    let answer = runtime(1)?.block_on(async { tokio::time::timeout(Duration::from_secs(5), request(address)).await? });
+    answer
         .map_err(|error| Failure::failed(format!("cannot read the status at {address} (FAILOPEN_ADMIN_ADDR): {error}")))
 }
 
@@ -33,11 +45,8 @@ pub(super) fn drain() -> Result<(), Failure> {
     kill_process(pid, Signal::TERM).map_err(|error| Failure::failed(format!("cannot signal failopen: {error}")))
 }
 
-pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, Box<dyn Error + Send + Sync>> {
-    let mut connection = Connection::over(TcpStream::connect(address).await?, false, Default::default()).await?;
-    let request = Request::get("/status").header("host", address.to_string()).body(String::new())?;
-    let response = connection.send(request).await.map_err(|failure| failure.error)?;
-    let body = Limited::new(response.into_body(), 4 << 20).collect().await?.to_bytes();
+pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, AdminError> {
+    let (_, body) = get(address, "/status").await?;
     let status = serde_json::from_slice::<Status>(&body).ok().filter(|status| !status.state.is_empty());
-    status.ok_or_else(|| "what listens there is not failopen".into())
+    status.ok_or_else(|| NOT_FAILOPEN.into())
 }

@@ -15,6 +15,9 @@ pub(super) struct Arguments {
     /// Print the newest bad patch in FAILOPEN_CAPTURE_DIR with its review, for `failopen check --review`
     #[arg(long)]
     capture: bool,
+    /// Only have failopen dial the webhook, and exit 1 if that fails. Run this before inject --switch-service
+    #[arg(long, conflicts_with_all = ["capture", "output"])]
+    dial: bool,
     #[arg(long, short, value_enum, ignore_case = true, default_value_t)]
     output: Output,
 }
@@ -23,8 +26,25 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     if arguments.capture {
         return print(&newest_capture()?);
     }
+    if arguments.dial {
+        let dialled = admin::dial()?;
+        let line = describe_dial(&dialled);
+        return if dialled.is_ok() { print(format!("{line}\n").as_bytes()) } else { Err(Failure::failed(line)) };
+    }
     let status = admin::status()?;
-    arguments.output.print(&status, || render(&status))
+    arguments.output.print(&status, || {
+        let mut lines = render(&status);
+        // An older failopen cannot be asked to dial, and its status is still worth reading.
+        lines.splice(1..1, admin::dial().ok().as_ref().map(describe_dial));
+        lines
+    })
+}
+
+fn describe_dial(dialled: &Result<(), String>) -> String {
+    match dialled {
+        Ok(()) => "A dial to the webhook succeeds".to_owned(),
+        Err(why) => format!("A dial to the webhook fails: {why}"),
+    }
 }
 
 fn newest_capture() -> Result<Vec<u8>, Failure> {

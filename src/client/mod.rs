@@ -1,6 +1,7 @@
 //! The HTTP client. It reads what the apiserver's client reads, and its errors say whose fault they are.
 
 mod addresses;
+pub(crate) mod admin;
 mod connection;
 mod error;
 mod handshakes;

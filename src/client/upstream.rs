@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use tokio::io::AsyncReadExt;
@@ -21,6 +22,9 @@ use crate::config::values::Origin;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::tls::{ClientTls, Handshake};
 use crate::verdict::Reason;
+
+/// Long enough for a lost SYN to be sent again, and less than `failopen status` waits.
+const TEST_DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 type Secured = (TlsStream<TcpStream>, Option<Handshake>);
 
@@ -73,13 +77,23 @@ impl Upstream {
     /// a time, and its failure is not logged, since no call was lost to it.
     pub async fn probe(&self, name: CallersName<'_>) {
         let Ok(_probing) = self.probing.try_lock() else { return };
-        let dial = async {
-            if self.origin.tls { self.secure(name).await.map(drop) } else { self.addresses.connect().await.map(drop) }
-        };
-        match timeout(LONGEST_TIMEOUT, dial).await {
+        match timeout(LONGEST_TIMEOUT, self.dial_and_hang_up(name)).await {
             Ok(Err(CallError { blame: Blame::Webhook, .. })) | Err(_) => {}
             Ok(result) => drop(self.note_result(result)),
         }
+    }
+
+    /// A probe that someone waits for. Anyone may ask for one, so it takes its turn with the others.
+    pub async fn test_dial(&self) -> Result<(), CallError> {
+        let dial = async {
+            let _probing = self.probing.lock().await;
+            self.dial_and_hang_up(self.handshakes.latest().map(|(name, _)| name).as_ref()).await
+        };
+        timeout(TEST_DIAL_TIMEOUT, dial).await.unwrap_or_else(|_| Err(CallError::timed_out(TEST_DIAL_TIMEOUT)))
+    }
+
+    async fn dial_and_hang_up(&self, name: CallersName<'_>) -> Result<(), CallError> {
+        if self.origin.tls { self.secure(name).await.map(drop) } else { self.addresses.connect().await.map(drop) }
     }
 
     /// Connects, shakes hands, and records what that showed.

@@ -32,6 +32,8 @@ pub(crate) struct Settings {
     pub deadline: Deadline,
     pub shutdown_delay: Duration,
     pub shutdown_timeout: Duration,
+    /// The admin port of another failopen in this pod, whose drain is waited for after our own.
+    pub shutdown_after: Option<u16>,
     pub max_body: usize,
     pub max_buffered: usize,
     pub max_connections: usize,
@@ -82,6 +84,7 @@ impl Settings {
         let margin = reader.get("TIMEOUT_MARGIN", duration::parse);
         let shutdown_delay = reader.get("SHUTDOWN_DELAY", duration::parse);
         let shutdown_timeout = reader.get("SHUTDOWN_TIMEOUT", duration::parse);
+        let shutdown_after = reader.get("SHUTDOWN_AFTER", values::port);
         let (max_body, max_buffered) = (reader.get("MAX_BODY", values::size), reader.get("MAX_BUFFERED", values::size));
         let max_connections = reader.get("MAX_CONNECTIONS", |text| values::count(text, 1_000_000));
         let workers = reader.get("WORKERS", |text| values::count(text, 256));
@@ -92,6 +95,9 @@ impl Settings {
 
         if listen.zip(admin).is_some_and(|(listen, admin)| listen.covers(admin.ip, admin.port)) {
             reader.error("ADMIN_ADDR", "must differ from FAILOPEN_LISTEN_ADDR");
+        }
+        if admin.is_some_and(|admin| Some(admin.port) == shutdown_after) {
+            reader.error("SHUTDOWN_AFTER", "is this failopen's own admin port; it must be another's");
         }
         if let Some(upstream) = upstream.as_ref().filter(|upstream| upstream.is_loopback())
             && [listen, admin].iter().flatten().any(|own| own.covers(upstream.host.parse().ok(), upstream.port))
@@ -112,6 +118,7 @@ impl Settings {
             deadline: Deadline { cap, margin },
             shutdown_delay: shutdown_delay?,
             shutdown_timeout: shutdown_timeout?,
+            shutdown_after,
             max_body: max_body?,
             max_buffered: max_buffered?,
             max_connections: max_connections?,

@@ -99,6 +99,10 @@ pub(crate) fn count(text: &str, most: usize) -> Result<usize, String> {
     count.ok_or_else(|| format!("{text:?} is not a number from 1 to {most}"))
 }
 
+pub(crate) fn port(text: &str) -> Result<u16, String> {
+    text.parse().ok().filter(|&port| port != 0).ok_or_else(|| format!("{text:?} is not a port's number"))
+}
+
 pub(crate) fn boolean(text: &str) -> Result<bool, String> {
     match &*text.to_lowercase() {
         "true" | "yes" | "on" | "1" => Ok(true),

@@ -4,10 +4,11 @@ mod certificates;
 mod listen;
 pub(crate) mod rules_file;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -15,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use self::certificates::Certificates;
 use self::listen::listen;
 use self::rules_file::RulesFile;
-use crate::client::Upstream;
+use crate::client::{self, Upstream};
 use crate::cluster::Cluster;
 use crate::config::Settings;
 use crate::policy::Judge;
@@ -109,10 +110,15 @@ impl Server {
             phase.send_replace(Phase::Draining);
             sleep(settings.shutdown_timeout).await;
         };
-        tokio::select! {
-            () = proxy::serve(socket, &settings, judge, sides, drain.clone(), telemetry) => {
-                tracing::info!("drained");
+        let serve = async {
+            proxy::serve(socket, &settings, judge, sides, drain.clone(), telemetry).await;
+            if let Some(port) = settings.shutdown_after {
+                // If nothing answers, the other failopen has drained and gone.
+                let _ = client::admin::get((Ipv4Addr::LOCALHOST, port).into(), admin::DRAINED).await;
             }
+        };
+        tokio::select! {
+            () = serve => tracing::info!("drained"),
             () = too_long => tracing::warn!(in_flight = drain.calls(), "stopping at FAILOPEN_SHUTDOWN_TIMEOUT"),
             () = admin::serve(admin, reports) => {}
             _ = repeatedly(|| certificates.reload()) => {}
@@ -136,11 +142,16 @@ impl Server {
             file_rules: judge.file_rules.load().written.iter().map(shown).collect(),
             rules_file_error: file.as_ref().and_then(|file| file.error()),
         });
+        let upstream = self.upstream.clone();
+        let dial = Box::new(move || {
+            let upstream = upstream.clone();
+            async move { upstream.test_dial().await.map_err(|error| error.to_string()) }.boxed()
+        });
         let settings = self.settings.effective.iter().map(|(name, value)| {
             (name.clone(), if name.ends_with("RULES") { shorten_tokens(value).into() } else { value.clone() })
         });
         let Telemetry { metrics, faults, splices } = self.telemetry.clone();
-        Admin { phase, health, settings: settings.collect(), metrics, faults, splices }
+        Admin { phase, health, dial, settings: settings.collect(), metrics, faults, splices }
     }
 
     fn announce(&self) {

@@ -1,4 +1,4 @@
-//! The admin port: `/livez`, `/readyz`, `/metrics`, `/status` and `/drained`, over plain HTTP.
+//! The admin port: `/livez`, `/readyz`, `/metrics`, `/status`, `/dial` and `/drained`, over plain HTTP.
 //!
 //! The whole cluster can reach it, so no request changes anything.
 
@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
@@ -30,12 +31,16 @@ use super::workloads::Group;
 /// The kubelet's probes and a few scrapers need far fewer connections, and far shorter heads.
 pub(crate) const MAX_CONNECTIONS: usize = 32;
 const MAX_HEAD: usize = 32 << 10;
+const TEXT: &str = "text/plain; charset=utf-8";
 
 /// Answers once the drain is over. A webhook's preStop asks for it.
 pub(crate) const DRAINED: &str = "/drained";
 /// The kubelet runs a preStop and signals the other containers at once. If no drain follows, the webhook's container
 /// is being restarted alone, and must not be held up.
 const DRAIN_STARTS_WITHIN: Duration = Duration::from_secs(2);
+
+/// Dials the webhook, as a connection to the TLS port would, and says whether that succeeded.
+pub(crate) const DIAL: &str = "/dial";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -69,6 +74,8 @@ pub(crate) struct Admin {
     /// Whoever waits for the drain holds a receiver, until it has been answered.
     pub phase: watch::Sender<Phase>,
     pub health: Box<dyn Fn() -> Health + Send + Sync>,
+    /// Dials the webhook. The error says why that failed.
+    pub dial: Box<dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync>,
     pub settings: BTreeMap<String, String>,
     pub metrics: Arc<Metrics>,
     pub faults: Arc<Faults>,
@@ -161,6 +168,10 @@ async fn serve_one(stream: TcpStream, admin: Arc<Admin>, waiting: Arc<DrainWatch
         async move {
             Ok::<_, Infallible>(match request.uri().path() {
                 DRAINED => drained(waiting.get_or_init(|| admin.phase.subscribe()).clone()).await,
+                DIAL => match (admin.dial)().await {
+                    Ok(()) => respond(StatusCode::OK, TEXT, "ok\n".to_owned()),
+                    Err(why) => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
+                },
                 path => answer(admin, path),
             })
         }
@@ -179,7 +190,6 @@ async fn drained(mut phase: watch::Receiver<Phase>) -> Response<String> {
 }
 
 fn answer(admin: &Admin, path: &str) -> Response<String> {
-    const TEXT: &str = "text/plain; charset=utf-8";
     let (status, content_type, body) = match path {
         "/readyz" if !admin.is_ready() => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".to_owned()),
         "/livez" | "/readyz" => (StatusCode::OK, TEXT, "ok\n".to_owned()),
@@ -189,6 +199,10 @@ fn answer(admin: &Admin, path: &str) -> Response<String> {
         }
         _ => (StatusCode::NOT_FOUND, TEXT, "try /livez, /readyz, /metrics or /status\n".to_owned()),
     };
+    respond(status, content_type, body)
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
     let mut response = Response::new(body);
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));

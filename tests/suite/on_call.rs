@@ -7,7 +7,7 @@ use crate::support::manifest::{inject, manifest, named, pod, setting};
 use crate::support::review::{self, bad_patch, outcome, padded, post, post_to, review};
 use crate::support::sidecar::{Settings, Sidecar, Volume, command, run};
 use crate::support::webhook::Webhook;
-use crate::support::{wait_for, wait_until};
+use crate::support::{pki, wait_for, wait_until};
 
 fn start(settings: Settings<'_>) -> (Webhook, Sidecar) {
     let webhook = Webhook::start();
@@ -156,4 +156,25 @@ fn inject_has_a_flag_for_each() {
     assert_eq!(setting(sidecar, "RULES_FILE"), format!("{}/rules.yaml", mount("failopen-rules")));
     assert_eq!(setting(sidecar, "CAPTURE_DIR"), mount("failopen-captures"));
     assert!(!inject(&manifest("operator"), &["--mark", "--policy", "Watch"]).stdout.contains("\"mark\":true}]'"));
+}
+
+#[test]
+fn status_says_whether_a_dial_succeeds_before_any_call_has_come() {
+    let webhook = Webhook::start();
+    let (sidecar, stranger) =
+        (Sidecar::start(&webhook, &[]), Volume::with(&[("ca.crt", &pki::Authority::new("another CA").pem())]));
+    let distrustful = Sidecar::start(&webhook, &[("UPSTREAM_CA", &stranger.path("ca.crt"))]);
+    let status = |sidecar: &Sidecar, flags: &[&str]| {
+        run(command(&[("ADMIN_ADDR", &format!(":{}", sidecar.admin))]).arg("status").args(flags), "")
+    };
+    let reached = status(&sidecar, &["--dial"]);
+    assert_eq!((reached.code, &*reached.stdout), (0, "A dial to the webhook succeeds\n"));
+    let untrusted = status(&distrustful, &["--dial"]);
+    assert!(untrusted.code == 1 && untrusted.stderr.contains("cannot verify"), "{}", untrusted.stderr);
+
+    webhook.stop();
+    let (refused, whole) = (status(&sidecar, &["--dial"]), status(&sidecar, &[]));
+    assert!(refused.code == 1 && refused.stderr.contains("the webhook is unreachable"), "{}", refused.stderr);
+    assert!(whole.code == 0 && whole.stdout.contains("\nA dial to the webhook fails: "), "{}", whole.stdout);
+    assert_eq!(sidecar.get("/readyz").status(), 200);
 }
