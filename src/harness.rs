@@ -25,7 +25,7 @@ pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
 
 /// The lines that `failopen status` prints for the proxy with this admin address.
 pub async fn status(admin: SocketAddr) -> Result<Vec<String>, String> {
-    cli::admin::fetch(admin).await.map(|status| cli::status::render(&status)).map_err(|error| error.to_string())
+    cli::admin::fetch(admin).await.map(|status| cli::status::render(&status, None)).map_err(|error| error.to_string())
 }
 
 /// The rules, the verdict and the policy, without a network.
@@ -76,9 +76,10 @@ pub fn inject_round_trip(text: &str, standalone: bool) -> Result<bool, String> {
     let request =
         inject::Request { image: "failopen".to_owned(), standalone, switch_service: true, ..Default::default() };
     let read = |text: &str| yaml::read(text).map_err(|error| format!("{error}, in:\n{text}"));
-    let inject = |text: &str| inject::inject(text, &read(text)?, &request).map(|outcome| outcome.output);
+    let reasons = |refusal: inject::Refusal| refusal.reasons.join("\n");
+    let inject = |text: &str| inject::inject(text, &read(text)?, &request).map(|it| it.output).map_err(reasons);
     let undo = |text: &str| {
-        let values = read_yaml(&inject::uninject(text, &read(text)?)?.output)?;
+        let values = read_yaml(&inject::uninject(text, &read(text)?).map_err(reasons)?.output)?;
         Ok::<Vec<_>, String>(values.into_iter().filter(|value| !value.is_null()).collect())
     };
     let Ok(once) = inject(text) else { return Ok(false) };

@@ -6,6 +6,7 @@ use super::backend::{Backend, Reach};
 use super::matching::{Match, Namespaces, Request};
 use super::report::{Audit, Conclusion, Id, Row};
 use super::sidecar::Sample;
+use crate::inject;
 use crate::manifest::{self, Hook, Resource, Webhook};
 use crate::policy::Policy;
 use crate::policy::deadline::LEASE_REQUEST_TIMEOUT;
@@ -70,14 +71,17 @@ pub(super) fn run(audited: &AuditedHook<'_>, now: i64, audit: &mut Audit) {
 impl AuditedHook<'_> {
     pub fn row(&self) -> Row {
         let Self { hook, backend, .. } = self;
+        let covered = backend.reach == Reach::Covered;
+        let service_port = hook.service_ports.first().filter(|_| covered);
         Row {
             name: hook.name.clone(),
             configuration: self.webhook.configuration.name().to_owned(),
-            kind: if hook.is_mutating { "mutating" } else { "validating" },
-            failure_policy: if hook.ignores { "Ignore" } else { "Fail" },
+            kind: hook.kind(),
+            failure_policy: hook.policy(),
             timeout_seconds: hook.timeout_seconds,
             workloads: backend.names(&backend.workloads),
-            covered: backend.reach == Reach::Covered,
+            covered,
+            conditions: service_port.map(|&it| inject::conditions(backend.manifests, it)).unwrap_or_default(),
         }
     }
 

@@ -17,7 +17,7 @@ pub(crate) use report::{Audit, Finding, Row};
 /// `now` is in seconds since the epoch.
 pub(crate) fn audit(mut manifests: Manifests, now: i64) -> Result<Audit, String> {
     manifests.check_usable()?;
-    inject::assume_recorded_labels(&mut manifests)?;
+    inject::assume_recorded_labels(&mut manifests).map_err(|refusal| refusal.reasons.join("; "))?;
     let (namespaces, hooks, scalers) =
         (Namespaces::of(&manifests), manifests.hooks(), backend::autoscalers(&manifests));
     let audited = |(webhook, hook)| AuditedHook {

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::inject::Condition;
+
 #[derive(Default, Serialize)]
 pub(crate) struct Audit {
     pub hooks: Vec<Row>,
@@ -21,6 +23,8 @@ pub(crate) struct Row {
     pub timeout_seconds: u64,
     pub workloads: Vec<String>,
     pub covered: bool,
+    /// What that cover depends on, as `inject` reported it.
+    pub conditions: Vec<Condition>,
 }
 
 #[derive(Serialize)]

@@ -50,6 +50,12 @@ fn render(Audit { hooks, findings, unknowns }: &Audit) -> Vec<String> {
         [&*hook.name, hook.kind, hook.failure_policy, &timeout, &workloads, covered].map(str::to_owned)
     };
     let mut lines = table(["HOOK", "KIND", "FAILURE POLICY", "TIMEOUT", "WORKLOAD", "COVERED"], hooks.iter().map(row));
+    let conditions = hooks.iter().flat_map(|hook| &hook.conditions).map(|it| it.condition.as_str());
+    for condition in conditions.collect::<BTreeSet<_>>() {
+        let depending = hooks.iter().filter(|hook| hook.conditions.iter().any(|it| it.condition == condition));
+        let names = Vec::from_iter(depending.map(|hook| hook.name.as_str()).collect::<BTreeSet<_>>());
+        lines.extend([String::new(), format!("{}: covered if {condition}", names.join(", "))]);
+    }
     if findings.is_empty() {
         lines.extend([String::new(), "No findings".to_owned()]);
     }

@@ -49,7 +49,7 @@ pub fn main() -> ExitCode {
         Some(Command::Drain) => admin::drain(),
         Some(Command::Audit(arguments)) => audit::run(&arguments),
         Some(Command::Check(arguments)) => check::run(&arguments),
-        Some(Command::Inject(arguments)) => inject::run(*arguments),
+        Some(Command::Inject(arguments)) => inject::run(&arguments),
         Some(Command::Uninject(manifest)) => inject::undo(&manifest),
     };
     let (code, problems) = match result {

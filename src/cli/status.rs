@@ -32,12 +32,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         return if dialled.is_ok() { print(format!("{line}\n").as_bytes()) } else { Err(Failure::failed(line)) };
     }
     let status = admin::status()?;
-    arguments.output.print(&status, || {
-        let mut lines = render(&status);
-        // An older failopen cannot be asked to dial, and its status is still worth reading.
-        lines.splice(1..1, admin::dial().ok().as_ref().map(describe_dial));
-        lines
-    })
+    // An older failopen cannot be asked to dial, and its status is still worth reading.
+    arguments.output.print(&status, || render(&status, admin::dial().ok()))
 }
 
 fn describe_dial(dialled: &Result<(), String>) -> String {
@@ -56,7 +52,7 @@ fn newest_capture() -> Result<Vec<u8>, Failure> {
     newest.ok_or_else(|| Failure::failed("no bad patch has been captured here"))
 }
 
-pub(crate) fn render(status: &Status) -> Vec<String> {
+pub(crate) fn render(status: &Status, dialled: Option<Result<(), String>>) -> Vec<String> {
     let reach = if status.webhook_unreachable { "; the webhook is unreachable" } else { "" };
     let mut lines = vec![format!("failopen {}: {}{reach}", status.version, status.state)];
     let mut section = |heading: &str, body: Vec<String>| {
@@ -70,6 +66,7 @@ pub(crate) fn render(status: &Status) -> Vec<String> {
     for Splicing { cause, open, total, advice } in &status.splicing {
         section(&format!("Spliced for {cause}: {open} open, {total} in all"), vec![advice.clone()]);
     }
+    section("The webhook", dialled.iter().map(describe_dial).collect());
     section("The rules file is unusable", status.rules_file_error.iter().cloned().collect());
     section("Rules from the file", status.file_rules.clone());
     let setting = |(name, value): (&String, &String)| {

@@ -1,5 +1,6 @@
 //! A Service, as an operator or a hook names it.
 
+use std::fmt;
 use std::str::FromStr;
 
 use serde_json::Value;
@@ -62,5 +63,13 @@ impl FromStr for ServiceName {
         is_dns_label(name)
             .then(|| Self { namespace: namespace.to_owned(), name: name.to_owned(), port })
             .ok_or(EXPECTED)
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        write!(out, "{}{slash}{}", self.namespace, self.name)?;
+        self.port.map_or(Ok(()), |port| write!(out, ":{port}"))
     }
 }

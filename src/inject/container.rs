@@ -1,22 +1,19 @@
 //! The failopen container, beside a webhook or in a Deployment of its own.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 
 use super::certificate::Certificate;
 use super::environment::{self, Environment};
-use super::options::{Amounts, Options, Result};
+use super::options::Options;
 use super::plan::Plan;
 use super::record::{PORT_SYSCTL, Sidecar};
-use super::{rbac, shutdown, volumes};
+use super::refusal::Result;
+use super::{network_policy, ports, rbac, resources, shutdown, volumes};
 use crate::config::Kubeconfig;
 use crate::manifest::value::set;
 use crate::manifest::{Container, Hook, Id, POD, Pod, Volume};
-use crate::verdict::quantity::Quantity;
 
 const NON_ROOT: u64 = 65532;
-const MEBIBYTE: usize = 1 << 20;
 
 pub(super) struct Blueprint<'b> {
     pub sidecar: &'b Sidecar,
@@ -31,6 +28,8 @@ pub(super) struct Blueprint<'b> {
     pub pod: Pod<'b>,
     pub webhook: Container<'b>,
     pub is_beside: bool,
+    /// The admin port of another sidecar, which the webhook's preStop must also wait for.
+    pub drains_after: Option<u16>,
     /// The apiserver mounts a token in each container that has nothing at that path.
     pub automounts_token: bool,
 }
@@ -53,21 +52,32 @@ pub(super) fn install(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'
             plan.record(workload).pull_secrets.push(name.clone());
         }
     }
-    let lowest = blueprint.sidecar.listen.min(blueprint.sidecar.admin);
-    if needs_sysctl(plan.manifests.workload(workload).pod(), lowest)? {
+    let Blueprint { sidecar, options, .. } = blueprint;
+    let needed = ports::needs_sysctl(plan.manifests.workload(workload).pod(), sidecar.listen.min(sidecar.admin));
+    if needed.map_err(|refusal| refusal.cured_by(options.undo_choice_of_port()))? {
         plan.record(workload).sysctl = true;
-        let sysctl = json!({"name": PORT_SYSCTL, "value": lowest.to_string()});
-        plan.push(workload, &format!("{POD}/securityContext/sysctls"), sysctl)?;
+        // A runtime may open every port by default. Any other value would then close those below it to the webhook.
+        plan.push(workload, &format!("{POD}/securityContext/sysctls"), json!({"name": PORT_SYSCTL, "value": "0"}))?;
     }
+    note_options(plan, workload, blueprint);
     Ok(())
 }
 
-/// A capability does not reach a process that is not root, but this sysctl is allowed at every security level.
-pub(super) fn needs_sysctl(pod: Pod<'_>, port: u16) -> Result<bool> {
-    match pod.security().sysctl(PORT_SYSCTL).map(|start| start.parse().unwrap_or(1024)) {
-        start if port >= start.unwrap_or(1024) => Ok(false),
-        None if !pod.is_on_host_network() => Ok(true),
-        _ => Err(format!("only root could listen on port {port} in this pod: choose a higher --port")),
+/// Says which options come from an earlier run, and what a CA's key costs.
+fn note_options(plan: &mut Plan<'_>, workload: Id, Blueprint { options, certificate, .. }: &Blueprint<'_>) {
+    let (who, asked) = (plan.manifests.object(workload), plan.request.options.flags());
+    let mut kept: Vec<_> = options.flags().into_iter().filter(|flag| !asked.contains(flag)).collect();
+    kept.extend(certificate.secrets.flags().filter(|_| certificate.is_kept));
+    if !kept.is_empty() {
+        let kept = kept.join(", ");
+        plan.notes.add(who, format!("kept from the earlier run: {kept}. A flag's --no- form takes it back"));
+    }
+    if let Some(name) = &certificate.secrets.ca_secret {
+        plan.notes.warn(
+            format!("Secret {name}"),
+            "--ca-secret hands failopen the private key of the CA. Whoever controls that container can sign any \
+             certificate that this CA is trusted for",
+        );
     }
 }
 
@@ -81,19 +91,22 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
         ("SHUTDOWN_DELAY", format!("{delay}s")),
         ("SHUTDOWN_TIMEOUT", format!("{timeout}s")),
     ];
-    own.extend(options.cluster.then(|| ("KUBECONFIG", "in-cluster".to_owned())));
+    own.extend(blueprint.drains_after.map(|port| ("SHUTDOWN_AFTER", port.to_string())));
+    own.extend(options.uses_cluster().then(|| ("KUBECONFIG", "in-cluster".to_owned())));
     own.extend(sidecar.service.clone().map(|service| ("SERVICE", service)));
     own.extend(volumes::settings(options));
     let ours = [blueprint.upstream.clone(), certificate.settings.clone(), own].concat();
-    let Environment { variables, settings, mut notes } = environment::build(ours, options, &sidecar.paths, hooks)?;
-    let asked_for = volumes::asked_for(options, &sidecar.name, &mut notes);
-    notes.into_iter().for_each(|line| plan.note(line));
-    if options.cluster {
+    let Environment { variables, settings } = environment::build(plan, ours, options, &sidecar.paths, hooks)?;
+    let asked_for = volumes::asked_for(options, &sidecar.name, &mut plan.notes);
+    if options.uses_cluster() {
         rbac::grant(plan, workload, hooks, &settings.judging)?;
     }
 
     let (mut mounts, mut volumes) = (certificate.mounts.clone(), certificate.volumes.clone());
     let needs_token = matches!(settings.judging.kubeconfig, Some(Kubeconfig::InCluster));
+    if needs_token && blueprint.is_beside {
+        network_policy::warn_of_closed_apiserver(plan, workload);
+    }
     for (volume, mount) in volumes::token(needs_token, blueprint.automounts_token).into_iter().chain(asked_for) {
         volumes.push(volume);
         mounts.push(mount);
@@ -104,6 +117,8 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
     };
     let mut port = json!({"name": blueprint.port_name, "containerPort": sidecar.listen, "protocol": "TCP"});
     set(&mut port, "hostPort", sidecar.moved.as_ref().and_then(|moved| moved.host_port));
+    // Throttling would slow every write, but where the webhook has a CPU limit, a quota may well demand one.
+    let needs_cpu_limit = blueprint.is_beside && webhook.has_cpu_limit();
     let mut container = json!({
         "name": sidecar.name,
         "image": plan.request.image,
@@ -111,7 +126,7 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
         "ports": [port, {"name": blueprint.admin_name, "containerPort": sidecar.admin, "protocol": "TCP"}],
         "readinessProbe": probe("/readyz", 1, 6),
         "livenessProbe": probe("/livez", 10, 6),
-        "resources": resources(plan, blueprint, settings.memory_bound())?,
+        "resources": resources::reserve(plan, workload, options, needs_cpu_limit, settings.memory_bound())?,
         "securityContext": security_context(blueprint),
         "volumeMounts": mounts,
     });
@@ -121,29 +136,6 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
         set(&mut container, "lifecycle", shutdown::native_lifecycle());
     }
     Ok((container, volumes))
-}
-
-fn resources(plan: &mut Plan<'_>, blueprint: &Blueprint<'_>, memory_bound: usize) -> Result<Value> {
-    let bound = format!("{}Mi", memory_bound.div_ceil(MEBIBYTE));
-    let over = |defaults: &[(&str, &str)], given: &Option<Amounts>| -> BTreeMap<String, String> {
-        let defaults = defaults.iter().map(|&(name, amount)| (name.to_owned(), amount.to_owned()));
-        defaults.chain(given.iter().flat_map(|amounts| amounts.0.clone())).collect()
-    };
-    // Throttling would slow every write, but where the webhook has a CPU limit, a quota may well demand one.
-    let cpu = (blueprint.is_beside && blueprint.webhook.has_cpu_limit()).then_some(("cpu", "1"));
-    let limits = over(&Vec::from_iter(cpu.into_iter().chain([("memory", &*bound)])), &blueprint.options.limits);
-    let requests = over(&[("cpu", "25m"), ("memory", "32Mi")], &blueprint.options.requests);
-    let nanos = |amount: &String| Quantity::parse(amount).and_then(Quantity::nanos);
-    let exceeds = |name: &str, amount: &String| limits.get(name).is_some_and(|limit| nanos(amount) > nanos(limit));
-    if let Some((name, _)) = requests.iter().find(|(name, amount)| exceeds(name, amount)) {
-        return Err(format!("failopen's request for {name} is above its limit: give both --requests and --limits"));
-    }
-    if exceeds("memory", &bound) {
-        plan.note(format!(
-            "warning: under load failopen may need {bound}, which is above its limit; lower MAX_BUFFERED or MAX_CONNECTIONS"
-        ));
-    }
-    Ok(json!({"requests": requests, "limits": limits}))
 }
 
 /// The webhook's own user, who can read whatever it wrote. With none named, the image's applies, or OpenShift's.

@@ -1,83 +1,149 @@
-//! The report: whether each webhook's calls will reach failopen, going by the output itself.
+//! Whether each webhook's calls will reach failopen, going by the output itself, and what is left to do.
 
-use super::options::Result;
+use super::installed::Installed;
 use super::plan::Plan;
+use super::refusal::{Change, Refusal};
+use super::report::{Cover, Coverage, CoveredHook, State, abbreviate};
 use super::route::{NO_WORKLOAD, Route};
-use crate::manifest::{Hook, Kind, ServicePortId};
+use super::{signs, suggest};
+use crate::manifest::{Hook, Id, Kind, ServicePortId};
 
-enum State {
-    Covered(String),
-    /// The hook will be covered after another step, which the text gives.
-    Pending(String),
-    /// The hook is not covered, and the text says why.
-    Skipped(String),
+pub(super) struct Assessment {
+    pub services: Vec<Coverage>,
+    /// What `--strict` refuses: a mutating webhook is skipped, or there is nothing to cover.
+    pub gap: Option<Refusal>,
+    pub pending: Option<SecondStep>,
 }
 
-/// Under `--strict`, fails with the lines that are at fault.
-pub(super) fn report(plan: &Plan<'_>, routes: &[Route]) -> Result<Vec<String>> {
-    let (mut lines, mut faults) = (Vec::new(), Vec::new());
-    let mut account = |subject: String, state: State, is_needed: bool| {
-        let line = match &state {
-            State::Covered(service) => format!("{subject}: covered, through {service}"),
-            State::Pending(step) => format!("{subject}: pending: {step}"),
-            State::Skipped(why) => format!("{subject}: skipped: {why}"),
+/// What follows once the output has been applied.
+pub(crate) struct SecondStep {
+    /// Commands, each as its words, that must succeed first.
+    pub checks: Vec<Vec<String>>,
+    pub changes: Vec<Change>,
+}
+
+pub(super) fn assess(plan: &mut Plan<'_>, routes: &[Route]) -> Assessment {
+    let services = group(plan, routes);
+    let is_idle = plan.records.is_empty();
+    let is_needed = |it: &&Coverage| is_idle || it.hooks.iter().any(|hook| hook.kind == "mutating");
+    let skipped = services.iter().filter(|it| it.state.outcome == Cover::Skipped).filter(is_needed);
+    let mut reasons: Vec<_> = skipped.map(Coverage::to_string).collect();
+    if is_idle {
+        reasons.push(why_idle(plan));
+        plan.notes.warn("", why_idle(plan));
+    }
+    let gap = (!reasons.is_empty()).then(|| Refusal { reasons, cure: suggest::for_gaps(plan) });
+    let pending = services.iter().any(|it| it.state.outcome == Cover::Pending).then(|| second_step(plan, routes));
+    Assessment { services, gap, pending }
+}
+
+fn group(plan: &Plan<'_>, routes: &[Route]) -> Vec<Coverage> {
+    let mut groups: Vec<Coverage> = Vec::new();
+    let mut add = |service: Option<String>, state: State, hook: Option<CoveredHook>| {
+        match groups.iter_mut().find(|group| group.service == service && group.state == state) {
+            Some(group) => group.hooks.extend(hook),
+            None => groups.push(Coverage { service, hooks: hook.into_iter().collect(), state }),
         };
-        if !lines.contains(&line) {
-            faults.extend((is_needed && matches!(state, State::Skipped(_))).then(|| line.clone()));
-            lines.push(line);
-        }
     };
+    // Many hooks share a Service's port, which is looked at only once.
+    let mut states = std::collections::HashMap::new();
+    let mut state_of =
+        |it: ServicePortId| states.entry(it).or_insert_with(|| of_service_port(plan, routes, it)).clone();
     for hook in &plan.hooks {
-        let subject =
-            format!("webhook {} ({}, {})", hook.name, hook.path, if hook.ignores { "Ignore" } else { "Fail" });
-        let is_needed = hook.is_mutating || plan.records.is_empty();
-        account(subject, of_hook(plan, routes, hook), is_needed);
+        let state = hook.service_ports.iter().find_map(|&service_port| state_of(service_port));
+        let service = hook.service.as_ref().map(|name| qualified(&name.namespace, &name.name));
+        let (name, path, kind, failure_policy) = (hook.name.clone(), hook.path.clone(), hook.kind(), hook.policy());
+        add(service, state.unwrap_or_else(|| skipped(hook)), Some(CoveredHook { name, path, kind, failure_policy }));
     }
-    for route in
-        routes.iter().filter(|route| !plan.hooks.iter().any(|hook| hook.service_ports.contains(&route.service_port)))
-    {
-        if let Some(state) = of_service_port(plan, routes, route.service_port) {
-            account(format!("port {}", route.service_port.port), state, true);
+    for &Route { service_port, .. } in routes {
+        let is_hooked = plan.hooks.iter().any(|hook| hook.service_ports.contains(&service_port));
+        if let Some(state) = state_of(service_port).filter(|_| !is_hooked) {
+            let service = plan.manifests.object(service_port.service);
+            add(Some(qualified(service.namespace(), service.name())), state, None);
         }
     }
-    lines.extend(plan.notes.iter().cloned());
-    if plan.records.is_empty() {
-        let services = plan.manifests.within("", Kind::Service).into_iter().take(8);
-        let names: Vec<_> = services.map(|service| plan.manifests.object(service).name()).collect();
-        let listed = if names.is_empty() { String::new() } else { format!(" (the input has {})", names.join(", ")) };
-        let line = format!(
-            "nothing to inject; for a webhook that is validating, or registers itself, give --service NAME{listed}"
-        );
-        faults.push(line.clone());
-        lines.push(line);
-    }
-    if plan.request.strict && !faults.is_empty() { Err(format!("--strict: {}", faults.join(". "))) } else { Ok(lines) }
+    groups
 }
 
-fn of_hook(plan: &Plan<'_>, routes: &[Route], hook: &Hook) -> State {
-    if let Some(state) = hook.service_ports.iter().find_map(|&service_port| of_service_port(plan, routes, service_port))
-    {
-        return state;
-    }
-    State::Skipped(match (&hook.service, hook.service_ports.first()) {
+fn qualified(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() { name.to_owned() } else { format!("{namespace}/{name}") }
+}
+
+fn skipped(hook: &Hook) -> State {
+    State::skipped(match (&hook.service, hook.service_ports.is_empty()) {
         (None, _) => "it is called by URL, and not through a Service".to_owned(),
-        (Some(name), None) => {
-            format!("the input has no Service {}/{} with port {}", name.namespace, name.name, name.port.unwrap_or(443))
-        }
-        (Some(name), _) if !hook.is_mutating => format!("it is validating; to cover it, give --service {}", name.name),
-        (_, Some(service_port)) => format!("{} {NO_WORKLOAD}", plan.manifests.object(service_port.service)),
+        (Some(name), true) => format!("the input has no such Service with port {}", name.port.unwrap_or(443)),
+        (Some(name), _) if !hook.is_mutating => format!("a validating webhook needs --service {}", name.name),
+        _ => format!("it {NO_WORKLOAD}"),
     })
 }
 
 /// A Service that targets a port by name follows that name to the sidecar, whether it is a route or not.
 fn of_service_port(plan: &Plan<'_>, routes: &[Route], service_port: ServicePortId) -> Option<State> {
-    let service = plan.manifests.object(service_port.service);
-    if !plan.manifests.reaches_failopen(service_port) {
-        let step =
-            format!("{service} is not switched. Once failopen's pods are ready, run this again with --switch-service");
-        return routes.iter().any(|route| route.service_port == service_port).then_some(State::Pending(step));
+    let is_switched = plan.manifests.reaches_failopen(service_port);
+    if !is_switched && !routes.iter().any(|route| route.service_port == service_port) {
+        return None;
     }
-    let targets = plan.manifests.targets(service_port).unwrap_or_default();
-    let obstacle = targets.iter().find_map(|target| plan.obstacles.get(&target.workload));
-    Some(obstacle.cloned().map_or_else(|| State::Covered(service.to_string()), State::Pending))
+    let installed = Installed::all_for(&plan.manifests, service_port);
+    let obstacle = installed.iter().find_map(|it| plan.obstacles.get(&it.workload)).map(String::as_str);
+    let switch = (!is_switched).then_some(if installed.iter().any(Installed::is_standalone) {
+        "it is switched in a second step, once failopen's pods can reach the webhook"
+    } else {
+        "it is switched in a second step, since the webhook's port has no name that old and new pods share"
+    });
+    let reason = Some(Vec::from_iter(obstacle.into_iter().chain(switch)).join("; ")).filter(|it| !it.is_empty());
+    let conditions = signs::conditions(&plan.manifests, service_port);
+    let outcome = match reason {
+        Some(_) => Cover::Pending,
+        None if conditions.is_empty() => Cover::Covered,
+        None => Cover::CoveredIf,
+    };
+    Some(State { outcome, reason, conditions })
+}
+
+fn why_idle(plan: &Plan<'_>) -> String {
+    let all = &plan.manifests;
+    let names = abbreviate(all.within("", Kind::Service).into_iter().map(|service| all.object(service).name()));
+    let why = if all.has_any(Kind::ClusterServiceVersion) {
+        ": OLM makes this operator's workload, and would undo a change to it. That needs --live and \
+         --output admission-policy"
+            .to_owned()
+    } else if !plan.hooks.is_empty() {
+        String::new()
+    } else if names.is_empty() {
+        ": the input has no webhook configuration, and no Service".to_owned()
+    } else {
+        format!(
+            ": the input has no webhook configuration. A webhook that registers itself needs --service, with one of \
+             {names}"
+        )
+    };
+    format!("nothing to inject{why}")
+}
+
+/// A standalone failopen is Ready even if it cannot reach the webhook, so its rollout alone proves too little.
+fn second_step(plan: &Plan<'_>, routes: &[Route]) -> SecondStep {
+    let all = &plan.manifests;
+    let unswitched: Vec<_> = routes.iter().filter(|route| !all.reaches_failopen(route.service_port)).collect();
+    let mut checks = Vec::new();
+    for route in &unswitched {
+        for installed in Installed::all_for(all, route.service_port) {
+            let kubectl = |verb: &[&str], rest: &[&str]| kubectl(plan, route, installed.workload, verb, rest);
+            let rolls = all.workload(installed.workload).rolls_by_itself();
+            let rollout = rolls.then(|| kubectl(&["rollout", "status"], &[]));
+            let dial = installed.is_standalone().then(|| kubectl(&["exec"], &["--", "failopen", "status", "--dial"]));
+            let new: Vec<_> = rollout.into_iter().chain(dial).filter(|check| !checks.contains(check)).collect();
+            checks.extend(new);
+        }
+    }
+    SecondStep { checks, changes: unswitched.first().map(|_| Change::add("switch-service")).into_iter().collect() }
+}
+
+fn kubectl(plan: &Plan<'_>, route: &Route, workload: Id, verb: &[&str], rest: &[&str]) -> Vec<String> {
+    let hooks = plan.hooks.iter().filter(|hook| hook.service_ports.contains(&route.service_port));
+    let namespace = plan.namespace_of(workload, hooks).map(|namespace| ["-n", namespace]);
+    let object = plan.manifests.object(workload);
+    let name = format!("{}/{}", object.kind_name().to_lowercase(), object.name());
+    let start = ["kubectl"].into_iter().chain(namespace.into_iter().flatten());
+    start.chain([verb, &[&name], rest].concat()).map(str::to_owned).collect()
 }

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::options::{Options, Result};
+use super::options::Options;
+use super::plan::Plan;
 use super::record::Paths;
+use super::refusal::{Change, Refusal, Result};
+use super::report::Notes;
 use crate::config::Settings;
 use crate::config::table::PREFIX;
 use crate::config::values::Listen;
@@ -21,28 +24,30 @@ pub(super) struct Environment {
     pub variables: Vec<Value>,
     /// What the server will make of it.
     pub settings: Settings,
-    pub notes: Vec<String>,
 }
 
 /// The port of `--set ADMIN_ADDR`, if it is given.
 pub(super) fn admin_port(options: &Options) -> Result<Option<u16>> {
     let reachable = |listen: &Listen| listen.ip.is_none_or(|ip| ip.is_unspecified()) && listen.port != 0;
     let port = |text| Listen::parse(text).ok().filter(reachable).map(|listen| listen.port);
-    let problem = || "FAILOPEN_ADMIN_ADDR must be :PORT, for the kubelet to probe it".to_owned();
+    let problem = || "FAILOPEN_ADMIN_ADDR must be :PORT, for the kubelet to probe it".into();
     options.setting("ADMIN_ADDR").map(|text| port(text).ok_or_else(problem)).transpose()
 }
 
 /// The operator's settings go over `ours`.
 pub(super) fn build(
+    plan: &mut Plan<'_>,
     mut ours: Vec<(&str, String)>,
     options: &Options,
     paths: &Paths,
     hooks: &[Hook],
 ) -> Result<Environment> {
     let expanded: Vec<_> = ours.iter().map(|(name, value)| (*name, value.replace(OWN_NAMESPACE, "default"))).collect();
-    let settings = options
-        .parse(&expanded)
-        .map_err(|errors| errors.join("; ").replace("needs FAILOPEN_KUBECONFIG", "needs --cluster"))?;
+    if options.mark && plan.request.takes_back("cluster") {
+        let refusal = Refusal::from("--mark needs the cluster, to mark only while a hook is Ignore");
+        return Err(refusal.cured_by([Change::remove("mark")]));
+    }
+    let settings = options.parse(&expanded).map_err(|errors| refusal(plan, &errors))?;
     ours.retain(|(name, _)| !options.settings.contains_key(*name));
 
     let mut variables = Vec::new();
@@ -52,44 +57,39 @@ pub(super) fn build(
     }
     let variable = |name: &str, value: &str| json!({"name": format!("{PREFIX}{name}"), "value": value});
     variables.extend(ours.iter().map(|(name, value)| variable(name, value)));
+    warn_of_hooks(&settings, hooks, &mut plan.notes);
+    let given = with_policy(options, &settings, paths, &mut plan.notes);
     // The kubelet expands $(NAME) in a value, and takes $$ for $.
-    let mut notes = warnings(&settings, hooks);
-    let given = with_policy(options, &settings, paths, &mut notes);
     variables.extend(given.iter().map(|(name, value)| variable(name, &value.replace('$', "$$"))));
-    Ok(Environment { variables, settings, notes })
+    Ok(Environment { variables, settings })
 }
 
 /// The operator's settings, with the policy narrowed to what the hooks on each path allow.
-fn with_policy(
-    options: &Options,
-    settings: &Settings,
-    paths: &Paths,
-    notes: &mut Vec<String>,
-) -> BTreeMap<String, String> {
+fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mut Notes) -> BTreeMap<String, String> {
     let judge = &settings.judging.judge;
     let (mut given, mut rules) = (options.settings.clone(), judge.rules.written.clone());
     let Paths { ignore_paths, margin_paths, .. } = paths;
-    let marking = if options.mark { marking_rules(settings, paths, notes) } else { Vec::new() };
-    let has_marks = !marking.is_empty();
+    let marking = options.mark.then(|| marking_rule(settings, paths, notes)).flatten();
+    let has_marks = marking.is_some();
     rules.extend(marking);
     match judge.default {
-        Policy::Ignore if ignore_paths.is_empty() => notes.push(
-            "--policy Ignore opens nothing here, since no path is known to have only mutating Ignore hooks; --rules can"
-                .to_owned(),
+        Policy::Ignore if ignore_paths.is_empty() => notes.warn(
+            "",
+            "--policy Ignore opens nothing here, since no path is known to have only mutating Ignore hooks; --rules can",
         ),
         Policy::Ignore => {
             rules.push(json!({"paths": ignore_paths, "policy": "Ignore"}));
-            notes.push(format!("policy Ignore on {}; Inherit on all other paths", ignore_paths.join(", ")));
+            ignore_paths.iter().for_each(|path| notes.add(path, "policy Ignore; all other paths are Inherit"));
         }
         Policy::Inherit if !has_marks && !margin_paths.is_empty() && settings.deadline.margin.is_none() => {
             let margin = format!("{}ms", IGNORE_MARGIN.as_millis());
             rules.push(json!({"paths": margin_paths, "policy": "Inherit", "timeoutMargin": margin}));
-            notes.push(format!(
-                "on {}, a hung call fails {1} s before its timeout, so that the request has time to go on; \
-                 an answer in the last {1} s is lost. --set TIMEOUT_MARGIN=0 turns this off",
-                margin_paths.join(", "),
+            let effect = format!(
+                "a hung call fails {0} s early, so that the request has time to go on; an answer in the last {0} s is \
+                 lost. --set TIMEOUT_MARGIN=0 turns this off",
                 IGNORE_MARGIN.as_secs_f32()
-            ));
+            );
+            margin_paths.iter().for_each(|path| notes.add(path, &effect));
         }
         _ => {}
     }
@@ -101,43 +101,43 @@ fn with_policy(
     given
 }
 
-/// Only an allow of our own can carry a mark. With `SERVICE`, there is one for as long as the hook is Ignore.
-fn marking_rules(
-    settings: &Settings,
-    Paths { mutating_paths: paths, .. }: &Paths,
-    notes: &mut Vec<String>,
-) -> Vec<Value> {
-    let policy = match settings.judging.judge.default {
-        Policy::Inherit if settings.judging.service.is_some() => Policy::Inherit,
-        Policy::Fail => Policy::Fail,
-        _ => Policy::Ignore,
+/// Only an allow of our own can carry a mark. Under Inherit there is one for as long as `SERVICE` shows an Ignore hook.
+fn marking_rule(settings: &Settings, Paths { mutating_paths: paths, .. }: &Paths, notes: &mut Notes) -> Option<Value> {
+    let policy = settings.judging.judge.default;
+    let obstacle = match policy {
+        Policy::Fail => Some("under --policy Watch"),
+        _ if paths.is_empty() => Some("with no path that has only mutating Ignore hooks"),
+        Policy::Inherit if settings.judging.service.is_none() => {
+            Some("unless just one Service of the input leads here")
+        }
+        _ => None,
     };
-    if paths.is_empty() || policy == Policy::Fail {
-        notes.push(
-            "warning: --mark marks nothing under --policy Watch, or with no path that has only mutating Ignore hooks"
-                .to_owned(),
-        );
-        return Vec::new();
+    if let Some(obstacle) = obstacle {
+        notes.warn("", format!("--mark marks nothing {obstacle}"));
+        return None;
     }
-    let cost = if policy == Policy::Ignore {
-        "; this stays open if a hook turns to Fail, unless you give --cluster"
-    } else {
-        ""
-    };
-    notes.push(format!("on {}, what is let through gets the label failopen/skipped, and an answer in a call's last 1.25 s is lost{cost}", paths.join(", ")));
-    vec![json!({"paths": paths, "policy": policy.name(), "mark": true})]
+    let when = if policy == Policy::Inherit { "while the hook is Ignore, " } else { "" };
+    let effect = "what is let through gets the label failopen/skipped, and an answer in a call's last 1.25 s is lost";
+    paths.iter().for_each(|path| notes.add(path, format!("{when}{effect}")));
+    Some(json!({"paths": paths, "policy": policy.name(), "mark": true}))
 }
 
-fn warnings(settings: &Settings, hooks: &[Hook]) -> Vec<String> {
-    let warning = |hook: &Hook| {
-        let Hook { name, path, .. } = hook;
-        if hook.ignores {
-            let is_unfinished = !hook.has_rules && path == "/";
-            return is_unfinished
-                .then(|| format!("warning: {name} may get its path at run time; if so, name it in --rules"));
+fn warn_of_hooks(settings: &Settings, hooks: &[Hook], notes: &mut Notes) {
+    for Hook { name, path, ignores, has_rules, .. } in hooks {
+        if *ignores && !has_rules && path == "/" {
+            notes.warn(name, "it may get its path at run time; if so, name that in --rules");
         }
-        let index = settings.judging.judge.rules.may_ignore(path)?;
-        Some(format!("warning: rule {index} can open the Fail hook {name} ({path})"))
-    };
-    hooks.iter().filter_map(warning).collect()
+        if let Some(index) = settings.judging.judge.rules.may_ignore(path).filter(|_| !ignores) {
+            notes.warn(name, format!("rule {index} can open this Fail hook"));
+        }
+    }
+}
+
+/// Some settings are usable only with the cluster's help.
+fn refusal(plan: &Plan<'_>, errors: &[String]) -> Refusal {
+    const NEED: &str = "needs FAILOPEN_KUBECONFIG";
+    let is_unwanted = plan.request.takes_back("cluster") || plan.request.takes_back("mark");
+    let cure = if is_unwanted { Change::add_with("set", "CHECKS=") } else { Change::add("cluster") };
+    let cure = errors.iter().any(|error| error.contains(NEED)).then_some(cure);
+    Refusal::from(errors.join("; ").replace(NEED, "needs --cluster")).cured_by(cure)
 }

@@ -2,14 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::edit;
-use super::options::Result;
 use super::record::Moved;
+use super::{edit, ports};
 use crate::manifest::value::set;
-use crate::manifest::{Container, PortRef, Setting};
+use crate::manifest::{Container, Pod, PortRef, Setting};
 
 /// What firewalls between a managed control plane and its nodes admit.
-const USUALLY_ADMITTED: [u16; 2] = [443, 10250];
+pub(super) const USUALLY_ADMITTED: [u16; 2] = [443, 10250];
 /// A setting with one of these in its name is about a port that the webhook calls, or is called through.
 const OF_OTHERS: [&str; 8] = ["service", "svc", "advertise", "external", "kubelet", "apiserver", "target", "upstream"];
 
@@ -21,13 +20,13 @@ pub(super) enum Statement {
     New(String),
 }
 
-/// How to move the webhook's port when the operator has named no flag or variable.
-pub(super) fn by_default(webhook: Container<'_>, port: u16) -> Option<Statement> {
-    find(webhook, port, "").ok().filter(|_| USUALLY_ADMITTED.contains(&port))
+/// How to move the webhook if the operator names no flag or variable. `None` if that would not work.
+pub(super) fn unaided(pod: Pod<'_>, webhook: Container<'_>, port: u16) -> Option<Statement> {
+    find(webhook, port, "").ok().filter(|_| ports::needs_sysctl(pod, port).is_ok())
 }
 
 /// `argument` is empty if the operator gave none.
-pub(super) fn find(webhook: Container<'_>, port: u16, argument: &str) -> Result<Statement> {
+pub(super) fn find(webhook: Container<'_>, port: u16, argument: &str) -> Result<Statement, String> {
     let settings = webhook.settings();
     if !argument.is_empty() {
         return given(webhook, &settings, port, argument);
@@ -49,7 +48,7 @@ pub(super) fn find(webhook: Container<'_>, port: u16, argument: &str) -> Result<
     }
 }
 
-fn given(webhook: Container<'_>, settings: &[Setting<'_>], port: u16, argument: &str) -> Result<Statement> {
+fn given(webhook: Container<'_>, settings: &[Setting<'_>], port: u16, argument: &str) -> Result<Statement, String> {
     let (name, value) = argument.split_once('=').unwrap_or((argument, ""));
     let is_it = |setting: &&Setting<'_>| setting.spelling.trim_start_matches('-') == name.trim_start_matches('-');
     if let Some(setting) = settings.iter().rfind(is_it) {

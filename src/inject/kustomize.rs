@@ -6,18 +6,17 @@
 
 use serde_json::{Value, json};
 
-use super::options::Result;
 use super::plan::Plan;
 use super::record::{ANNOTATION, Sidecar};
+use super::refusal::Result;
 use super::route::Route;
 use crate::manifest::value::set;
 use crate::manifest::{ANNOTATIONS, Id, Manifests, Object, PortRef, SERVICE_PORTS};
 use crate::yaml::to_yaml;
 
 pub(super) fn component(given: &Manifests, plan: &Plan<'_>, routes: &[Route]) -> Result<String> {
-    if plan.records.values().any(|record| record.generated_for.is_some()) {
-        let problem = "a component is one file of patches, and cannot hold the objects of --standalone or --cluster: use --output yaml";
-        return Err(problem.to_owned());
+    if plan.earlier.values().any(|record| record.generated_for.is_some()) {
+        return Err("the input has objects that inject made, and a component needs the base without them".into());
     }
     let mut patches = String::new();
     for id in given.ids() {
@@ -38,8 +37,24 @@ pub(super) fn component(given: &Manifests, plan: &Plan<'_>, routes: &[Route]) ->
             );
         }
     }
-    let heading = "apiVersion: kustomize.config.k8s.io/v1alpha1\nkind: Component\npatches:";
+    let mut generators = String::new();
+    for id in plan.records.keys().filter(|&&id| plan.manifests.place(id).is_none()) {
+        let (generator, patch) = new_object(plan.manifests.object(*id));
+        generators += &generator;
+        patches += &patch;
+    }
+    let generators = if generators.is_empty() { generators } else { format!("configMapGenerator:\n{generators}") };
+    let heading = format!("apiVersion: kustomize.config.k8s.io/v1alpha1\nkind: Component\n{generators}patches:");
     Ok(if patches.is_empty() { format!("{heading} []\n") } else { format!("{heading}\n{patches}") })
+}
+
+/// A component takes new objects only from other files. So it generates an empty ConfigMap, and patches that into one.
+fn new_object(object: Object<'_>) -> (String, String) {
+    let name = [object.name(), object.namespace(), object.kind_name()].join("-").to_lowercase();
+    let generator = to_yaml(&json!([{"name": name, "options": {"disableNameSuffixHash": true}}]));
+    let fields = object.0.as_object().into_iter().flatten();
+    let patch = fields.map(|(key, value)| json!({"op": "add", "path": format!("/{key}"), "value": value})).collect();
+    (generator, entry(Object(&json!({"kind": "ConfigMap", "metadata": {"name": name}})), &patch))
 }
 
 /// Pointers to wherever the webhook's container gives the number of its port.

@@ -8,43 +8,69 @@ mod container;
 mod coverage;
 mod edit;
 mod environment;
+mod installed;
 mod keep_port;
 mod kustomize;
+mod layout;
 mod mesh;
 mod network_policy;
 mod options;
 mod paths;
 mod plan;
+mod pod_resources;
 mod ports;
 mod rbac;
 mod record;
+mod refusal;
+mod report;
+mod resources;
 mod route;
+mod secrets;
 mod shutdown;
 mod sidecar;
+mod signs;
+mod site;
 mod standalone;
 mod stream;
+mod suggest;
 mod switch;
+mod take_back;
 mod undo;
 mod volumes;
 
 use crate::manifest::{Kind, Manifests};
 use crate::yaml::Document;
-use options::Result;
-pub(crate) use options::{Amounts, Options, Request, TlsSecret, object_name};
+use coverage::Assessment;
+pub(crate) use coverage::SecondStep;
+pub(crate) use options::{Amounts, Options, Request};
 use plan::Plan;
+use refusal::Result;
+pub(crate) use refusal::{Change, Flag, Refusal};
+pub(crate) use report::{Condition, Cover, Report};
 use route::Route;
+pub(crate) use secrets::{GivenSecret, object_name};
+pub(crate) use signs::conditions;
+pub(crate) use take_back::reversible_flags;
 
-pub(crate) struct Outcome {
+pub(crate) struct Injected {
+    pub output: String,
+    pub report: Report,
+    /// What `--strict` refuses: a mutating webhook is skipped, or there is nothing to cover.
+    pub gap: Option<Refusal>,
+    pub pending: Option<SecondStep>,
+}
+
+pub(crate) struct Restored {
     pub output: String,
     /// Lines for the operator.
     pub report: Vec<String>,
 }
 
-pub(crate) fn inject(text: &str, documents: &[Document], request: &Request) -> Result<Outcome> {
+pub(crate) fn inject(text: &str, documents: &[Document], request: &Request) -> Result<Injected> {
     let mut plan = Plan::new(request, read(documents))?;
+    take_back::apply(&mut plan)?;
     let routes = route::find(&mut plan)?;
-    let mut workloads = routes.iter().flat_map(|route| &route.targets).map(|target| target.workload);
-    plan.has_several = workloads.next().is_some_and(|first| workloads.any(|other| other != first));
+    certificate::assign_unscoped(&mut plan, &routes)?;
 
     let (apart, beside): (Vec<Route>, Vec<Route>) = routes
         .iter()
@@ -53,20 +79,21 @@ pub(crate) fn inject(text: &str, documents: &[Document], request: &Request) -> R
     for route in &apart {
         standalone::add(&mut plan, route)?;
     }
-    sidecar::add(&mut plan, &beside)?;
+    sidecar::add(&mut plan, &beside, apart.is_empty())?;
     standalone::refuse_to_drop_any(&plan)?;
     plan.write_records()?;
+    plan.warn_of_leftovers();
 
-    let report = coverage::report(&plan, &routes)?;
+    let Assessment { services, gap, pending } = coverage::assess(&mut plan, &routes);
     let output = if request.as_component {
         kustomize::component(&read(documents), &plan, &routes)?
     } else {
         stream::write(text, documents, &plan.manifests, |id| plan.has_changed(id))
     };
-    Ok(Outcome { output, report })
+    Ok(Injected { output, report: Report { services, notes: plan.notes }, gap, pending })
 }
 
-pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<Outcome> {
+pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<Restored> {
     let mut manifests = read(documents);
     let [mut services, mut workloads, mut policies, mut generated, mut unapplied]: [Vec<String>; 5] =
         Default::default();
@@ -103,7 +130,7 @@ pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<Outcome> {
         ));
     }
     let output = stream::write(text, documents, &manifests, |id| undone.binary_search(&id).is_ok());
-    Ok(Outcome { output, report })
+    Ok(Restored { output, report })
 }
 
 /// Gives each workload the labels that `--workload` said its pods give themselves.

@@ -2,10 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::options::Result;
 use super::plan::Plan;
+use super::refusal::Result;
 use crate::manifest::value::set;
-use crate::manifest::{Id, Kind, NetworkPolicy, PodPort, Service};
+use crate::manifest::{Id, Kind, Manifests, NetworkPolicy, Object, PodPort, Service};
+
+/// Where apiservers usually listen. A policy applies to the address behind the Service `kubernetes`, which no manifest has.
+const APISERVER_PORTS: [u16; 2] = [443, 6443];
 
 /// Whoever may reach `old` in this workload's pods may now reach `new`.
 pub(super) fn extend(plan: &mut Plan<'_>, workload: Id, old: PodPort<'_>, new: PodPort<'_>) -> Result<()> {
@@ -17,23 +20,39 @@ pub(super) fn extend(plan: &mut Plan<'_>, workload: Id, old: PodPort<'_>, new: P
     Ok(())
 }
 
-/// Says what we cannot extend. A policy that has the old port's number, and not the new one's, is in the way.
-pub(super) fn report_others(plan: &mut Plan<'_>, workload: Id, old: u16, new: u16) {
+/// Says what we cannot extend. `may_keep_port` is whether `--keep-port` would work.
+pub(super) fn report_others(plan: &mut Plan<'_>, workload: Id, (old, new): (u16, u16), may_keep_port: bool) {
     let who = plan.manifests.object(workload).to_string();
-    plan.note(format!(
-        "{who}: firewalls, and policies that are not in the input, must admit port {new} from the apiserver; \
-         with --keep-port, failopen takes {old} instead"
-    ));
+    let offer = if may_keep_port { "; --keep-port avoids that" } else { "" };
+    let others = "firewalls, and policies that are not in the input,";
+    plan.notes.add(who, format!("{others} must admit port {new} from the apiserver{offer}"));
+    if let Some(policy) = foreign_obstacle(&plan.manifests, workload, old, new) {
+        plan.obstacles.insert(workload, format!("add port {new} to {policy}"));
+    }
     for id in plan.manifests.beside(workload, Kind::ForeignPolicy) {
-        let policy = plan.manifests.object(id);
-        let (name, spec) = (policy.to_string(), policy.0.get("spec").or(policy.0.get("specs")).map(Value::to_string));
-        let has = |port: u16| {
-            spec.iter().flat_map(|text| text.split(|c: char| !c.is_ascii_digit())).any(|it| it == port.to_string())
-        };
-        if has(old) && !has(new) {
-            plan.obstacles.insert(workload, format!("add port {new} to {name}, or give --keep-port"));
+        let advice = format!("inject cannot extend this; if it applies to the webhook, it must admit port {new}");
+        plan.notes.warn(plan.manifests.object(id), advice);
+    }
+}
+
+/// A policy that we cannot extend, which has the old port's number and not the new one's.
+pub(super) fn foreign_obstacle(all: &Manifests, workload: Id, old: u16, new: u16) -> Option<Object<'_>> {
+    all.beside(workload, Kind::ForeignPolicy).into_iter().map(|id| all.object(id)).find(|policy| {
+        let spec = policy.0.get("spec").or(policy.0.get("specs")).map(Value::to_string).unwrap_or_default();
+        let has = |port: u16| spec.split(|c: char| !c.is_ascii_digit()).any(|it| it == port.to_string());
+        has(old) && !has(new)
+    })
+}
+
+/// A sidecar shares the webhook's egress, which is not ours to widen.
+pub(super) fn warn_of_closed_apiserver(plan: &mut Plan<'_>, workload: Id) {
+    let policies = over(plan, workload);
+    let mut rules = policies.iter().flat_map(|(_, policy)| NetworkPolicy(policy).egress());
+    if !rules.any(|rule| APISERVER_PORTS.iter().any(|&number| rule.admits(PodPort { number, name: None }))) {
+        for (id, _) in policies.iter().filter(|(_, policy)| NetworkPolicy(policy).limits_egress()) {
+            let advice = "it seems to allow no egress to the apiserver, which failopen needs to read the cluster";
+            plan.notes.warn(plan.manifests.object(*id), advice);
         }
-        plan.note(format!("warning: inject cannot extend {name}: if it applies to {who}, it must admit port {new}"));
     }
 }
 
@@ -45,6 +64,7 @@ pub(super) struct StandalonePods<'f> {
     pub service: Service<'f>,
     pub workload: Id,
     pub port: PodPort<'f>,
+    pub reads_cluster: bool,
 }
 
 /// Lets failopen reach the webhook. Returns the spec of a policy for failopen's own pods, if they need one.
@@ -66,7 +86,16 @@ pub(super) fn open_for(plan: &mut Plan<'_>, pods: &StandalonePods<'_>) -> Result
         let webhook = json!({"podSelector": {"matchLabels": pods.service.labels()}});
         let to_webhook = json!({"to": [webhook], "ports": [{"port": pods.port.number, "protocol": "TCP"}]});
         let to_dns = json!({"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]});
-        set(&mut spec, "egress", json!([to_webhook, to_dns]));
+        let ports = APISERVER_PORTS.map(|port| json!({"port": port, "protocol": "TCP"}));
+        let to_apiserver = pods.reads_cluster.then(|| json!({"ports": ports}));
+        set(&mut spec, "egress", Vec::from_iter([to_webhook, to_dns].into_iter().chain(to_apiserver)));
+        if pods.reads_cluster {
+            plan.notes.add(
+                plan.manifests.object(pods.deployment),
+                "its NetworkPolicy allows egress to ports 443 and 6443, for the apiserver. If `kubectl get \
+                 endpointslices kubernetes -n default` shows another port, allow that too",
+            );
+        }
     }
     Ok((!types.is_empty()).then_some(spec))
 }
@@ -91,7 +120,7 @@ fn add(plan: &mut Plan<'_>, policy: Id, rule: Value) -> Result<()> {
     if NetworkPolicy(object.0).ingress().any(|existing| *existing.0 == rule) {
         return Ok(());
     }
-    plan.note(format!("{object}: extended for failopen"));
+    plan.notes.add(object, "extended for failopen");
     plan.record(policy).ingress.push(rule.clone());
     plan.push(policy, NetworkPolicy::INGRESS, rule)
 }

@@ -5,13 +5,11 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::refusal::Change;
+use super::secrets::GivenSecret;
 use crate::config::table::{self, PREFIX};
 use crate::config::{ServiceName, Settings};
-use crate::verdict::names::{is_config_key, is_dns_subdomain};
 use crate::verdict::quantity::Quantity;
-
-/// What cannot be done, and why.
-pub(crate) type Result<T, E = String> = std::result::Result<T, E>;
 
 #[derive(Default)]
 pub(crate) struct Request {
@@ -20,10 +18,18 @@ pub(crate) struct Request {
     /// The workload to inject, for a Service whose selector matches no template.
     pub workload: Option<String>,
     pub options: Options,
+    pub secrets: Vec<GivenSecret>,
+    /// The flags that were given in their `--no-` form.
+    pub taken_back: Vec<&'static str>,
     pub standalone: bool,
     pub switch_service: bool,
-    pub strict: bool,
     pub as_component: bool,
+}
+
+impl Request {
+    pub(super) fn takes_back(&self, flag: &str) -> bool {
+        self.taken_back.contains(&flag)
+    }
 }
 
 /// The options that are kept in the record, so that a later run need not repeat them.
@@ -38,10 +44,6 @@ pub(crate) struct Options {
     /// The argument that states the webhook's port, or empty if it is to be found.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_port: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tls_secret: Option<TlsSecret>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub ca_secret: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub native: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -62,7 +64,7 @@ pub(crate) struct Options {
 
 impl Options {
     /// Takes `NAME=VALUE`, with or without the prefix.
-    pub fn set(&mut self, assignment: &str) -> Result<()> {
+    pub fn set(&mut self, assignment: &str) -> Result<(), String> {
         let (name, value) =
             assignment.split_once('=').ok_or_else(|| format!("--set {assignment:?} is not NAME=VALUE"))?;
         let name = name.trim().to_uppercase();
@@ -101,24 +103,38 @@ impl Options {
         self.parse(&base.into_iter().map(|(name, value)| (name, value.to_owned())).collect::<Vec<_>>()).map(drop)
     }
 
-    pub(super) fn has_secret(&self) -> bool {
-        self.tls_secret.is_some() || self.ca_secret.is_some()
+    /// A mark is safe only while the hook is Ignore, which takes the cluster to tell.
+    pub(super) fn uses_cluster(&self) -> bool {
+        self.cluster || self.mark
     }
 
-    /// A new Secret of either sort replaces both, and so does a new choice of port.
+    /// Whether the operator has said where the certificate's files are.
+    pub(super) fn names_tls_files(&self) -> bool {
+        ["TLS_DIR", "TLS_CA_DIR", "TLS_CERT", "TLS_KEY"].iter().any(|name| self.setting(name).is_some())
+    }
+
+    /// Takes back `--port` or `--keep-port`, whichever there is.
+    pub(super) fn undo_choice_of_port(&self) -> Option<Change> {
+        self.port.map(|_| "port").or(self.keep_port.as_ref().map(|_| "keep-port")).map(Change::remove)
+    }
+
+    /// Takes back the flags that only a sidecar can have.
+    pub(super) fn undo_sidecar_flags(&self) -> impl Iterator<Item = Change> {
+        let flags = [("native", self.native), ("keep-port", self.keep_port.is_some())];
+        flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| Change::remove(name))
+    }
+
+    /// A new choice of port replaces both `--port` and `--keep-port`.
     pub(super) fn over(&self, earlier: Option<&Self>) -> Self {
         let earlier = earlier.unwrap_or(self);
         let mut settings = earlier.settings.clone();
         settings.extend(self.settings.clone());
         settings.retain(|_, value| !value.trim().is_empty());
-        let secrets = if self.has_secret() { self } else { earlier };
         let ports = if self.port.is_some() || self.keep_port.is_some() { self } else { earlier };
         Self {
             settings,
             port: ports.port,
             keep_port: ports.keep_port.clone(),
-            tls_secret: secrets.tls_secret.clone(),
-            ca_secret: secrets.ca_secret.clone(),
             native: self.native || earlier.native,
             cluster: self.cluster || earlier.cluster,
             mark: self.mark || earlier.mark,
@@ -139,8 +155,6 @@ impl Options {
         let others = [
             self.port.map(|port| format!("--port {port}")),
             self.keep_port.as_ref().map(|_| "--keep-port".to_owned()),
-            self.tls_secret.as_ref().map(|secret| format!("--tls-secret {}", secret.name)),
-            self.ca_secret.as_ref().map(|name| format!("--ca-secret {name}")),
             self.native.then(|| "--native".to_owned()),
             self.cluster.then(|| "--cluster".to_owned()),
             self.mark.then(|| "--mark".to_owned()),
@@ -152,32 +166,6 @@ impl Options {
         ];
         self.settings.iter().map(setting).chain(others.into_iter().flatten()).collect()
     }
-}
-
-/// `NAME[:CERT_KEY:KEY_KEY]`.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct TlsSecret {
-    pub name: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub keys: Option<(String, String)>,
-}
-
-impl FromStr for TlsSecret {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.split(':').collect::<Vec<_>>()[..] {
-            [name] if is_dns_subdomain(name) => Ok(Self { name: name.to_owned(), keys: None }),
-            [name, cert, key] if is_dns_subdomain(name) && is_config_key(cert) && is_config_key(key) => {
-                Ok(Self { name: name.to_owned(), keys: Some((cert.to_owned(), key.to_owned())) })
-            }
-            _ => Err("give a Secret's name, or NAME:CERT_KEY:KEY_KEY"),
-        }
-    }
-}
-
-pub(crate) fn object_name(text: &str) -> Result<String, &'static str> {
-    is_dns_subdomain(text).then(|| text.to_owned()).ok_or("this is not the name of an object")
 }
 
 /// `cpu=100m,memory=256Mi`, as `kubectl set resources` takes it.

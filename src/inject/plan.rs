@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::options::{Request, Result};
+use super::options::{Options, Request};
 use super::record::{self, ANNOTATION, Record};
+use super::refusal::Result;
+use super::report::Notes;
 use super::undo::undo;
 use crate::manifest::value::at;
 use crate::manifest::{ANNOTATIONS, Hook, Id, Kind, Manifests, NetworkPolicy, Object};
@@ -18,21 +20,26 @@ pub(super) struct Plan<'r> {
     /// What an earlier run did, and what this one does.
     pub earlier: BTreeMap<Id, Record>,
     pub records: BTreeMap<Id, Record>,
-    /// More than one workload is being injected.
+    /// There is more than one port to cover, so a flag for one of them must name its Service.
     pub has_several: bool,
+    /// The workloads and containers that get a Secret that was given with no Service. `None` is all of them.
+    pub unscoped_secret_takers: Option<Vec<(Id, String)>>,
     /// What may yet keep calls from failopen in a workload's pods.
     pub obstacles: BTreeMap<Id, String>,
-    pub notes: Vec<String>,
+    pub notes: Notes,
+    /// The objects that an earlier run made, by name.
+    generated_earlier: Vec<String>,
 }
 
 impl<'r> Plan<'r> {
     /// Starts from the objects as they were before any earlier run.
     pub fn new(request: &'r Request, mut manifests: Manifests) -> Result<Self> {
-        let (mut earlier, mut injected) = (BTreeMap::new(), Vec::new());
+        let (mut earlier, mut injected, mut workloads) = (BTreeMap::new(), Vec::new(), Vec::new());
         for id in manifests.ids() {
             let object = manifests.object(id);
-            if object.annotation(ANNOTATION).is_some() && manifests.kind(id) != Some(Kind::Workload) {
+            if object.annotation(ANNOTATION).is_some() {
                 injected.push((id, object.0.clone()));
+                workloads.extend((manifests.kind(id) == Some(Kind::Workload)).then(|| record::identity(object)));
             }
             if let Some(record) = undo(&mut manifests, id)? {
                 if !record.runtime_labels.is_empty() {
@@ -41,24 +48,49 @@ impl<'r> Plan<'r> {
                 earlier.insert(id, record);
             }
         }
-        let (hooks, records, obstacles, notes) = Default::default();
-        let mut plan = Self { request, manifests, hooks, earlier, records, has_several: false, obstacles, notes };
+        let (hooks, records, has_several, unscoped_secret_takers, obstacles, notes, generated_earlier) =
+            Default::default();
+        let mut plan = Self {
+            request,
+            manifests,
+            hooks,
+            earlier,
+            records,
+            has_several,
+            unscoped_secret_takers,
+            obstacles,
+            notes,
+            generated_earlier,
+        };
+        plan.assume_recorded_workloads();
         for (id, value) in injected {
-            if plan.is_out_of_reach(id) {
+            if plan.is_out_of_reach(id, &workloads) {
                 *plan.value_mut(id)? = value;
                 plan.earlier.remove(&id);
+            } else if plan.earlier.get(&id).is_some_and(|record| record.generated_for.is_some()) {
+                plan.generated_earlier.push(Object(&value).to_string());
             }
         }
         plan.hooks = plan.manifests.hooks();
         Ok(plan)
     }
 
+    /// A standalone Deployment leaves the webhook's workload as it is, so its own record holds `--workload`.
+    fn assume_recorded_workloads(&mut self) {
+        for service in self.manifests.within("", Kind::Service) {
+            if let Some(name) = self.earlier_standalone(service).and_then(|record| record.workload.clone()) {
+                self.manifests.assume_selected(service, &name);
+            }
+        }
+    }
+
     /// A Service, a policy or a role whose workload is not in the input cannot be planned again, so it stays injected.
-    fn is_out_of_reach(&self, id: Id) -> bool {
+    fn is_out_of_reach(&self, id: Id, injected_workloads: &[String]) -> bool {
         let all = &self.manifests;
         match all.kind(id) {
             Some(Kind::ClusterRole | Kind::ClusterRoleBinding) => {
-                !self.earlier.values().any(|record| record.options.as_ref().is_some_and(|options| options.cluster))
+                let workload = self.earlier.get(&id).and_then(|record| record.generated_for.as_ref());
+                workload.is_none_or(|workload| !injected_workloads.contains(workload))
             }
             _ if all.object(id).0.is_null() => false,
             Some(Kind::Service) => all.selected_by(id).is_empty() && self.earlier_standalone(id).is_none(),
@@ -80,9 +112,23 @@ impl<'r> Plan<'r> {
         self.earlier.contains_key(&id) || self.records.contains_key(&id)
     }
 
-    pub fn note(&mut self, line: String) {
-        if !self.notes.contains(&line) {
-            self.notes.push(line);
+    /// This run's options over the `earlier` ones of one failopen.
+    pub fn options_over(&self, earlier: Option<&Record>) -> Options {
+        self.request.options.over(earlier.and_then(|record| record.options.as_ref()))
+    }
+
+    /// A chart often leaves the namespace out of its objects, but never out of its hooks.
+    pub fn namespace_of<'p>(&'p self, object: Id, hooks: impl IntoIterator<Item = &'p Hook>) -> Option<&'p str> {
+        let called = hooks.into_iter().filter_map(|hook| Some(hook.service.as_ref()?.namespace.as_str()));
+        let asked = self.request.services.iter().map(|service| service.namespace.as_str());
+        [self.manifests.object(object).namespace()].into_iter().chain(called).chain(asked).find(|it| !it.is_empty())
+    }
+
+    /// Names each object that an earlier run made, and this one does not.
+    pub fn warn_of_leftovers(&mut self) {
+        let made: Vec<_> = self.records.keys().map(|&id| self.manifests.object(id).to_string()).collect();
+        for name in self.generated_earlier.iter().filter(|name| !made.contains(name)) {
+            self.notes.warn(name, "no longer needed. kubectl apply leaves it in the cluster, so delete it afterwards");
         }
     }
 
@@ -91,7 +137,7 @@ impl<'r> Plan<'r> {
     }
 
     pub fn value_mut(&mut self, id: Id) -> Result<&mut Value> {
-        self.manifests.value_mut(id).ok_or_else(|| "an object went missing".to_owned())
+        self.manifests.value_mut(id).ok_or_else(|| "an object went missing".into())
     }
 
     /// Appends to the list at `pointer`, which need not exist yet.
@@ -107,7 +153,7 @@ impl<'r> Plan<'r> {
         let object = Object(&value);
         let kind = object.kind().ok_or("an object has no kind")?;
         if !self.manifests.named(object.namespace(), kind, object.name()).is_empty() {
-            return Err(format!("{object} is in the input already"));
+            return Err(format!("{object} is in the input already").into());
         }
         let is_vacant = |(id, earlier): &(&Id, &Record)| {
             self.manifests.kind(**id) == Some(kind)
@@ -146,6 +192,6 @@ impl<'r> Plan<'r> {
             let record = self.record(id);
             if was_null { &mut record.nulls } else { &mut record.created }.push(pointer.to_owned());
         }
-        self.value_mut(id)?.pointer_mut(pointer).ok_or_else(|| format!("{who}: {pointer} cannot be set"))
+        self.value_mut(id)?.pointer_mut(pointer).ok_or_else(|| format!("{who}: {pointer} cannot be set").into())
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::options::Result;
+use super::record::PORT_SYSCTL;
+use super::refusal::Result;
 use crate::manifest::{Container, ContainerPort, Id, Kind, Manifests, Pod};
 
 pub(super) const LISTEN: u16 = 19443;
@@ -54,6 +55,15 @@ impl Ports {
     pub fn take(&mut self, wanted: Option<u16>, start: u16) -> Result<u16> {
         let free = || (start..=u16::MAX).find(|port| !self.mentioned.contains(port) && !self.bound.contains(port));
         let port = wanted.or_else(free).ok_or("no port is free")?;
-        if self.bound.insert(port) { Ok(port) } else { Err(format!("port {port} is in use: choose another")) }
+        if self.bound.insert(port) { Ok(port) } else { Err(format!("port {port} is in use").into()) }
+    }
+}
+
+/// A capability does not reach a process that is not root, but this sysctl is allowed at every security level.
+pub(super) fn needs_sysctl(pod: Pod<'_>, port: u16) -> Result<bool> {
+    match pod.security().sysctl(PORT_SYSCTL).map(|start| start.parse().unwrap_or(1024)) {
+        start if port >= start.unwrap_or(1024) => Ok(false),
+        None if !pod.is_on_host_network() => Ok(true),
+        _ => Err(format!("only root could listen on port {port} in this pod, so failopen needs a higher one").into()),
     }
 }

@@ -1,10 +1,10 @@
-//! `--cluster`: the settings, and the narrowest role, with which failopen can ask the cluster.
+//! `--cluster` and `--mark`: the settings, and the narrowest role, with which failopen can ask the cluster.
 
 use serde_json::{Value, json};
 
-use super::options::Result;
 use super::plan::Plan;
 use super::record::{Record, identity};
+use super::refusal::Result;
 use crate::config::Judging;
 use crate::manifest::{Hook, Id, Kind, ServicePortId};
 
@@ -32,10 +32,8 @@ pub(super) fn service(
             )))
         }
         _ => {
-            plan.note(
-                "warning: several Services lead to one webhook, so failopen will not follow its hooks' failurePolicy"
-                    .to_owned(),
-            );
+            let effect = "so failopen will not follow its hooks' failurePolicy";
+            plan.notes.warn("", format!("several Services lead to one webhook, {effect}"));
             Ok(None)
         }
     }
@@ -87,22 +85,13 @@ pub(super) fn grant(plan: &mut Plan<'_>, workload: Id, hooks: &[Hook], judging: 
     } else {
         ". The webhook shares that account, and so gains the same rights"
     };
-    plan.note(format!(
-        "{who}: the ClusterRole {name} lets the service account {account} list and watch, in every namespace{sharers}"
-    ));
+    let added = format!("adds the ClusterRole {name}, a read-only role for the service account {account}");
+    plan.notes.add(who, added);
+    plan.notes.add("", format!("failopen's role lets it list and watch in every namespace{sharers}"));
     Ok(())
 }
 
-/// A chart often leaves the namespace out of its objects, but never out of its hooks.
 fn namespace(plan: &Plan<'_>, object: Id, hooks: &[Hook]) -> Result<String> {
-    let called = hooks.iter().filter_map(|hook| Some(hook.service.as_ref()?.namespace.as_str()));
-    let asked = plan.request.services.iter().map(|service| service.namespace.as_str());
-    let found = [plan.manifests.object(object).namespace()]
-        .into_iter()
-        .chain(called)
-        .chain(asked)
-        .find(|name| !name.is_empty());
-    found
-        .map(str::to_owned)
-        .ok_or_else(|| "--cluster needs to know its namespace: give --service NAMESPACE/NAME".to_owned())
+    let unknown = || "its role needs to know the namespace: give --service NAMESPACE/NAME".into();
+    plan.namespace_of(object, hooks).map(str::to_owned).ok_or_else(unknown)
 }

@@ -8,12 +8,14 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::options::{Options, Result};
+use super::options::Options;
+use super::refusal::Result;
+use super::secrets::Secrets;
 use crate::manifest::Object;
 
 pub(super) const ANNOTATION: &str = "failopen/record";
-/// Version 2 only adds fields to version 1, whose readers would pass over them and so undo too little.
-const VERSION: u64 = 2;
+/// A new field needs a new version, since an older reader would pass over it and so undo too little.
+const VERSION: u64 = 3;
 pub(super) const PORT_SYSCTL: &str = "net.ipv4.ip_unprivileged_port_start";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -32,6 +34,12 @@ pub(super) struct Record {
     pub pull_secrets: Vec<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sysctl: bool,
+    /// The amounts in the pod's own `resources` that were raised, in that order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub raised: Vec<Raised>,
+    /// In a standalone Deployment, what `--workload` said is behind the Service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workload: Option<String>,
     /// The labels that the pods give themselves, as `--workload` said.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub runtime_labels: BTreeMap<String, String>,
@@ -78,6 +86,21 @@ pub(super) struct Sidecar {
     pub service: Option<String>,
     #[serde(flatten)]
     pub paths: Paths,
+    #[serde(flatten)]
+    pub secrets: Secrets,
+    /// The ports above are not to be kept, because the option that chose them is being taken back.
+    #[serde(skip)]
+    pub needs_new_ports: bool,
+}
+
+/// An amount in a pod's own `resources`, before and after failopen's share was added.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Raised {
+    /// `requests` or `limits`.
+    pub field: String,
+    pub resource: String,
+    pub from: Value,
+    pub to: String,
 }
 
 /// What the hooks allow, for a later run that is not given them.
@@ -135,13 +158,23 @@ impl Record {
             let text = annotation.as_str().unwrap_or_default();
             let record: Value = serde_json::from_str(text).map_err(|_| "is not JSON")?;
             match record.get("version").and_then(Value::as_u64) {
-                Some(1..=VERSION) => Self::deserialize(&record).map_err(|error| format!("is damaged: {error}")),
+                Some(1..=VERSION) => Self::migrate(&record).map_err(|error| format!("is damaged: {error}")),
                 Some(version) => Err(format!("has format {version}, which needs a newer failopen")),
                 None => Err("has no version".to_owned()),
             }
         };
         let record = object.annotation(ANNOTATION).map(parse).transpose();
-        record.map_err(|problem| format!("{object}: the annotation {ANNOTATION} {problem}"))
+        record.map_err(|problem| format!("{object}: the annotation {ANNOTATION} {problem}").into())
+    }
+
+    /// Before version 3, the Secrets were among the options, and so the same for every sidecar.
+    fn migrate(stored: &Value) -> serde_json::Result<Self> {
+        let mut record = Self::deserialize(stored)?;
+        let shared = Option::<Secrets>::deserialize(stored.get("options").unwrap_or(&Value::Null))?;
+        if let Some(shared) = shared.filter(|secrets| !secrets.is_empty()) {
+            record.sidecars.iter_mut().for_each(|sidecar| sidecar.secrets = shared.clone());
+        }
+        Ok(record)
     }
 
     pub fn to_text(&self) -> String {

@@ -1,13 +1,14 @@
 //! Which ports of which Services failopen is to serve.
 
-use serde_json::Value;
-
-use super::options::Result;
 use super::plan::Plan;
+use super::refusal::{Change, Flag, Refusal, Result};
+use super::report::abbreviate;
+use super::suggest;
+use crate::config::ServiceName;
 use crate::manifest::{Id, Kind, ServicePortId, Target};
 
 pub(super) const NO_WORKLOAD: &str = "selects no Deployment, StatefulSet or DaemonSet of the input; \
-                                      if one's pods label themselves at run time, give --workload NAME";
+                                      one whose pods label themselves at run time needs --workload NAME";
 
 /// One port of a Service that failopen is to serve.
 #[derive(Clone)]
@@ -50,9 +51,12 @@ pub(super) fn find(plan: &mut Plan<'_>) -> Result<Vec<Route>> {
         if !targets.is_empty() || needs_no_workload(plan, service_port.service) {
             routes.push(Route { service_port, targets, is_named: named.contains(&service_port) });
         } else if need == Need::Required {
-            return Err(format!("{} {NO_WORKLOAD}", plan.manifests.object(service_port.service)));
+            let refusal = Refusal::from(format!("{} {NO_WORKLOAD}", plan.manifests.object(service_port.service)));
+            return Err(refusal.cured_by(suggest::workload(&plan.manifests, service_port)));
         }
     }
+    let mut ports = routes.iter().map(|route| &route.targets);
+    plan.has_several = ports.next().is_some_and(|first| ports.any(|other| other != first || other.is_empty()));
     Ok(routes)
 }
 
@@ -61,51 +65,47 @@ fn asked_for(plan: &Plan<'_>) -> Result<Vec<ServicePortId>> {
     for name in &plan.request.services {
         let found = plan.manifests.services_named(name);
         if found.is_empty() {
-            return Err(format!("--service {}: the input has no such Service", name.name));
+            let all = plan.manifests.within("", Kind::Service).into_iter();
+            let names = abbreviate(all.map(|service| plan.manifests.object(service).name()));
+            let listed = if names.is_empty() { names } else { format!(", but {names}") };
+            return Err(format!("--service {name}: the input has no such Service{listed}").into());
         }
         for service in found {
-            wanted.extend(
-                ports_to_serve(plan, service, name.port)?.into_iter().map(|port| ServicePortId { service, port }),
-            );
+            wanted.extend(ports_to_serve(plan, service, name)?.into_iter().map(|port| ServicePortId { service, port }));
         }
     }
     Ok(wanted)
 }
 
-fn ports_to_serve(plan: &Plan<'_>, service: Id, given: Option<u16>) -> Result<Vec<u16>> {
+fn ports_to_serve(plan: &Plan<'_>, service: Id, name: &ServiceName) -> Result<Vec<u16>> {
     let who = plan.manifests.object(service);
     let all: Vec<_> = plan.manifests.service(service).tcp_ports().collect();
     let hooked =
         plan.hooks.iter().flat_map(|hook| &hook.service_ports).filter(|service_port| service_port.service == service);
     let hooked: Vec<_> = hooked.map(|service_port| service_port.port).collect();
-    match given {
+    let refuse = |reason: String| {
+        let typed = Change::Remove(Flag { name: "service".to_owned(), value: Some(name.to_string()) });
+        let port = hooked.first().copied().or(suggest::port(&plan.manifests, service).map(|it| it.port));
+        let right = port.map(|_| Change::add_with("service", ServiceName { port, ..name.clone() }));
+        Err(Refusal::from(reason).cured_by(right.into_iter().flat_map(|right| [typed.clone(), right])))
+    };
+    match name.port {
         Some(port) if all.contains(&port) => Ok(vec![port]),
-        Some(port) => Err(format!("{who} has no TCP port {port}")),
+        Some(port) => refuse(format!("{who} has no TCP port {port}")),
         None if !hooked.is_empty() => Ok(hooked),
         None if all.len() == 1 => Ok(all),
         None if all.contains(&443) => Ok(vec![443]),
-        None => Err(format!("cannot tell which port of {who} is the webhook's: give --service {}:PORT", who.name())),
+        None => refuse(format!("cannot tell which port of {who} is the webhook's: give --service {}:PORT", who.name())),
     }
 }
 
-/// Takes the workload's pods to have the labels of each Service that selects nothing else.
 fn assume_workload(plan: &mut Plan<'_>, name: &str, services: impl Iterator<Item = Id>) -> Result<()> {
-    let all = &mut plan.manifests;
     // As in `kubectl`, a kind may come first.
     let bare = name.rsplit('/').next().unwrap_or(name);
-    if all.named("", Kind::Workload, bare).is_empty() {
-        return Err(format!("--workload {name}: the input has no such Deployment, StatefulSet or DaemonSet"));
+    if plan.manifests.named("", Kind::Workload, bare).is_empty() {
+        return Err(format!("--workload {name}: the input has no such Deployment, StatefulSet or DaemonSet").into());
     }
-    for service in services {
-        let labels = all.service(service).labels().as_object().into_iter().flatten();
-        let labels: Vec<_> =
-            labels.filter_map(|(key, value)| Some((key.clone(), Value::as_str(value)?.to_owned()))).collect();
-        if all.selected_by(service).is_empty() {
-            for workload in all.named(all.object(service).namespace(), Kind::Workload, bare) {
-                all.assume_labels(workload, labels.clone());
-            }
-        }
-    }
+    services.for_each(|service| plan.manifests.assume_selected(service, bare));
     plan.hooks = plan.manifests.hooks();
     Ok(())
 }
@@ -136,6 +136,7 @@ fn has_sidecar(plan: &Plan<'_>, target: &Target) -> bool {
 
 /// Only a standalone Deployment with a Secret of its own can do without the webhook's workload.
 fn needs_no_workload(plan: &Plan<'_>, service: Id) -> bool {
-    let earlier = plan.earlier_standalone(service).and_then(|record| record.options.as_ref());
-    (plan.request.standalone || earlier.is_some()) && plan.request.options.over(earlier).has_secret()
+    let earlier = plan.earlier_standalone(service);
+    let had_secret = earlier.is_some_and(|record| record.sidecars.iter().any(|it| !it.secrets.is_empty()));
+    had_secret || ((plan.request.standalone || earlier.is_some()) && !plan.request.secrets.is_empty())
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::edit;
 use super::record::Slot;
-use crate::manifest::value::set;
+use crate::manifest::value::{at, set};
 use crate::manifest::{Container, Pod, PreStop};
 use crate::telemetry::admin::DRAINED;
 
@@ -18,7 +18,7 @@ const UNKNOWN_PRE_STOP: u64 = 15;
 /// A preStop of the webhook's own says how long calls may go on coming, so failopen outlasts it.
 pub(super) fn delay_and_timeout(pod: Pod<'_>, webhook: Option<Container<'_>>) -> (u64, u64) {
     let grace = pod.grace_seconds().min(86_400);
-    let delay = match webhook.map(Container::pre_stop) {
+    let delay = match webhook.map(own_pre_stop) {
         None => 5,
         Some(None) => QUIET,
         Some(Some(PreStop::Sleep { seconds })) => seconds.saturating_add(1).max(QUIET),
@@ -28,16 +28,40 @@ pub(super) fn delay_and_timeout(pod: Pod<'_>, webhook: Option<Container<'_>>) ->
     (delay.min(timeout), timeout)
 }
 
+/// The shortest grace period in which the wait for quiet fits, with a second for calls and one to exit.
+pub(super) fn least_grace_seconds(webhook: Container<'_>) -> u64 {
+    match own_pre_stop(webhook) {
+        Some(PreStop::Sleep { seconds }) => seconds.max(QUIET).saturating_add(2),
+        _ => QUIET + 2,
+    }
+}
+
+/// The webhook's preStop, unless that is ours.
+pub(super) fn own_pre_stop(webhook: Container<'_>) -> Option<PreStop> {
+    webhook.pre_stop().filter(|_| held_by(webhook).is_none())
+}
+
+/// The admin port of the sidecar that the webhook's preStop waits for.
+pub(super) fn held_by(webhook: Container<'_>) -> Option<u16> {
+    let get = at(webhook.0, "/lifecycle/preStop/httpGet");
+    at(get, "/port").as_u64().filter(|_| at(get, "/path") == DRAINED)?.try_into().ok()
+}
+
 /// A native sidecar gets its SIGTERM last, but its preStop runs at once.
 pub(super) fn native_lifecycle() -> Value {
     json!({"preStop": {"exec": {"command": ["failopen", "drain"]}}})
 }
 
-/// The kubelet makes the request, so the webhook's image needs no program for it. `None` if it has a preStop already.
-pub(super) fn hold(webhook: &mut Value, admin: u16) -> Option<Slot> {
-    let hook = json!({"httpGet": {"path": DRAINED, "port": admin}});
-    let is_free = Container(webhook).pre_stop().is_none();
-    is_free.then(|| edit::fill(webhook, "lifecycle", json!({}), |lifecycle| set(lifecycle, "preStop", hook)))
+/// Has the webhook's preStop wait for this sidecar, unless it has one of its own. The kubelet makes the request, so the
+/// webhook's image needs no program for it.
+///
+/// A container has only one preStop, so a later sidecar takes it over, and waits for the earlier one in its turn.
+pub(super) fn hold(webhook: &mut Value, admin: u16, is_on_host_network: bool) -> Option<Slot> {
+    let mut get = json!({"path": DRAINED, "port": admin});
+    // On the host's network, the kubelet knows no address for a pod that is stopping (kubernetes/kubernetes#134285).
+    set(&mut get, "host", is_on_host_network.then_some("127.0.0.1"));
+    let is_free = own_pre_stop(Container(webhook)).is_none();
+    is_free.then(|| edit::fill(webhook, "lifecycle", json!({}), |it| set(it, "preStop", json!({"httpGet": get}))))
 }
 
 /// A preStop that someone has put in the place of ours stays.

@@ -2,18 +2,19 @@
 
 use serde_json::{Map, Value, json};
 
-use super::certificate::{self, Certificate};
+use super::certificate::{self, Certificate, WebhookServer};
 use super::container::{self, Blueprint};
 use super::environment::{self, OWN_NAMESPACE};
 use super::network_policy::{self, StandalonePods};
-use super::options::{Options, Result};
+use super::options::Options;
 use super::plan::Plan;
 use super::ports::{self, Ports};
 use super::record::{Record, Sidecar, identity};
+use super::refusal::{Change, Refusal, Result};
 use super::route::Route;
 use super::{paths, rbac, switch};
 use crate::manifest::value::set;
-use crate::manifest::{Container, Hook, Id, Object, Pod, PodPort, PortRef, Service, Volume, Workload};
+use crate::manifest::{Container, Hook, Id, Object, Pod, PodPort, PortRef, Service, Workload};
 
 /// The webhook that is to get a Deployment in front of it.
 struct Backend<'b> {
@@ -57,31 +58,30 @@ pub(super) fn add(plan: &mut Plan<'_>, route: &Route) -> Result<()> {
         target_port,
         port: target.map(|target| target.port).or(target_port.number()),
     };
-    add_front(plan, &backend, &who).map_err(|problem| format!("{who}: {problem}"))
+    add_front(plan, &backend).map_err(|refusal| refusal.about(&who))
 }
 
-fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>, who: &str) -> Result<()> {
+fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>) -> Result<()> {
     let Backend { route, service, workload, target_port, .. } = *backend;
     let (name, upstream, labels) = (backend.name_with("failopen"), backend.name_with("upstream"), backend.labels());
-    let earlier = plan.earlier_standalone(route.service_port.service).and_then(|record| record.options.clone());
-    let options = certificate::options_for(plan, earlier, workload, backend.container, who);
+    let earlier = plan.earlier_standalone(route.service_port.service);
+    let options = plan.options_over(earlier);
     refuse_the_impossible(plan, backend, &options)?;
-    let certificate = certificate::find(plan, workload, backend.container, &options)?;
-    if certificate.volumes.iter().any(|volume| Volume(volume).default_mode().is_none()) {
-        return Err("the certificate is in a volume that other pods cannot share: give --tls-secret NAME".to_owned());
-    }
+    let secrets = earlier.and_then(|it| it.sidecars.first()).map(|it| it.secrets.clone()).unwrap_or_default();
+    let webhook = WebhookServer::new(&plan.manifests, route.targets.first(), vec![route.service_port]);
+    let certificate = certificate::find(plan, &webhook.ok_or("a Service went missing")?, &options, &secrets, true)?;
+    let reads_cluster = options.uses_cluster() || options.setting("KUBECONFIG").is_some();
 
     let ports = json!([{"port": route.service_port.port, "protocol": "TCP", "targetPort": Value::from(target_port)}]);
     generate(plan, service, ("v1", "Service", &upstream), json!({"selector": service.labels(), "ports": ports}))?;
     let (deployment, listen) = add_deployment(plan, backend, options, &certificate)?;
     let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": labels}});
     generate(plan, service, ("policy/v1", "PodDisruptionBudget", &name), spec)?;
-    let who = plan.manifests.object(deployment).to_string();
-    plan.note(format!("{who}: two replicas, with a disruption budget, in front of the new Service {upstream}"));
-    certificate.caveats.iter().for_each(|caveat| plan.note(format!("warning: {who}: {caveat}")));
+    let layout = format!("two replicas, with a disruption budget, in front of the new Service {upstream}");
+    plan.notes.add(plan.manifests.object(deployment), layout);
 
     let port = PodPort { number: backend.port.unwrap_or(listen), name: target_port.name() };
-    let pods = StandalonePods { deployment, labels: &labels, listen, service, workload, port };
+    let pods = StandalonePods { deployment, labels: &labels, listen, service, workload, port, reads_cluster };
     if let Some(spec) = network_policy::open_for(plan, &pods)? {
         generate(plan, service, ("networking.k8s.io/v1", "NetworkPolicy", &name), spec)?;
     }
@@ -108,32 +108,28 @@ fn add_deployment(
     let earlier = plan.earlier_standalone(route.service_port.service).and_then(|record| record.sidecars.first());
     let paths = paths::of(&hooks, route.is_named, earlier.map(|sidecar| &sidecar.paths));
     let port = route.service_port.port;
-    let mut sidecar = Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, ..Sidecar::default() };
+    let secrets = certificate.secrets.clone();
+    let mut sidecar =
+        Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, secrets, ..Sidecar::default() };
+    let who = format!("Deployment {name}");
     if on_host {
-        plan.note(format!("{name} is on the host's network, as the webhook is: firewalls must admit port {listen}"));
+        plan.notes.add(&who, format!("on the host's network, as the webhook is: firewalls must admit port {listen}"));
     }
     if certificate.is_pinned && options.setting("UPSTREAM_CA").is_none() {
-        plan.note(format!(
-            "warning: {name} trusts exactly the webhook's certificate, so calls can fail while a new one spreads; \
-             give --tls-secret with no key names, or name the CA's file with --set UPSTREAM_CA=PATH"
-        ));
+        plan.notes.warn(
+            who,
+            "it trusts exactly the webhook's certificate, so calls can fail while a new one spreads; give \
+             --tls-secret with no key names, or name the CA's file with --set UPSTREAM_CA=PATH",
+        );
     }
 
     let mut pod = pod_spec(backend.pod, &labels);
-    if options.cluster {
+    if options.uses_cluster() {
         sidecar.service = rbac::service(plan, &[route.service_port], &hooks, None)?;
         generate(plan, service, ("v1", "ServiceAccount", &name), Value::Null)?;
         set(&mut pod, "serviceAccountName", name.clone());
     }
-    // A new pod on the host's network may need the ports of the one that it replaces.
-    let pace = json!({"maxUnavailable": u8::from(on_host), "maxSurge": u8::from(!on_host)});
-    let spec = json!({
-        "replicas": 2,
-        "selector": {"matchLabels": labels},
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": pace},
-        "template": {"metadata": {"labels": labels}, "spec": pod},
-    });
-    let deployment = generate(plan, service, ("apps/v1", "Deployment", &name), spec)?;
+    let deployment = generate(plan, service, ("apps/v1", "Deployment", &name), deployment_spec(&labels, &pod))?;
     let namespace = Some(Object(service.0).namespace()).filter(|name| !name.is_empty()).unwrap_or(OWN_NAMESPACE);
     let blueprint = Blueprint {
         sidecar: &sidecar,
@@ -150,11 +146,15 @@ fn add_deployment(
         pod: Pod(&pod),
         webhook: backend.container,
         is_beside: false,
+        drains_after: None,
         automounts_token: false,
     };
     container::install(plan, deployment, &blueprint)?;
     let (generated_for, options) = (Some(identity(Object(service.0))), Some(options));
-    *plan.record(deployment) = Record { generated_for, options, sidecars: vec![sidecar], ..Record::default() };
+    let assumed = plan.manifests.assumed_labels(backend.workload);
+    let workload = assumed.map(|_| plan.manifests.object(backend.workload).name().to_owned());
+    *plan.record(deployment) =
+        Record { generated_for, options, workload, sidecars: vec![sidecar], ..Record::default() };
     Ok((deployment, listen))
 }
 
@@ -164,21 +164,36 @@ pub(super) fn refuse_to_drop_any(plan: &Plan<'_>) -> Result<()> {
         plan.earlier.iter().filter(|(id, record)| record.is_deployment() && !plan.records.contains_key(id));
     dropped.find_map(|(_, record)| record.generated_for.as_ref()).map_or(Ok(()), |service| {
         let service = service.trim_start_matches('/');
-        Err(format!("a Deployment of ours stands in front of the Service {service}, which is not in the input: give the whole manifest"))
+        Err(format!("a Deployment of ours stands in front of the Service {service}, which is not in the input: give the whole manifest").into())
     })
 }
 
-fn refuse_the_impossible(plan: &Plan<'_>, backend: &Backend<'_>, options: &Options) -> Result<(), &'static str> {
-    if options.native || options.keep_port.is_some() {
-        return Err("--native and --keep-port are for a sidecar, and not for --standalone");
+fn refuse_the_impossible(plan: &Plan<'_>, backend: &Backend<'_>, options: &Options) -> Result<()> {
+    if options.undo_sidecar_flags().next().is_some() {
+        let refusal = Refusal::from("--native and --keep-port are for a sidecar, and not for --standalone");
+        return Err(refusal.cured_by(options.undo_sidecar_flags()));
     }
     if backend.route.targets.iter().any(|target| plan.earlier.contains_key(&target.workload)) {
-        return Err("its pods have the sidecar: run uninject first");
+        return Err("its pods have the sidecar: run uninject first".into());
     }
     if backend.service.ports().count() > 1 {
-        return Err("--standalone would take its other ports away from the webhook: give them a Service of their own");
+        let reason =
+            "--standalone would take its other ports away from the webhook, unless they get a Service of their own";
+        return Err(Refusal::from(reason).cured_by([Change::remove("standalone")]));
     }
-    backend.service.selector().map(drop).ok_or("it has no selector")
+    backend.service.selector().map(drop).ok_or_else(|| "it has no selector".into())
+}
+
+fn deployment_spec(labels: &Value, pod: &Value) -> Value {
+    // A new pod on the host's network may need the ports of the one that it replaces.
+    let on_host = Pod(pod).is_on_host_network();
+    let pace = json!({"maxUnavailable": u8::from(on_host), "maxSurge": u8::from(!on_host)});
+    json!({
+        "replicas": 2,
+        "selector": {"matchLabels": labels},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": pace},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    })
 }
 
 fn pod_spec(webhook: Pod<'_>, labels: &Value) -> Value {

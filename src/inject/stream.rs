@@ -35,6 +35,14 @@ pub(super) fn write(
             slot.clone_from(value);
         }
     }
+    // Input that is one List stays one document, which is all that a reader of JSON may take.
+    if let ([document], [slot]) = (documents, &mut values[..])
+        && !added.is_empty()
+        && document.value.get("kind").is_some_and(|kind| kind == "List")
+        && let Some(Value::Array(items)) = slot.get_or_insert_with(|| document.value.clone()).get_mut("items")
+    {
+        items.extend(added.drain(..).cloned());
+    }
     let mut output = if documents.is_empty() { stream.to_owned() } else { String::with_capacity(stream.len()) };
     for (document, value) in documents.iter().zip(values) {
         match value {

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::options::Result;
 use super::plan::Plan;
+use super::refusal::Result;
 use super::route::Route;
 use crate::manifest::value::{list_mut, set};
 use crate::manifest::{PortRef, SERVICE_PORTS, ServicePort, ServicePortId, Target};
@@ -21,7 +21,7 @@ pub(super) fn to_sidecars(plan: &mut Plan<'_>, route: &Route, added: &[Added]) -
     let ServicePortId { service, port } = route.service_port;
     let who = plan.manifests.object(service).to_string();
     let mut switched = plan.earlier.get(&service).into_iter().flat_map(|record| &record.target_ports);
-    let was_switched = switched.any(|(number, _)| *number == port);
+    let was_switched = switched.any(|(number, _)| *number == port) && !plan.request.takes_back("switch-service");
     let behind: Vec<_> = added.iter().filter(|added| route.targets.contains(&added.target)).collect();
     let (Some(first), Some(PortRef::Number(number))) =
         (behind.first(), plan.manifests.service(service).target_port(port))
@@ -34,10 +34,6 @@ pub(super) fn to_sidecars(plan: &mut Plan<'_>, route: &Route, added: &[Added]) -
     let share_name = behind.iter().all(|added| added.port_name == first.port_name);
     let is_safe = share_name && behind.iter().all(|added| added.took_name);
     if !is_safe && !was_switched && !plan.request.switch_service {
-        plan.note(format!(
-            "{who}: not switched yet, since the webhook's port has no name that old and new pods share. \
-             Once the rollout is done, run this again with --switch-service; or give --keep-port, which takes one step"
-        ));
         return Ok(());
     }
     let target: Value = if share_name {
@@ -45,9 +41,11 @@ pub(super) fn to_sidecars(plan: &mut Plan<'_>, route: &Route, added: &[Added]) -
     } else if behind.iter().all(|added| added.listen == first.listen) {
         first.listen.into()
     } else {
-        return Err(format!("{who}: its workloads' sidecars share neither a port name nor a number: give --port"));
+        return Err(
+            format!("{who}: its workloads' sidecars share neither a port name nor a number: give --port").into()
+        );
     };
-    plan.note(format!("{who}: port {port} now targets {target}"));
+    plan.notes.add(who, format!("port {port} now targets {target}"));
     retarget(plan, route.service_port, target)
 }
 
@@ -59,14 +57,15 @@ pub(super) fn to_standalone(
     new_target: Option<u16>,
 ) -> Result<()> {
     let service = service_port.service;
-    if !plan.request.switch_service && plan.earlier.get(&service).is_none_or(|record| record.selector.is_none()) {
+    let was_switched = plan.earlier.get(&service).is_some_and(|record| record.selector.is_some());
+    if !plan.request.switch_service && (!was_switched || plan.request.takes_back("switch-service")) {
         return Ok(());
     }
     plan.record(service).selector = Some(plan.manifests.service(service).labels().clone());
     if let Some(spec) = plan.value_mut(service)?.get_mut("spec") {
         set(spec, "selector", labels);
     }
-    plan.note(format!("{}: now selects failopen's pods", plan.manifests.object(service)));
+    plan.notes.add(plan.manifests.object(service), "now selects failopen's pods");
     new_target.map_or(Ok(()), |port| retarget(plan, service_port, port.into()))
 }
 

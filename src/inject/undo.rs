@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::options::Result;
 use super::record::{ANNOTATION, PORT_SYSCTL, Record, Sidecar};
-use super::{edit, keep_port, mesh, shutdown};
+use super::refusal::Result;
+use super::{edit, keep_port, mesh, pod_resources, shutdown};
 use crate::manifest::value::{at, list_mut, set};
 use crate::manifest::{ANNOTATIONS, Id, Manifests, NetworkPolicy, POD, PortRef, SERVICE_PORTS, ServicePort};
 
@@ -37,6 +37,7 @@ fn undo_workload(workload: &mut Value, record: &Record) {
     }
     record.volumes.iter().for_each(|volume| remove_named(workload, "volumes", volume));
     record.pull_secrets.iter().for_each(|secret| remove_named(workload, "imagePullSecrets", secret));
+    record.raised.iter().rev().for_each(|raised| pod_resources::lower(workload, raised));
     if record.sysctl {
         remove_named(workload, "securityContext/sysctls", PORT_SYSCTL);
     }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::options::Options;
+use super::report::Notes;
 use crate::manifest::value::set;
 use crate::telemetry::captures;
 
@@ -19,12 +20,13 @@ pub(super) fn settings(options: &Options) -> impl Iterator<Item = (&'static str,
 }
 
 /// `sidecar` is the container's name. Each has captures of its own.
-pub(super) fn asked_for(options: &Options, sidecar: &str, notes: &mut Vec<String>) -> Vec<Mounted> {
+pub(super) fn asked_for(options: &Options, sidecar: &str, notes: &mut Notes) -> Vec<Mounted> {
     let mut volumes = Vec::new();
     if let Some(name) = &options.rules_config_map {
-        notes.push(format!(
-            "the key rules.yaml of the ConfigMap {name} can open any hook here: guard it as you do the hooks"
-        ));
+        notes.add(
+            "",
+            format!("the key rules.yaml of the ConfigMap {name} can open any hook here: guard it as you do the hooks"),
+        );
         volumes.push(mounted(
             "failopen-rules",
             "configMap",
@@ -34,7 +36,7 @@ pub(super) fn asked_for(options: &Options, sidecar: &str, notes: &mut Vec<String
         ));
     }
     if options.capture {
-        notes.push("captures hold the values of objects, which whoever may exec into the pod can read".to_owned());
+        notes.add("", "captures hold the values of objects, which whoever may exec into the pod can read");
         // A pod that passes the limit is evicted, so leave room.
         let source = json!({"sizeLimit": format!("{}Mi", (2 * captures::MAX_STORED) >> 20)});
         volumes.push(mounted(&format!("{sidecar}-captures"), "emptyDir", source, CAPTURE_FOLDER, false));

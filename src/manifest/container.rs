@@ -93,6 +93,24 @@ impl<'v> Container<'v> {
         list(self.0, "/env").map(|variable| (text(variable, "/name"), text(variable, "/value")))
     }
 
+    /// The value of a variable that `value` refers to as a whole, as in `$(NAME)`, or else `value` itself.
+    pub fn resolve(self, value: &'v str) -> &'v str {
+        let name = value.strip_prefix("$(").and_then(|rest| rest.strip_suffix(')'));
+        let known = self.variables().filter(|(other, value)| Some(*other) == name && !value.is_empty());
+        known.last().map_or(value, |(_, value)| value)
+    }
+
+    /// The variables whose value is not in the manifest.
+    pub fn referred_variables(self) -> impl Iterator<Item = &'v str> {
+        list(self.0, "/env").filter(|variable| !at(variable, "/valueFrom").is_null()).map(|it| text(it, "/name"))
+    }
+
+    /// The keys of this Secret that it takes variables from.
+    pub fn keys_read_from(self, secret: &str) -> impl Iterator<Item = &'v str> {
+        let sources = list(self.0, "/env").map(|variable| at(variable, "/valueFrom/secretKeyRef"));
+        sources.filter(move |source| !source.is_null() && text(source, "/name") == secret).map(|it| text(it, "/key"))
+    }
+
     /// One of failopen's settings, by its name less the prefix. It is empty if it comes from elsewhere.
     pub fn failopen_setting(self, name: &str) -> Option<&'v str> {
         self.variables().filter(|(key, _)| key.strip_prefix(PREFIX) == Some(name)).last().map(|(_, value)| value)
@@ -104,9 +122,7 @@ impl<'v> Container<'v> {
 
     /// Whether some of failopen's settings may come from a ConfigMap or a Secret.
     pub fn has_outside_settings(self) -> bool {
-        let is_referred =
-            |variable: &Value| variable.get("valueFrom").is_some() && text(variable, "/name").starts_with(PREFIX);
-        list(self.0, "/envFrom").len() > 0 || list(self.0, "/env").any(is_referred)
+        list(self.0, "/envFrom").len() > 0 || self.referred_variables().any(|name| name.starts_with(PREFIX))
     }
 
     /// The variables that hold the pod's address.

@@ -4,9 +4,12 @@
 
 mod container;
 mod hook;
+mod names;
 mod network_policy;
 mod object;
+mod rbac;
 mod route;
+mod secret;
 mod service;
 mod set;
 mod usable;
@@ -16,9 +19,11 @@ mod workload;
 
 pub(crate) use container::{Container, ContainerPort, HANDLERS, PreStop, Setting};
 pub(crate) use hook::{Resource, Webhook};
+pub(crate) use names::{suggests_tls, suggests_webhook, words};
 pub(crate) use network_policy::{NetworkPolicy, PodPort};
 pub(crate) use object::{ANNOTATIONS, Kind, Object};
-pub(crate) use route::{Hook, ServicePortId, Target, suggests_tls};
+pub(crate) use route::{Hook, ServicePortId, Target};
+pub(crate) use secret::{Content, IssuedCertificate, Secret};
 pub(crate) use service::{PortRef, SERVICE_PORTS, Service, ServicePort};
 pub(crate) use set::{Id, Manifests, Place, items};
 pub(crate) use volume::{Mount, Volume};

@@ -7,7 +7,8 @@ use crate::verdict::Selector;
 
 views! {
     NetworkPolicy;
-    IngressRule;
+    /// A rule for ingress or for egress.
+    TrafficRule;
 }
 
 /// A port of a pod, which a rule can admit by its number or by its name.
@@ -24,17 +25,21 @@ impl<'v> NetworkPolicy<'v> {
         Selector::from_value(at(self.0, "/spec/podSelector"), Selector::read)
     }
 
-    pub fn ingress(self) -> impl Iterator<Item = IngressRule<'v>> {
-        list(self.0, Self::INGRESS).map(IngressRule)
+    pub fn ingress(self) -> impl Iterator<Item = TrafficRule<'v>> {
+        list(self.0, Self::INGRESS).map(TrafficRule)
+    }
+
+    pub fn egress(self) -> impl Iterator<Item = TrafficRule<'v>> {
+        list(self.0, "/spec/egress").map(TrafficRule)
     }
 
     pub fn limits_egress(self) -> bool {
-        texts(self.0, "/spec/policyTypes").any(|sort| sort == "Egress") || list(self.0, "/spec/egress").len() > 0
+        texts(self.0, "/spec/policyTypes").any(|sort| sort == "Egress") || self.egress().next().is_some()
     }
 }
 
-impl<'v> IngressRule<'v> {
-    /// The peers that a rule admits. One that lists none admits anyone.
+impl<'v> TrafficRule<'v> {
+    /// The peers that an ingress rule admits. One that lists none admits anyone.
     pub fn peers(self) -> &'v [Value] {
         list(self.0, "/from").as_slice()
     }

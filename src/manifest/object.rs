@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::value::{at, text, views};
+use super::value::{at, list, text, views};
 
 pub(crate) const ANNOTATIONS: &str = "/metadata/annotations";
 
@@ -29,10 +29,14 @@ pub(crate) enum Kind {
     Namespace,
     ServiceAccount,
     Secret,
+    Role,
+    RoleBinding,
     ClusterRole,
     ClusterRoleBinding,
     /// cert-manager's Certificate.
     Certificate,
+    /// What OLM makes an operator's workloads and hooks from.
+    ClusterServiceVersion,
 }
 
 impl<'v> Object<'v> {
@@ -57,9 +61,12 @@ impl<'v> Object<'v> {
             ("autoscaling", "HorizontalPodAutoscaler") => Kind::Autoscaler,
             ("", "Namespace") => Kind::Namespace,
             ("", "Secret") => Kind::Secret,
+            ("rbac.authorization.k8s.io", "Role") => Kind::Role,
+            ("rbac.authorization.k8s.io", "RoleBinding") => Kind::RoleBinding,
             ("rbac.authorization.k8s.io", "ClusterRole") => Kind::ClusterRole,
             ("rbac.authorization.k8s.io", "ClusterRoleBinding") => Kind::ClusterRoleBinding,
             ("cert-manager.io", "Certificate") => Kind::Certificate,
+            ("operators.coreos.com", "ClusterServiceVersion") => Kind::ClusterServiceVersion,
             _ => return None,
         })
     }
@@ -103,15 +110,18 @@ impl<'v> Object<'v> {
         !text(self.0, "/metadata/resourceVersion").is_empty()
     }
 
-    /// The keys of a Secret's data.
-    pub fn data_keys(self) -> impl Iterator<Item = &'v str> {
-        let maps = ["data", "stringData"].into_iter().filter_map(move |field| self.0.get(field)?.as_object());
-        maps.flat_map(|map| map.keys().map(String::as_str))
-    }
-
-    /// The Secret that a Certificate is written to.
-    pub fn issued_secret(self) -> &'v str {
-        text(self.0, "/spec/secretName")
+    /// What keeps this object as it was, and so undoes a change to it.
+    pub fn controller(self) -> Option<String> {
+        let owners = || list(self.0, "/metadata/ownerReferences");
+        // OLM reconciles what it owns, and does not call itself the controller.
+        let is_of_olm = owners().any(|owner| text(owner, "/kind") == "ClusterServiceVersion")
+            || ["olm.owner", "olm.managed", "olm.deployment-spec-hash"].iter().any(|key| self.label(key).is_some());
+        match owners().find(|owner| at(owner, "/controller") == true) {
+            _ if is_of_olm => Some("OLM".to_owned()),
+            Some(owner) => Some(format!("the {} {}", text(owner, "/kind"), text(owner, "/name"))),
+            None => (self.label("addonmanager.kubernetes.io/mode") == Some("Reconcile"))
+                .then(|| "the addon manager".to_owned()),
+        }
     }
 
     /// `automountServiceAccountToken`, of a ServiceAccount or of a pod's spec.

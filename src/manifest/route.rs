@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use super::container::Container;
 use super::hook::Webhook;
+use super::names::suggests_tls;
 use super::object::Kind;
 use super::service::PortRef;
 use super::set::{Id, Manifests};
 use crate::config::ServiceName;
 
 /// A port of a Service.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct ServicePortId {
     pub service: Id,
     pub port: u16,
@@ -36,6 +37,17 @@ pub(crate) struct Hook {
     pub path: String,
     pub service_ports: Vec<ServicePortId>,
     pub targets: Vec<Target>,
+}
+
+impl Hook {
+    pub fn kind(&self) -> &'static str {
+        if self.is_mutating { "mutating" } else { "validating" }
+    }
+
+    /// Its `failurePolicy`.
+    pub fn policy(&self) -> &'static str {
+        if self.ignores { "Ignore" } else { "Fail" }
+    }
 }
 
 impl Manifests {
@@ -84,6 +96,17 @@ impl Manifests {
         if exact.is_empty() { other } else { exact }
     }
 
+    /// The shortest name that means this port and no other.
+    pub fn name_of(&self, ServicePortId { service, port }: ServicePortId) -> ServiceName {
+        let object = self.object(service);
+        let has_namesake = self.named("", Kind::Service, object.name()).len() > 1;
+        ServiceName {
+            namespace: if has_namesake { object.namespace() } else { "" }.to_owned(),
+            name: object.name().to_owned(),
+            port: self.service(service).tcp_ports().nth(1).map(|_| port),
+        }
+    }
+
     /// The workloads whose pods a Service selects.
     pub fn selected_by(&self, service: Id) -> Vec<Id> {
         let Some(selector) = self.service(service).selector() else { return Vec::new() };
@@ -93,6 +116,15 @@ impl Manifests {
     pub fn services_of(&self, workload: Id) -> Vec<Id> {
         let selects = |&service: &Id| self.service(service).selector().is_some_and(|it| self.selects(&it, workload));
         self.beside(workload, Kind::Service).into_iter().filter(selects).collect()
+    }
+
+    /// The ports of Services that lead to this port of a workload's pods.
+    pub fn service_ports_to(&self, workload: Id, port: u16) -> Vec<ServicePortId> {
+        let of_service = |service| self.service(service).tcp_ports().map(move |port| ServicePortId { service, port });
+        let leads_there = |&it: &ServicePortId| {
+            self.targets(it).unwrap_or_default().iter().any(|it| (it.workload, it.port) == (workload, port))
+        };
+        self.services_of(workload).into_iter().flat_map(of_service).filter(leads_there).collect()
     }
 
     pub fn targets(&self, service_port: ServicePortId) -> Result<Vec<Target>, String> {
@@ -126,7 +158,8 @@ impl Manifests {
         !targets.is_empty() && targets.iter().all(|target| self.container(target).is_some_and(Container::is_failopen))
     }
 
-    fn declared(&self, workload: Id, wanted: PortRef<'_>) -> Option<Target> {
+    /// The container of a workload that lists this port.
+    pub fn declared(&self, workload: Id, wanted: PortRef<'_>) -> Option<Target> {
         let mut containers = self.workload(workload).pod().containers();
         let (container, port) = containers.find_map(|container| Some((container, container.tcp_port(wanted)?)))?;
         Some(Target { workload, container: container.name().to_owned(), port: port.number()? })
@@ -155,9 +188,4 @@ impl Manifests {
         };
         Ok(Target { workload, container: container.ok_or_else(unknown)?.name().to_owned(), port })
     }
-}
-
-/// Whether the name of a flag, a volume or a folder suggests that it is about TLS.
-pub(crate) fn suggests_tls(words: &str) -> bool {
-    ["cert", "tls", "ssl", "pki"].iter().any(|word| words.contains(word))
 }

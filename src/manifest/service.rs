@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::value::{at, is_tcp, list, port, views};
+use super::value::{at, is_tcp, list, port, text, views};
 use crate::verdict::Selector;
 
 pub(crate) const SERVICE_PORTS: &str = "/spec/ports";
@@ -48,6 +48,10 @@ impl<'v> Service<'v> {
 }
 
 impl<'v> ServicePort<'v> {
+    pub fn name(self) -> &'v str {
+        text(self.0, "/name")
+    }
+
     pub fn tcp_number(self) -> Option<u16> {
         port(self.0, "/port").filter(|_| is_tcp(self.0))
     }

@@ -125,6 +125,22 @@ impl Manifests {
         self.runtime_labels.entry(workload).or_default().extend(labels);
     }
 
+    /// Takes the pods of the workload of this name to have a Service's labels, if that selects nothing else.
+    pub fn assume_selected(&mut self, service: Id, workload: &str) {
+        let labels = self.service(service).labels().as_object().into_iter().flatten();
+        let labels: Vec<_> =
+            labels.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))).collect();
+        if self.selected_by(service).is_empty() {
+            for workload in self.named(self.object(service).namespace(), Kind::Workload, workload) {
+                self.assume_labels(workload, labels.clone());
+            }
+        }
+    }
+
+    pub fn forget_assumed_labels(&mut self) {
+        self.runtime_labels.clear();
+    }
+
     pub fn assumed_labels(&self, workload: Id) -> Option<&BTreeMap<String, String>> {
         self.runtime_labels.get(&workload)
     }

@@ -66,8 +66,12 @@ impl<'v> Pod<'v> {
         })
     }
 
+    pub fn volumes(self) -> impl Iterator<Item = Volume<'v>> {
+        list(self.0, "/volumes").map(Volume)
+    }
+
     pub fn volume(self, name: &str) -> Option<Volume<'v>> {
-        list(self.0, "/volumes").map(Volume).find(|volume| volume.name() == name)
+        self.volumes().find(|volume| volume.name() == name)
     }
 
     pub fn security(self) -> Security<'v> {

@@ -35,7 +35,7 @@ pub(super) fn item(value: &Value, indent: usize) -> String {
 }
 
 fn string(text: &str) -> String {
-    let plain = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
+    let plain = text.strip_prefix("--").unwrap_or(text).starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_./:@=+-".contains(&byte))
         && !text.ends_with(':')
         && scalar::resolve(text).is_string();

@@ -12,12 +12,18 @@ from plane import wait_for
 from runbooks import runbooks
 from stage import Stage
 
+ENFORCE = "pod-security.kubernetes.io/enforce"
+
 
 def audit(stage: Stage) -> tuple[bool, list[str]]:
     """Whether the hook is covered, and the findings, going by the command that the help gives."""
     kinds = re.findall(r"kubectl get (\S+) -A", stage.failopen("", "audit", "--help").replace("\\\n", ""))[0]
     found = json.loads(stage.failopen(stage.node.kubectl("get", kinds, "-A", "-o", "yaml"), "audit", "-o", "json"))
     return found["hooks"][0]["covered"], [finding["id"] for finding in found["findings"]]
+
+
+def failed_pre_stops(stage: Stage) -> list[str]:
+    return [event["message"] for event in stage.list("events") if event["reason"] == "FailedPreStopHook"]
 
 
 def lifecycle(stage: Stage, *flags: str) -> None:
@@ -31,7 +37,7 @@ def lifecycle(stage: Stage, *flags: str) -> None:
         stage.settle()
         stage.apply(stage.failopen(injected, "uninject"))
     stage.expect("bad-patch", "doc is missing path")
-    assert not [event["message"] for event in stage.list("events") if event["reason"] == "FailedPreStopHook"]
+    assert not failed_pre_stops(stage)
 
 
 def sidecar(stage: Stage) -> None:
@@ -62,15 +68,40 @@ def in_cluster(stage: Stage) -> None:
     wait_for(lambda: stage.write("bad-patch") and any("allowed (patch_apply)" in stage.exec("status", workload=pod["metadata"]["name"]) for pod in stage.list("pods")), "an allow")
 
 
+def host_network(stage: Stage) -> None:
+    documents = [json.loads(line) for line in stage.manifests().splitlines()]
+    spec = next(each for each in documents if each["kind"] == "Deployment")["spec"]
+    # The one node has each port only once.
+    spec["replicas"], spec["template"]["spec"]["hostNetwork"] = 1, True
+    stage.node.kubectl("delete", "deployment/hook", "--cascade=foreground")
+    stage.node.kubectl("label", "--overwrite", "namespace/default", f"{ENFORCE}=privileged")
+    stage.apply(stage.inject("".join(json.dumps(each) + "\n" for each in documents)))
+    stage.expect("bad-patch", "failopen: the webhook sent a bad patch")
+    stage.node.kubectl("delete", "deployment/hook", "--cascade=foreground")
+    assert not failed_pre_stops(stage)
+    stage.node.kubectl("label", "--overwrite", "namespace/default", f"{ENFORCE}=restricted")
+
+
+def can_dial(stage: Stage) -> bool:
+    try:
+        return "succeeds" in stage.exec("status", "--dial", workload="deployment/hook-failopen")
+    except RuntimeError as error:
+        assert "A dial to the webhook fails" in str(error), error
+        return False
+
+
 def standalone(stage: Stage) -> None:
     flags = ["--standalone", "--set=RULES=[{policy: Ignore}]"]
     stage.apply(stage.inject(stage.manifests(), *flags))
     assert audit(stage) == (False, ["not-switched"])
-    # This cluster has no DNS.
+    # This cluster has no DNS, so failopen is Ready and cannot reach the webhook.
+    stage.settle("hook-failopen")
+    assert not can_dial(stage)
     address = stage.node.kubectl("get", "service/hook-upstream", "-o", "jsonpath={.spec.clusterIP}")
     aliases = {"spec": {"template": {"spec": {"hostAliases": [{"ip": address, "hostnames": ["hook-upstream.default.svc"]}]}}}}
     stage.node.kubectl("patch", "deployment/hook-failopen", "-p", json.dumps(aliases))
     stage.settle("hook-failopen")
+    assert can_dial(stage)
     stage.apply(stage.inject(stage.manifests(), *flags, "--switch-service"))
     stage.node.kubectl("scale", "deployment/hook", "--replicas=0")
     stage.settle()
@@ -80,7 +111,7 @@ def standalone(stage: Stage) -> None:
     stage.node.kubectl("delete", "deployment/hook-failopen")
 
 
-SCENARIOS = [sidecar, native, keep_port, in_cluster, runbooks, standalone]
+SCENARIOS = [sidecar, native, keep_port, in_cluster, runbooks, host_network, standalone]
 
 
 def main(binary: str, webhook: str, *prefixes: str) -> None:
@@ -89,7 +120,7 @@ def main(binary: str, webhook: str, *prefixes: str) -> None:
         # As in a scratch image, there is nothing but the static binary.
         load_image("failopen", {"/failopen": binary}, ["/failopen"])
         load_image("webhook", {"/webhook": webhook}, ["/webhook"])
-        cluster.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
+        cluster.kubectl("label", "namespace", "default", f"{ENFORCE}=restricted")
         authority = [f"--from-file={cluster.work / name}" for name in ("ca.crt", "ca.key")]
         cluster.kubectl("create", "secret", "generic", "authority", *authority)
         stage = Stage(cluster, binary)

@@ -114,8 +114,8 @@ fn inject_cures_what_it_can() {
     assert_eq!(after(&ignoring, &["--standalone"]), "control-plane not-switched");
     assert_eq!(after(&ignoring, &["--standalone", "--switch-service"]), "");
     assert!(
-        after(&manifest("chart"), &[]).contains("not-switched")
-            && !after(&manifest("chart"), &["--switch-service"]).contains("not-switched")
+        after(&manifest("chart"), &["--no-keep-port"]).contains("not-switched")
+            && !after(&manifest("chart"), &["--no-keep-port", "--switch-service"]).contains("not-switched")
     );
 
     // A sidecar goes down with the webhook. A standalone failopen can let it back in, if its own pods are left out.

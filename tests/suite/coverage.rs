@@ -18,34 +18,30 @@ fn assert_refused(input: &str, flags: &[&str], code: i32, cause: &str) {
 
 #[test]
 fn covered_means_that_calls_will_reach_failopen() {
-    let line = |input: &str, flags: &[&str], hook: &str| {
-        let report = inject(input, flags).stderr;
-        report.lines().find(|line| line.starts_with(&format!("webhook {hook}"))).unwrap().to_owned()
-    };
+    let line = |input: &str, flags: &[&str]| inject(input, flags).stderr.lines().next().unwrap().to_owned();
     let cilium = "---\n{apiVersion: cilium.io/v2, kind: CiliumNetworkPolicy, metadata: {name: hook, namespace: default}, \
                   spec: {ingress: [{toPorts: [{ports: [{port: '9443'}]}]}]}}\n";
     let (operator, chart) = (manifest("operator"), manifest("chart"));
-    let paused =
-        operator.replace("spec:\n  selector:\n    matchLabels", "spec:\n  paused: true\n  selector:\n    matchLabels");
-    let table: [(&str, &[&str], &str, &str); 8] = [
-        (&operator, &[], "pods", ": covered, through Service default/hook"),
-        (&operator, &["--standalone"], "pods", ": pending: Service default/hook is not switched"),
-        (&operator, &["--standalone", "--switch-service"], "pods", ": covered"),
-        (&(operator.clone() + cilium), &[], "pods", ": pending: add port 19443 to CiliumNetworkPolicy default/hook"),
-        (&(operator.clone() + cilium), &["--keep-port=--port"], "pods", ": covered"),
-        (&paused, &[], "pods", "does not replace its pods by itself"),
-        (&chart, &[], "a.", ": pending: Service injector is not switched"),
-        (&chart, &["--keep-port"], "a.", ": covered"),
+    let stating = operator.replace("args: [", "args: [--port=9443, ");
+    let table: [(&str, &[&str], &str); 8] = [
+        (&operator, &[], "Service default/hook (pods.example.test, shared.example.test, labels.example.test): covered"),
+        (&operator, &["--standalone"], ": pending: it is switched in a second step"),
+        (&operator, &["--standalone", "--switch-service"], ": covered"),
+        (&(operator.clone() + cilium), &[], ": pending: add port 19443 to CiliumNetworkPolicy default/hook"),
+        (&(operator.clone() + cilium), &["--keep-port=--port"], ": covered"),
+        (&(stating + cilium), &[], ": covered"),
+        (&chart, &["--no-keep-port"], ": pending: it is switched in a second step"),
+        (&chart, &[], ": covered"),
     ];
-    for (input, flags, hook, expected) in table {
-        assert!(line(input, flags, hook).contains(expected), "{flags:?}: {}", line(input, flags, hook));
+    for (input, flags, expected) in table {
+        assert!(line(input, flags).contains(expected), "{flags:?}: {}", line(input, flags));
     }
     assert!(inject(&operator, &[]).stderr.contains("must admit port 19443"));
 }
 
 #[test]
 fn strict_refuses_to_leave_a_mutating_webhook_out() {
-    assert_refused(&manifest("meshed"), &["--strict"], 1, "storage.example.test (/mutate, Fail): skipped");
+    assert_refused(&manifest("meshed"), &["--strict"], 1, "(storage.example.test): skipped");
     assert_refused(&manifest("chart"), &["--strict"], 1, "called by URL");
     assert_refused("{apiVersion: v1, kind: ConfigMap}", &["--strict"], 1, "nothing to inject");
     assert_refused("", &["--strict"], 2, "no Kubernetes object");
@@ -65,14 +61,15 @@ fn a_workload_can_be_named_and_its_policies_follow() {
 #[test]
 fn a_secret_that_cannot_be_the_webhooks_is_refused() {
     let input = manifest("meshed");
-    assert_refused(&input, &MANAGER[..2], 1, "the optional Secret grpc-tls");
-    assert_refused(&input, &["--tls-secret", "issuer-root"], 1, "give --ca-secret issuer-root");
-    assert_refused(&input, &["--tls-secret", "webhook-ca"], 1, "give --ca-secret webhook-ca");
+    assert_refused(&input, &MANAGER[..2], 1, "only the cluster knows");
+    assert_refused(&input, &["--tls-secret", "issuer-root"], 1, "--ca-secret issuer-root\n");
+    assert_refused(&input, &["--tls-secret", "webhook-ca"], 1, "--ca-secret webhook-ca");
     let secret = "---\n{apiVersion: v1, kind: Secret, metadata: {name: own}, stringData: {a.pem: a, b.pem: b}}\n";
     assert_refused(&(input.clone() + secret), &["--tls-secret", "own:tls.crt:b.pem"], 1, "no key tls.crt");
-    let unmounted = input.replace("volumeMounts: [{name: tls, mountPath: /tls}]", "");
-    assert_refused(&unmounted, &[], 1, "give --ca-secret issuer-root");
-    assert_refused(&unmounted.replace("issuer:1", "vault-k8s:1"), &[], 1, "only in memory");
+    let unmounted = input.replace("volumeMounts: [{name: tls, mountPath: /tls}]", "").replace("issuer-tls", "settings");
+    assert_refused(&unmounted, &[], 1, "--ca-secret issuer-root\n");
+    let generating = unmounted.replace("--ca-secret-name=issuer-root", "--tls-auto=true");
+    assert_refused(&generating, &[], 1, "--tls-auto suggests that it makes its own. A key that is only in memory");
 }
 
 #[test]

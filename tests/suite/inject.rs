@@ -64,7 +64,7 @@ fn a_second_run_changes_nothing_and_uninject_restores_all() {
         ("operator", &["--standalone"]),
         ("operator", &["--standalone", "--switch-service", "--port", "10250"]),
         ("chart", &[]),
-        ("chart", &["--switch-service"]),
+        ("chart", &["--no-keep-port", "--switch-service"]),
         ("chart", &GUARD),
     ];
     for (name, flags) in runs {
@@ -85,12 +85,22 @@ fn a_second_run_changes_nothing_and_uninject_restores_all() {
 /// Stored data: these files are never regenerated.
 #[test]
 fn a_record_of_every_format_is_undone_and_can_be_injected_again() {
-    for (name, original) in
-        [("injected-format-1", manifest("operator") + &manifest("chart")), ("injected-format-2", manifest("meshed"))]
-    {
+    let formats = [
+        ("injected-format-1", manifest("operator") + &manifest("chart")),
+        ("injected-format-2", manifest("meshed")),
+        ("injected-format-3", manifest("two-ports")),
+    ];
+    // The ports that failopen listens on, and the Secrets that the pods mount.
+    let layout = |text: &str| {
+        let found = regex_lite::Regex::new(r#""FAILOPEN_LISTEN_ADDR","value":"[^"]*"|"secretName":"[^"]*""#).unwrap();
+        let json = Value::from(objects(text)).to_string();
+        found.find_iter(&json).map(|it| it.as_str().to_owned()).collect::<std::collections::BTreeSet<_>>()
+    };
+    for (name, original) in formats {
         assert_eq!(objects(&uninject(&manifest(name)).stdout), objects(&original), "{name}");
         let again = inject(&manifest(name), &[]).stdout;
-        assert!(again.contains("/drained") && !again.contains("\"version\":1"), "{name}");
+        assert!(again.contains("/drained") && !again.contains("\"version\":1") && !again.contains("\"version\":2"));
+        assert_eq!(layout(&again), layout(&manifest(name)), "{name}");
         assert_eq!(objects(&uninject(&again).stdout), objects(&original), "{name}");
     }
     let newer = uninject(&manifest("injected-format-1").replace("\"version\":1", "\"version\":99"));
@@ -124,14 +134,14 @@ fn only_the_operators_own_rules_open_a_fail_hook() {
         "- {paths: [/mutate], policy: Fail}\n- {operations: [CONNECT], policy: Ignore}\n",
     )]);
     let report = inject(&manifest("operator"), &["--rules", &rules.path("rules.yaml")]).stderr;
-    assert!(report.contains("warning: rule 1 can open the Fail hook labels.example.test"), "{report}");
+    assert!(report.contains("warning: labels.example.test: rule 1 can open this Fail hook"), "{report}");
 }
 
 #[test]
 fn a_port_with_no_name_takes_two_steps() {
-    let first = inject(&manifest("chart"), &[]);
+    let first = inject(&manifest("chart"), &["--no-keep-port"]);
     assert!(
-        first.stderr.contains("--switch-service") && first.stderr.contains("far.example.test (/, Fail): skipped"),
+        first.stderr.contains("--switch-service") && first.stderr.contains("far.example.test: skipped"),
         "{}",
         first.stderr
     );

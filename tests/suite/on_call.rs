@@ -150,12 +150,20 @@ fn inject_has_a_flag_for_each() {
     let flags = ["--mark", "--capture", "--rules-configmap", "switch"];
     let pod = pod(&inject(&manifest("operator"), &flags).stdout, "Deployment", "operator");
     let sidecar = &pod["containers"][1];
-    assert_eq!(setting(sidecar, "RULES"), r#"[{"paths":["/mutate"],"policy":"Ignore","mark":true}]"#);
+    assert_eq!(setting(sidecar, "RULES"), r#"[{"paths":["/mutate"],"policy":"Inherit","mark":true}]"#);
+    assert_eq!(setting(sidecar, "SERVICE"), "default/hook:443");
     assert_eq!(named(&pod["volumes"], "failopen-rules")["configMap"], json!({"name": "switch", "optional": true}));
     let mount = |name| named(&sidecar["volumeMounts"], name)["mountPath"].as_str().unwrap();
     assert_eq!(setting(sidecar, "RULES_FILE"), format!("{}/rules.yaml", mount("failopen-rules")));
     assert_eq!(setting(sidecar, "CAPTURE_DIR"), mount("failopen-captures"));
-    assert!(!inject(&manifest("operator"), &["--mark", "--policy", "Watch"]).stdout.contains("\"mark\":true}]'"));
+    assert!(inject(&manifest("operator"), &flags).stderr.contains("adds the ClusterRole failopen-default-operator"));
+    // Here two Services lead to the webhook, so failopen cannot follow its hooks.
+    let ambiguous = manifest("chart").replace("sideEffects", "failurePolicy: Ignore, sideEffects");
+    for (input, flags) in [(manifest("operator"), &["--mark", "--policy", "Watch"][..]), (ambiguous, &["--mark"])] {
+        let output = inject(&input, flags);
+        assert!(!output.stdout.contains("\"mark\":true}]") && output.stderr.contains("--mark marks nothing"));
+        assert!(!output.stdout.contains("\"policy\":\"Ignore"));
+    }
 }
 
 #[test]
@@ -175,6 +183,6 @@ fn status_says_whether_a_dial_succeeds_before_any_call_has_come() {
     webhook.stop();
     let (refused, whole) = (status(&sidecar, &["--dial"]), status(&sidecar, &[]));
     assert!(refused.code == 1 && refused.stderr.contains("the webhook is unreachable"), "{}", refused.stderr);
-    assert!(whole.code == 0 && whole.stdout.contains("\nA dial to the webhook fails: "), "{}", whole.stdout);
+    assert!(whole.code == 0 && whole.stdout.contains("\n  A dial to the webhook fails: "), "{}", whole.stdout);
     assert_eq!(sidecar.get("/readyz").status(), 200);
 }

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::support::chart::{self, chart, plain, text};
 use crate::support::manifest::{inject, manifest, named, object, objects, pod, setting, try_inject, uninject};
 
 fn operator(input: &str, flags: &[&str]) -> Value {
@@ -124,4 +125,67 @@ fn cluster_adds_only_the_rights_that_the_checks_need() {
     assert!(plain.stderr.contains("The webhook shares that account"));
     assert_eq!([role(&plain.stdout), role(&inject(&plain.stdout, &["--set", "CHECKS=admit"]).stdout)], [1, 4]);
     assert!(try_inject(manifest("operator"), &["--set", "CHECKS=admit"]).stderr.contains("needs --cluster"));
+}
+
+#[test]
+fn on_the_hosts_network_the_pre_stop_has_a_host() {
+    let input = text(&chart("hook", json!({}), json!({"hostNetwork": true})), &[]);
+    let output = inject(&input, &[]).stdout;
+    let get = &pod(&output, "Deployment", "hook")["containers"][0]["lifecycle"]["preStop"]["httpGet"];
+    assert_eq!(get, &json!({"path": "/drained", "port": 19090, "host": "127.0.0.1"}));
+    assert_eq!(objects(&uninject(&output).stdout), objects(&input));
+}
+
+#[test]
+fn a_low_port_for_failopen_closes_none_below_it() {
+    let pod = operator(&manifest("operator"), &["--port", "443"]);
+    assert_eq!(
+        pod["securityContext"]["sysctls"],
+        json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}])
+    );
+}
+
+#[test]
+fn a_pods_own_resources_are_raised_by_failopens_share() {
+    let own = json!({"requests": {"cpu": 0.5, "memory": "100M"}, "limits": {"memory": "1Gi"}});
+    let input = text(&chart("hook", json!({}), json!({"resources": own})), &[]);
+    let once = inject(&input, &[]).stdout;
+    let spec = pod(&once, "Deployment", "hook");
+    assert_eq!(
+        spec["resources"],
+        json!({"requests": {"cpu": "525m", "memory": "133554432"}, "limits": {"memory": "1184Mi"}})
+    );
+    assert_eq!(spec["containers"][1]["resources"], json!({"requests": {"cpu": "25m"}}));
+    assert_eq!(inject(&once, &[]).stdout, once);
+    assert_eq!(objects(&uninject(&once).stdout), objects(&input));
+
+    let mut edited = object(&once, "Deployment", "hook");
+    edited["spec"]["template"]["spec"]["resources"]["limits"]["memory"] = "2Gi".into();
+    assert_eq!(
+        pod(&uninject(&edited.to_string()).stdout, "Deployment", "hook")["resources"]["limits"]["memory"],
+        "2Gi"
+    );
+    assert!(try_inject(input.replace("1Gi", "lots"), &[]).stderr.contains("resources.limits.memory is not a quantity"));
+}
+
+#[test]
+fn under_an_egress_policy_failopen_can_reach_the_apiserver_or_the_report_says_so() {
+    let spec = json!({"spec": {"podSelector": {}, "policyTypes": ["Egress"]}});
+    let input = text(&plain(), &[chart::object("networking.k8s.io/v1", "NetworkPolicy", "closed", spec)]);
+    let opens = |flags: &[&str]| {
+        let policy =
+            object(&inject(&input, &[flags, &["--standalone"]].concat()).stdout, "NetworkPolicy", "hook-failopen");
+        policy["spec"]["egress"].to_string().contains("6443")
+    };
+    assert_eq!([opens(&[]), opens(&["--cluster"]), opens(&["--mark"])], [false, true, true]);
+    let warns = |flags: &[&str]| inject(&input, flags).stderr.contains("closed: it seems to allow no egress");
+    assert_eq!([warns(&[]), warns(&["--cluster"])], [false, true]);
+}
+
+#[test]
+fn new_objects_go_into_a_list() {
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": plain()});
+    let once = inject(&list.to_string(), &["--cluster"]).stdout;
+    assert_eq!(serde_json::from_str::<Value>(&once).unwrap()["items"][3]["kind"], "ClusterRole");
+    assert_eq!(serde_json::from_str::<Value>(&uninject(&once).stdout).unwrap(), list);
 }

@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::support::http::{self, Connection, Message};
+use crate::support::manifest::{inject, manifest, named, pod, setting};
 use crate::support::review::{self, post, review};
 use crate::support::sidecar::{Sidecar, command, run};
 use crate::support::wait_until;
@@ -41,4 +42,35 @@ fn the_answer_comes_after_the_last_call_and_before_the_exit() {
         assert_eq!(Connection::over(waiting).read().unwrap().text(), "drained\n");
     });
     assert_eq!(sidecar.process.exit_code(), Some(0));
+}
+
+#[test]
+fn with_two_sidecars_the_pre_stop_waits_for_both() {
+    let containers = pod(&inject(&manifest("two-ports"), &[]).stdout, "Deployment", "gate")["containers"].take();
+    let [first, second] = ["failopen", "failopen-2"].map(|name| named(&containers, name));
+    let waits_for = format!(":{}", containers[0]["lifecycle"]["preStop"]["httpGet"]["port"]);
+    assert_eq!(setting(second, "ADMIN_ADDR"), waits_for);
+    assert_eq!(format!(":{}", setting(second, "SHUTDOWN_AFTER")), setting(first, "ADMIN_ADDR"));
+    assert_eq!([first, second].map(|it| setting(it, "SHUTDOWN_DELAY")), ["2s"; 2]);
+
+    let webhook = Webhook::start();
+    let mut first = Sidecar::start(&webhook, &[("SHUTDOWN_DELAY", "0")]);
+    let mut second = Sidecar::start(&webhook, &[("SHUTDOWN_DELAY", "0"), ("SHUTDOWN_AFTER", &first.admin.to_string())]);
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    webhook.script(move |request| (released.lock().unwrap().recv(), review::deny(request, 403)).1);
+    thread::scope(|scope| {
+        let call = scope.spawn(|| first.call(&post(&review("u"))));
+        wait_until("the call", || webhook.calls() == 1);
+        [&first, &second].iter().for_each(|sidecar| sidecar.process.terminate());
+        let mut waiting = http::tcp(second.admin).unwrap();
+        waiting.write_all(&Message::request("GET", "/drained", "").to_bytes()).unwrap();
+        waiting.set_read_timeout(Some(Duration::from_secs(3))).unwrap();
+        assert_eq!(waiting.peek(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+        waiting.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        drop(release);
+        assert!(review::is_denial(&call.join().unwrap()));
+        assert_eq!(Connection::over(waiting).read().unwrap().text(), "drained\n");
+    });
+    assert_eq!([first.process.exit_code(), second.process.exit_code()], [Some(0); 2]);
 }

@@ -22,7 +22,7 @@ patches:
       value: 9443
     - op: test
       path: /spec/template/spec/containers/0/args/0
-      value: "--listen=0.0.0.0:9443"
+      value: --listen=0.0.0.0:9443
     - op: test
       path: /spec/template/spec/containers/0/ports/0/name
       value: https
@@ -111,4 +111,4 @@ patches:
     metadata:
       name: example-webhook
       annotations:
-        failopen/record: '{"version":2,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":19443,"admin":19090,"renamed":["https","upstream"],"preStop":"absent","ignorePaths":["/mutate"],"mutatingPaths":["/mutate"],"marginPaths":["/mutate"]}],"created":["/metadata/annotations"]}'
+        failopen/record: '{"version":3,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":19443,"admin":19090,"renamed":["https","upstream"],"preStop":"absent","ignorePaths":["/mutate"],"mutatingPaths":["/mutate"],"marginPaths":["/mutate"]}],"created":["/metadata/annotations"]}'

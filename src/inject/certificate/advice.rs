@@ -1,50 +1,58 @@
-//! What to tell an operator whose webhook mounts no certificate.
+//! What to tell an operator whose webhook has no certificate that failopen can take unasked.
 
-use super::names::suggests_ca;
-use crate::manifest::{Container, Id, Kind, Manifests};
-use crate::verdict::names::is_dns_subdomain;
+use super::candidates;
+use super::contents::Contents;
+use super::server::WebhookServer;
+use super::source::Unusable;
+use crate::inject::refusal::{Change, Refusal};
+use crate::inject::report::abbreviate;
+use crate::manifest::{suggests_tls, words};
 
-/// By a part of the image's name: where a webhook with its default settings keeps its key, going by its source.
-const WELL_KNOWN: [(&str, &str); 7] = [
-    ("knative.dev/serving/cmd/webhook", "--tls-secret webhook-certs"),
-    ("/policy-controller", "--tls-secret webhook-certs"),
-    ("longhorn-manager", "--tls-secret longhorn-webhook-tls"),
-    ("/pilot", "--ca-secret istio-ca-secret"),
-    ("dapr/injector", "--ca-secret dapr-trust-bundle"),
-    ("daprio/injector", "--ca-secret dapr-trust-bundle"),
-    ("vault-k8s", ""),
-];
-
-pub(super) fn advice(manifests: &Manifests, workload: Id, webhook: Container<'_>) -> String {
-    let named = webhook.settings().into_iter().find(|setting| {
-        let is_of_ca =
-            setting.name.contains("secret") && !setting.name.contains("namespace") && suggests_ca(&setting.name);
-        is_of_ca && is_dns_subdomain(setting.value)
-    });
-    match (WELL_KNOWN.iter().find(|(image, _)| webhook.image().contains(image)), named) {
-        (Some((_, "")), _) => "by default this webhook keeps its key only in memory, where failopen cannot reach it. \
-                               Have its chart mount a certificate from a Secret"
-            .to_owned(),
-        (Some((_, flag)), _) => format!("with this webhook's default settings, give {flag}"),
-        (None, Some(setting)) => format!("if it signs one from the CA in {0}, give --ca-secret {0}", setting.value),
-        (None, None) => {
-            let secrets = manifests.beside(workload, Kind::Secret).into_iter().take(5);
-            let secrets: Vec<_> = secrets.map(|secret| manifests.object(secret).name()).collect();
-            let listed =
-                if secrets.is_empty() { String::new() } else { format!(" (the input has {})", secrets.join(", ")) };
-            format!(
-                "if its certificate is in a Secret{listed}, give --tls-secret NAME; if it signs one from a CA in a \
-                 Secret, give --ca-secret NAME. A key that is only in memory is out of failopen's reach"
-            )
+/// `scope` is what the value of a flag must start with to be for this webhook alone: `SERVICE=`, or nothing.
+pub(super) fn refusal(webhook: &WebhookServer<'_>, Unusable { problem, secret }: Unusable, scope: &str) -> Refusal {
+    let suggest = |flag: &str, secret: String, advice: String| {
+        Refusal::from(format!("{problem}. {advice}")).cured_by([Change::add_with(flag, format!("{scope}{secret}"))])
+    };
+    if let Some(secret) = secret.and_then(|name| candidates::mountable(&Contents::of(webhook, &name), &name)) {
+        let advice = format!("If its certificate is in the Secret {}, failopen can mount that for itself", secret.name);
+        return suggest("tls-secret", secret.to_string(), advice);
+    }
+    match &candidates::likeliest(webhook)[..] {
+        [only] if only.is_ca => {
+            let name = &only.secret.name;
+            let advice = format!(
+                "It seems to sign one from the CA in the Secret {name}. --ca-secret hands failopen that CA's key"
+            );
+            suggest("ca-secret", name.clone(), advice)
+        }
+        [only] => {
+            let advice = format!("The Secret {} is the likeliest to hold it", only.secret.name);
+            suggest("tls-secret", only.secret.to_string(), advice)
+        }
+        alike => {
+            let names = abbreviate(alike.iter().map(|it| &it.secret.name));
+            let among = if alike.is_empty() { String::new() } else { format!(" of {names}") };
+            let in_a_secret = format!(
+                "If its key is in a Secret, only the cluster knows which{among}: give --tls-secret {scope}NAME, or for \
+                 a CA --ca-secret {scope}NAME. Or have --live read the cluster"
+            );
+            let in_memory = "A key that is only in memory is out of failopen's reach: have the chart mount a \
+                             certificate from a Secret";
+            let reason = match makes_its_own(webhook).filter(|_| alike.is_empty()) {
+                Some(setting) => {
+                    format!("{problem}, and {setting} suggests that it makes its own. {in_memory}. {in_a_secret}")
+                }
+                None if alike.is_empty() => format!("{problem}. {in_a_secret}. {in_memory}"),
+                None => format!("{problem}. {in_a_secret}"),
+            };
+            reason.into()
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_manual_gives_the_same_flags() {
-        let manual = include_str!("../../../docs/install.md");
-        assert_eq!(super::WELL_KNOWN.iter().find(|(_, flag)| !manual.contains(flag)), None);
-    }
+/// A setting which suggests that the webhook makes its certificate when it starts.
+fn makes_its_own<'m>(webhook: &WebhookServer<'m>) -> Option<&'m str> {
+    let says_so = |word: &String| ["auto", "generate", "selfsigned", "signed"].contains(&word.as_str());
+    let mut settings = webhook.container.settings().into_iter().filter(|it| !matches!(it.value, "" | "false"));
+    settings.find(|it| suggests_tls(&it.name) && words(it.spelling).iter().any(says_so)).map(|it| it.spelling)
 }

@@ -1,25 +1,37 @@
 //! Which of a container's files are its certificate and key, going by its arguments and its mounts.
 
 use super::mounted::Mounted;
-use super::names::{file_name, is_ca, is_cert, is_for_others, is_key, pair_among};
-use crate::inject::options::Result;
-use crate::manifest::{Container, suggests_tls};
+use super::names::{file_name, is_ca, is_cert, is_credential, is_for_others, is_key, pair_among};
+use super::source::Unusable;
+use crate::manifest::{Container, suggests_tls, suggests_webhook};
 
 /// Where controller-runtime looks unless it is told otherwise.
 const USUAL_DIRECTORY: &str = "/tmp/k8s-webhook-server/serving-certs";
 
+/// The least score of a mount that is taken for the certificate's.
+const LIKELY: i32 = 2;
+
 /// A flag or a variable in lower case, and its value.
 type Setting<'v> = (String, &'v str);
 
-pub(super) fn pair(container: Container<'_>, mounted: &[Mounted<'_>]) -> Result<(String, String)> {
-    let settings: Vec<_> = container
-        .settings()
-        .into_iter()
-        .map(|it| (it.name, it.value))
-        .filter(|(name, _)| !is_for_others(name))
-        .collect();
-    if let Some(pair) = named_in_full(&settings, mounted).or_else(|| mounted_one_by_one(mounted)) {
-        return Ok(pair);
+/// The paths of a certificate and its key.
+pub(super) struct Pair {
+    pub cert: String,
+    pub key: String,
+    /// The webhook is told to read them there, or does so by default.
+    pub is_stated: bool,
+}
+
+impl Pair {
+    pub fn stated(cert: String, key: String) -> Self {
+        Self { cert, key, is_stated: true }
+    }
+}
+
+pub(super) fn pair(container: Container<'_>, mounted: &[Mounted<'_>]) -> Result<Pair, Unusable> {
+    let settings = settings(container);
+    if let Some((cert, key)) = named_in_full(&settings, mounted).or_else(|| mounted_one_by_one(mounted)) {
+        return Ok(Pair::stated(cert, key));
     }
     let best = likeliest(&settings, mounted)?;
     let directory = named_directory(&settings, best).unwrap_or(best.path);
@@ -29,7 +41,20 @@ pub(super) fn pair(container: Container<'_>, mounted: &[Mounted<'_>]) -> Result<
     };
     let (cert, key) =
         pair_among(&best.files).unwrap_or_else(|| (format!("{directory}/tls.crt"), format!("{directory}/tls.key")));
-    Ok((named(is_cert).unwrap_or(cert), named(is_key).unwrap_or(key)))
+    let is_stated = is_stated(&settings, best);
+    Ok(Pair { cert: named(is_cert).unwrap_or(cert), key: named(is_key).unwrap_or(key), is_stated })
+}
+
+/// How many mounts look as if they held a serving certificate.
+pub(super) fn count_likely(container: Container<'_>, mounted: &[Mounted<'_>]) -> usize {
+    let settings = settings(container);
+    mounted.iter().filter(|mounted| score(&settings, mounted) >= LIKELY).count()
+}
+
+fn settings(container: Container<'_>) -> Vec<Setting<'_>> {
+    let settings =
+        container.settings().into_iter().filter(|it| !is_for_others(it.spelling) && !is_for_others(&it.name));
+    settings.map(|it| (it.name, it.value)).collect()
 }
 
 fn named_in_full(settings: &[Setting<'_>], mounted: &[Mounted<'_>]) -> Option<(String, String)> {
@@ -57,18 +82,25 @@ fn mounted_one_by_one(mounted: &[Mounted<'_>]) -> Option<(String, String)> {
     pair_among(&files.map(|mounted| mounted.path.to_owned()).collect::<Vec<_>>())
 }
 
-fn likeliest<'m, 'v>(settings: &[Setting<'_>], mounted: &'m [Mounted<'v>]) -> Result<&'m Mounted<'v>> {
-    let top = mounted.iter().map(|mounted| score(settings, mounted)).max().filter(|&top| top >= 2);
+fn likeliest<'m, 'v>(settings: &[Setting<'_>], mounted: &'m [Mounted<'v>]) -> Result<&'m Mounted<'v>, Unusable> {
+    let mut secrets = mounted.iter().filter(|mounted| mounted.volume.secrets().next().is_some());
+    let only_secret = secrets.next().filter(|_| secrets.next().is_none());
+    let top = mounted.iter().map(|mounted| score(settings, mounted)).max().filter(|&top| top >= LIKELY);
     match mounted.iter().filter(|mounted| Some(score(settings, mounted)) == top).collect::<Vec<_>>()[..] {
-        [best] => match &best.absent_secret {
+        [best] => match best.absent_secret {
             // A chart has such volumes for those who bring a certificate of their own.
-            Some(secret) if named_directory(settings, best).is_none() && best.path != USUAL_DIRECTORY => Err(format!(
-                "its likeliest volume is the optional Secret {secret}, which is not in the input and may never exist"
-            )),
+            Some(secret) if !is_stated(settings, best) && only_secret.is_none() => {
+                let problem =
+                    "its likeliest volume is an optional Secret, which is not in the input and may never exist";
+                Err(Unusable::new(problem, Some(secret)))
+            }
             _ => Ok(best),
         },
-        [] => Err("no certificate volume found".to_owned()),
-        _ => Err("several volumes could hold the certificate".to_owned()),
+        [] => match only_secret.filter(|only| score(settings, only) >= 0) {
+            Some(only) if only.absent_secret.is_some() && score(settings, only) > 0 => Ok(only),
+            only => Err(Unusable::new("no certificate volume found", only.and_then(Mounted::secret))),
+        },
+        _ => Err(Unusable::new("several volumes could hold its certificate", None)),
     }
 }
 
@@ -77,17 +109,25 @@ fn score(settings: &[Setting<'_>], mounted: &Mounted<'_>) -> i32 {
     let names = [mounted.mount.name(), mounted.path, mounted.volume.secrets().next().map_or("", |it| it.name())];
     let words = names.join(" ").to_lowercase();
     let has_pair = pair_among(&mounted.files).is_some();
-    let is_wrong = mounted.volume.is("configMap") || (!has_pair && !mounted.files.is_empty());
+    // A folder of the node's, such as /etc/ssl/certs, holds CAs to trust unless the webhook is told otherwise.
+    let is_wrong = mounted.volume.is("configMap")
+        || (mounted.volume.is("hostPath") && !is_stated(settings, mounted))
+        || (!has_pair && !mounted.files.is_empty())
+        || mounted.lacks_certificate;
     let signs = [
         (named_directory(settings, mounted).is_some(), 8),
         (mounted.path == USUAL_DIRECTORY, 6),
         (has_pair, 2),
         (suggests_tls(&words), 2),
-        (words.contains("webhook") || words.contains("serv"), 1),
-        (is_for_others(&words), -4),
+        (suggests_webhook(&words) || words.contains("serv"), 1),
+        (is_for_others(&words) || names.into_iter().any(is_credential), -4),
         (is_wrong, -20),
     ];
     signs.into_iter().filter(|(seen, _)| *seen).map(|(_, weight)| weight).sum()
+}
+
+fn is_stated(settings: &[Setting<'_>], mounted: &Mounted<'_>) -> bool {
+    named_directory(settings, mounted).is_some() || mounted.path == USUAL_DIRECTORY
 }
 
 /// A directory in this mount that a setting such as `--cert-dir` names.

@@ -1,90 +1,59 @@
 //! Finds the certificate and key that a webhook serves with, and a user that can read them.
 
 mod advice;
+mod assign;
+mod candidates;
+mod contents;
 mod guess;
 mod mounted;
 mod names;
+mod naming;
+mod own;
+mod search;
 mod secret;
+mod server;
 mod source;
 
-use super::options::{Options, Result};
+use super::options::Options;
 use super::plan::Plan;
-use crate::manifest::{Container, Id};
-use mounted::{Mounted, Readers};
-use names::is_ca;
+use super::refusal::Result;
+use super::secrets::Secrets;
+pub(super) use assign::assign_unscoped;
+use mounted::Mounted;
+pub(super) use server::WebhookServer;
 pub(super) use source::Certificate;
 
-pub(super) fn find(plan: &Plan<'_>, workload: Id, webhook: Container<'_>, options: &Options) -> Result<Certificate> {
-    if options.has_secret() {
-        return secret::mount(plan, workload, webhook, options);
+/// The certificate for one webhook. Secrets that this run gives for it replace both of the `earlier` ones.
+pub(super) fn find(
+    plan: &Plan<'_>,
+    webhook: &WebhookServer<'_>,
+    options: &Options,
+    earlier: &Secrets,
+    is_apart: bool,
+) -> Result<Certificate> {
+    let given = assign::given_for(plan, webhook);
+    let secrets = if given.is_empty() { earlier.clone() } else { assign::merge(&given)? };
+    let service = webhook.service_ports.first().filter(|_| plan.has_several);
+    let scope = service.map(|&it| format!("{}=", plan.manifests.name_of(it))).unwrap_or_default();
+    if secrets.is_empty() {
+        return search::unasked(webhook, options, is_apart).map_err(|lack| advice::refusal(webhook, lack, &scope));
     }
-    reuse(plan, workload, webhook, options).map_err(|problem| format!("container {}: {problem}", webhook.name()))
+    secret::refuse_the_wrong_one(webhook, &secrets, &given, &scope)?;
+    let certificate = secret::mount(webhook, options, &secrets, is_apart);
+    Ok(Certificate { secrets, is_kept: given.is_empty(), ..certificate })
 }
 
-/// The options for one webhook, over its `earlier` ones. Among several, a Secret is for those that mount none.
-pub(super) fn options_for(
-    plan: &mut Plan<'_>,
-    earlier: Option<Options>,
-    workload: Id,
-    webhook: Container<'_>,
-    who: &str,
-) -> Options {
-    let mut asked = plan.request.options.clone();
-    if plan.has_several && reuse(plan, workload, webhook, &Options::default()).is_ok() {
-        (asked.tls_secret, asked.ca_secret) = (None, None);
+/// What must hold for the certificate that failopen was given to be the webhook's, if the manifest does not show it.
+pub(super) fn doubt(webhook: &WebhookServer<'_>, options: &Options, secrets: &Secrets) -> Option<String> {
+    if secrets.is_empty() {
+        return search::unasked(webhook, options, false).ok()?.doubt;
     }
-    let options = asked.over(earlier.as_ref());
-    let kept: Vec<_> = options.flags().into_iter().filter(|flag| !asked.flags().contains(flag)).collect();
-    if !kept.is_empty() {
-        plan.note(format!(
-            "{who}: kept from the earlier run: {}. Give a flag again to change it, as in --policy Inherit; \
-             --set NAME= takes a setting back",
-            kept.join(", ")
-        ));
-    }
-    options
+    secret::mount(webhook, options, secrets, false).doubt
 }
 
-/// Mounts the webhook's own volume.
-fn reuse(plan: &Plan<'_>, workload: Id, webhook: Container<'_>, options: &Options) -> Result<Certificate> {
-    let (all, pod) = (&plan.manifests, plan.manifests.workload(workload).pod());
-    let advise = |problem: &str| format!("{problem}; {}", advice::advice(all, workload, webhook));
-    let mounted: Vec<_> = webhook.mounts().filter_map(|mount| Mounted::new(all, workload, mount)).collect();
-    let given_folder = ["TLS_DIR", "TLS_CA_DIR"].into_iter().find_map(|name| Some((name, options.setting(name)?)));
-    let (cert, key) = match (given_folder, options.setting("TLS_CERT"), options.setting("TLS_KEY")) {
-        (Some((_, folder)), ..) => (format!("{folder}/tls.crt"), format!("{folder}/tls.key")),
-        (_, Some(cert), Some(key)) => (cert.to_owned(), key.to_owned()),
-        _ => guess::pair(webhook, &mounted).map_err(|problem| advise(&problem))?,
-    };
-
-    let holder =
-        |file: &str| mounted.iter().filter(|mounted| mounted.holds(file)).max_by_key(|mounted| mounted.path.len());
-    let (Some(cert_holder), Some(key_holder)) = (holder(&cert), holder(&key)) else {
-        return Err(advise("its certificate is in no volume"));
-    };
-    let readers = [cert_holder.readers(&cert, webhook, pod), key_holder.readers(&key, webhook, pod)];
-    if readers.contains(&Readers::Root) {
-        return Err("only root can read its key; set an fsGroup, or give --tls-secret NAME".to_owned());
-    }
-    let mut holders = vec![cert_holder, key_holder];
-    holders.dedup_by_key(|holder| holder.path);
-    if holders.iter().any(|holder| holder.mount.has_sub_path_expression()) {
-        return Err("its certificate is mounted with subPathExpr; give --tls-secret NAME".to_owned());
-    }
-    let unsure = "failopen may be unable to read a key written at run time: set runAsUser on the webhook";
-    let mut certificate = Certificate {
-        mounts: holders.iter().map(|holder| holder.read_only()).collect(),
-        volumes: holders.iter().map(|holder| holder.volume.0.clone()).collect(),
-        needs_root_group: readers.contains(&Readers::RootGroup),
-        caveats: readers.contains(&Readers::Unknown).then(|| unsure.to_owned()).into_iter().collect(),
-        ..Certificate::default()
-    };
-    // The names are a guess at best, so the server is left to find the pair, unless its files are in two places.
-    let [cert_folder, key_folder] = [&cert, &key].map(|file| file.rsplit_once('/').map(|(folder, _)| folder));
-    let names_files = options.setting("TLS_CERT").or(options.setting("TLS_KEY")).is_some();
-    match cert_folder.filter(|folder| cert_folder == key_folder && cert_holder.holds(folder) && !names_files) {
-        Some(folder) => certificate.use_folder(given_folder.map_or("TLS_DIR", |(name, _)| name), folder),
-        None => certificate.use_pair(cert, key, cert_holder.files.iter().find(|file| is_ca(file)).cloned()),
-    }
-    Ok(certificate)
+/// Whether the webhook's container has more than one certificate that it might serve.
+pub(super) fn has_several(webhook: &WebhookServer<'_>) -> bool {
+    let namings = naming::all_in(webhook.manifests.object(webhook.workload), webhook.container);
+    guess::count_likely(webhook.container, &Mounted::all_of(webhook)) > 1
+        || namings.iter().filter(|it| it.is_sure && !it.is_ca).count() > 1
 }

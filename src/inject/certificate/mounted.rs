@@ -2,9 +2,11 @@
 
 use serde_json::Value;
 
+use super::contents::Contents;
 use super::names::file_name;
+use super::server::WebhookServer;
 use crate::manifest::value::set;
-use crate::manifest::{Container, Id, Kind, Manifests, Mount, Pod, Volume};
+use crate::manifest::{Container, Mount, Pod, Volume};
 
 /// One of the webhook's mounts.
 pub(super) struct Mounted<'v> {
@@ -16,29 +18,41 @@ pub(super) struct Mounted<'v> {
     pub files: Vec<String>,
     /// The volume's Secret, if that is optional and nothing in the input makes it.
     pub absent_secret: Option<&'v str>,
+    /// Its Secrets visibly hold something else.
+    pub lacks_certificate: bool,
 }
 
 /// Who can read a file.
 #[derive(PartialEq, Eq)]
 pub(super) enum Readers {
-    /// Anyone can read it, or the user that failopen will run as can.
+    /// Anyone can read it, or the user that failopen will run as may be able to.
     Us,
     RootGroup,
     Root,
-    /// Only its owner can, who is whichever user the webhook's image names.
-    Unknown,
 }
 
 impl<'v> Mounted<'v> {
-    pub fn new(manifests: &'v Manifests, workload: Id, mount: Mount<'v>) -> Option<Self> {
-        let (volume, path) = (manifests.workload(workload).pod().volume(mount.name())?, mount.path());
-        let names = volume.secrets().flat_map(|secret| match secret.items().next() {
-            None => secret_keys(manifests, workload, secret.name()).unwrap_or_default(),
+    pub fn all_of(webhook: &WebhookServer<'v>) -> Vec<Self> {
+        webhook.container.mounts().filter_map(|mount| Self::new(webhook, mount)).collect()
+    }
+
+    fn new(webhook: &WebhookServer<'v>, mount: Mount<'v>) -> Option<Self> {
+        let (volume, path) = (webhook.pod().volume(mount.name())?, mount.path());
+        let secrets: Vec<_> = volume.secrets().map(|it| (it, Contents::of(webhook, it.name()))).collect();
+        let names = secrets.iter().flat_map(|(secret, contents)| match secret.items().next() {
+            None => contents.keys(),
             Some(_) => secret.items().map(|(path, _)| path.to_owned()).collect(),
         });
-        let mut optional = volume.secrets().filter(|secret| secret.is_optional()).map(|secret| secret.name());
-        let absent_secret = optional.find(|name| secret_keys(manifests, workload, name).is_none());
-        Some(Self { mount, volume, path, files: names.map(|name| format!("{path}/{name}")).collect(), absent_secret })
+        let files = names.map(|name| format!("{path}/{name}")).collect();
+        let absent = secrets.iter().find(|(secret, contents)| secret.is_optional() && !contents.is_made);
+        let lacks_certificate = !secrets.is_empty() && secrets.iter().all(|(_, it)| it.lacks_certificate());
+        Some(Self { mount, volume, path, files, absent_secret: absent.map(|(it, _)| it.name()), lacks_certificate })
+    }
+
+    /// The volume's Secret, if it has just one.
+    pub fn secret(&self) -> Option<&'v str> {
+        let mut secrets = self.volume.secrets();
+        secrets.next().filter(|_| secrets.next().is_none()).map(|secret| secret.name())
     }
 
     pub fn holds(&self, file: &str) -> bool {
@@ -64,7 +78,6 @@ impl<'v> Mounted<'v> {
             Some(mode) if mode & 0o040 != 0 => Readers::RootGroup,
             Some(_) => Readers::Root,
             None if self.volume.is("hostPath") || user == Some(0) => Readers::Root,
-            None if user.is_none() => Readers::Unknown,
             None => Readers::Us,
         }
     }
@@ -75,14 +88,4 @@ impl<'v> Mounted<'v> {
         let item = self.volume.secrets().flat_map(|secret| secret.items()).find(|(path, _)| file_name(path) == name);
         item.and_then(|(_, mode)| mode).or(self.volume.default_mode())
     }
-}
-
-/// The keys of a Secret, as far as the input tells. `None` if nothing there makes it.
-pub(super) fn secret_keys(manifests: &Manifests, near: Id, name: &str) -> Option<Vec<String>> {
-    let mut certificates = manifests.beside(near, Kind::Certificate).into_iter();
-    if certificates.any(|certificate| manifests.object(certificate).issued_secret() == name) {
-        return Some(["tls.crt", "tls.key", "ca.crt"].map(str::to_owned).into());
-    }
-    let secret = *manifests.named(manifests.object(near).namespace(), Kind::Secret, name).first()?;
-    Some(manifests.object(secret).data_keys().map(str::to_owned).collect())
 }

@@ -1,5 +1,7 @@
 //! What the name of a file, a flag or a volume suggests.
 
+use crate::manifest::words;
+
 pub(super) fn pair_among(files: &[String]) -> Option<(String, String)> {
     let find = |usual: &str, is_it: fn(&str) -> bool| {
         let leaves = files.iter().filter(|file| !is_for_others(&file_name(file).to_lowercase()) && !is_of_ca(file));
@@ -16,14 +18,31 @@ pub(super) fn file_name(path: &str) -> &str {
 }
 
 /// Whether a Secret's name, or the flag that gives it, speaks of a CA.
-pub(super) fn suggests_ca(words: &str) -> bool {
-    words.split(|c: char| !c.is_ascii_alphanumeric()).any(|part| matches!(part, "ca" | "cacerts" | "trust"))
+pub(super) fn suggests_ca(name: &str) -> bool {
+    words(name).iter().any(|word| matches!(&**word, "ca" | "cacerts" | "trust"))
 }
 
-pub(super) fn is_for_others(words: &str) -> bool {
-    let mut parts = words.split(|c: char| !c.is_ascii_alphanumeric());
-    ["metric", "client", "etcd", "trust", "bundle"].iter().any(|word| words.contains(word))
-        || parts.any(|part| matches!(part, "ca" | "cacert" | "cafile"))
+/// Whether a name speaks of a certificate that is not the webhook's own: a CA's, or that of another connection.
+pub(super) fn is_for_others(name: &str) -> bool {
+    is_for_other_servers(name)
+        || ["trust", "bundle"].iter().any(|word| name.contains(word))
+        || words(name).iter().any(|word| matches!(&**word, "ca" | "cacert" | "cacerts" | "cafile"))
+}
+
+/// The apiserver calls a webhook over HTTP, and never over gRPC.
+pub(super) fn is_for_other_servers(name: &str) -> bool {
+    ["metric", "client", "etcd", "grpc"].iter().any(|word| name.contains(word))
+}
+
+/// Whether the name of a Secret, or of one of its keys, speaks of a password, a token or an API key.
+pub(super) fn is_credential(name: &str) -> bool {
+    #[rustfmt::skip]
+    const SIGNS: [&str; 13] = [
+        "apikey", "appkey", "accesskey", "secretkey", "clientsecret", "token", "password", "passwd", "license",
+        "licence", "credential", "login", "dockerconfig",
+    ];
+    let letters = words(name).concat();
+    ![".pem", ".crt", ".key"].iter().any(|end| name.ends_with(end)) && SIGNS.iter().any(|sign| letters.contains(sign))
 }
 
 pub(super) fn is_key(words: &str) -> bool {

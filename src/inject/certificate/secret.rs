@@ -1,34 +1,35 @@
-//! `--tls-secret` and `--ca-secret`: a Secret that failopen mounts for itself.
+//! A Secret that failopen mounts for itself.
 
 use serde_json::{Value, json};
 
-use super::mounted::secret_keys;
-use super::names::{is_ca, suggests_ca};
+use super::candidates;
+use super::contents::Contents;
+use super::names::{is_ca, is_credential, is_for_other_servers};
+use super::server::WebhookServer;
 use super::source::Certificate;
 use crate::inject::edit::free_name;
-use crate::inject::options::{Options, Result, TlsSecret};
-use crate::inject::plan::Plan;
+use crate::inject::options::Options;
+use crate::inject::refusal::{Change, Flag, Refusal, Result};
+use crate::inject::secrets::{GivenSecret, Secrets, TlsSecret};
 use crate::manifest::value::set;
-use crate::manifest::{Container, Id};
 
 const LEAF_FOLDER: &str = "/etc/failopen/tls";
 const CA_FOLDER: &str = "/etc/failopen/ca";
 
-pub(super) fn mount(plan: &Plan<'_>, workload: Id, webhook: Container<'_>, options: &Options) -> Result<Certificate> {
-    let mut certificate = Certificate::default();
+pub(super) fn mount(webhook: &WebhookServer<'_>, options: &Options, secrets: &Secrets, is_apart: bool) -> Certificate {
+    let mut certificate = Certificate { doubt: doubt(webhook, secrets), ..Certificate::default() };
     // Optional, since the webhook may have to start before it can make the Secret.
     let add_volume = |certificate: &mut Certificate, stem, folder, secret: &str, items: Option<Value>| {
         let mut source = json!({"secretName": secret, "optional": true});
         set(&mut source, "items", items);
-        let pod = plan.manifests.workload(workload).pod();
-        let name = free_name(stem, |name| pod.volume(name).is_some_and(|other| other.0.get("secret") != Some(&source)));
+        let is_taken = |name: &str| webhook.pod().volume(name).is_some_and(|it| it.0.get("secret") != Some(&source));
+        let name = free_name(stem, is_taken);
         certificate.mounts.push(json!({"name": name, "mountPath": folder, "readOnly": true}));
         certificate.volumes.push(json!({"name": name, "secret": source}));
     };
-    if let Some(secret) = &options.tls_secret {
-        let known = secret_keys(&plan.manifests, workload, &secret.name).unwrap_or_default();
-        refuse_the_wrong_one(secret, &known, webhook, options)?;
-        let ca = known.iter().find(|name| is_ca(name) && plan.request.standalone);
+    if let Some(secret) = &secrets.tls_secret {
+        let known = Contents::of(webhook, &secret.name).keys();
+        let ca = known.iter().find(|name| is_ca(name) && is_apart);
         let items = secret.keys.as_ref().map(|(cert, key)| {
             let mut items: Vec<_> =
                 [cert, key].into_iter().chain(ca).map(|key| json!({"key": key, "path": key})).collect();
@@ -43,34 +44,71 @@ pub(super) fn mount(plan: &Plan<'_>, workload: Id, webhook: Container<'_>, optio
             None => certificate.use_folder("TLS_DIR", LEAF_FOLDER),
         }
     }
-    if let Some(name) = &options.ca_secret {
+    if let Some(name) = &secrets.ca_secret {
         add_volume(&mut certificate, "failopen-ca", CA_FOLDER, name, None);
         certificate.use_folder("TLS_CA_DIR", CA_FOLDER);
-        certificate.caveats.push(format!(
-            "--ca-secret hands failopen the private key of the CA in {name}. Whoever controls that container can \
-             sign any certificate that this CA is trusted for"
-        ));
     }
-    Ok(certificate)
+    certificate
 }
 
-fn refuse_the_wrong_one(secret: &TlsSecret, known: &[String], webhook: Container<'_>, options: &Options) -> Result<()> {
-    let name = &secret.name;
-    if let Some((cert, key)) = &secret.keys {
-        let absent = [cert, key].into_iter().find(|key| !known.is_empty() && !known.contains(key));
-        return absent.map_or(Ok(()), |key| {
-            Err(format!(
-                "the Secret {name} has no key {key}, but {}; failopen finds the pair if you name none",
-                known.join(", ")
-            ))
-        });
+/// Nothing but the operator's word ties these Secrets to the webhook.
+fn doubt(webhook: &WebhookServer<'_>, secrets: &Secrets) -> Option<String> {
+    let mounted = webhook.container.mounts().filter_map(|mount| webhook.pod().volume(mount.name()));
+    let required: Vec<_> =
+        mounted.flat_map(|it| it.secrets()).filter(|it| !it.is_optional()).map(|it| it.name()).collect();
+    let is_tied =
+        |name: &str| candidates::is_stated(webhook, name) || (required.contains(&name) && !is_for_other_servers(name));
+    match (&secrets.tls_secret, &secrets.ca_secret) {
+        _ if secrets.names().any(is_tied) => None,
+        (_, Some(name)) => Some(format!("the Secret {name} holds the CA that signs the webhook's certificate")),
+        (leaf, None) => Some(format!("the Secret {} holds the webhook's certificate", leaf.as_ref()?.name)),
     }
-    let is_named_as_ca = webhook.settings().iter().any(|setting| setting.value == name && suggests_ca(&setting.name));
-    if (suggests_ca(name) || is_named_as_ca) && options.ca_secret.is_none() {
-        return Err(format!(
-            "the Secret {name} seems to hold a CA, and not the webhook's own certificate. If the webhook signs one \
-             from it, give --ca-secret {name}; if it does serve this one, give --tls-secret {name}:CERT_KEY:KEY_KEY"
-        ));
+}
+
+/// `given` is what this run typed, and is empty if the Secrets are an earlier run's. `scope` is `SERVICE=`, or nothing.
+pub(super) fn refuse_the_wrong_one(
+    webhook: &WebhookServer<'_>,
+    secrets: &Secrets,
+    given: &[&GivenSecret],
+    scope: &str,
+) -> Result<()> {
+    let refuse = |flag: &str, reason: String, instead: Option<(&str, String)>| {
+        let typed = given.iter().find(|it| it.flag.name == flag).map(|it| it.flag.clone());
+        // A Secret that is given replaces an earlier run's, which then needs no taking back.
+        let wrong = typed.or_else(|| instead.is_none().then(|| Flag::bare(flag))).map(Change::Remove);
+        let right = instead.map(|(flag, secret)| Change::add_with(flag, format!("{scope}{secret}")));
+        Err(Refusal::from(reason).cured_by(wrong.into_iter().chain(right)))
+    };
+    let holds_other = |name: &str, contents: &Contents<'_>| match contents.credential() {
+        Some(sign) => format!("the Secret {name} holds a credential that failopen must not have: {sign}"),
+        None => format!("the Secret {name} holds no certificate, but {}", contents.keys().join(", ")),
+    };
+    if let Some(name) = &secrets.ca_secret {
+        let contents = Contents::of(webhook, name);
+        if contents.credential().is_some() || contents.lacks_certificate() {
+            return refuse("ca-secret", holds_other(name, &contents), None);
+        }
+    }
+    let Some(TlsSecret { name, keys }) = &secrets.tls_secret else { return Ok(()) };
+    let contents = Contents::of(webhook, name);
+    let (known, mountable) = (contents.keys(), candidates::mountable(&contents, name));
+    let instead = mountable.as_ref().map(|secret| ("tls-secret", secret.to_string()));
+    let named_keys = || keys.iter().flat_map(|(cert, key)| [cert, key]);
+    if let Some(key) = named_keys().find(|key| !known.is_empty() && !known.contains(key)) {
+        return refuse("tls-secret", format!("the Secret {name} has no key {key}, but {}", known.join(", ")), instead);
+    }
+    let would_mount_credential =
+        contents.credential().is_some() && (keys.is_none() || named_keys().any(|key| is_credential(key)));
+    if would_mount_credential || (contents.lacks_certificate() && keys.is_none()) {
+        return refuse("tls-secret", holds_other(name, &contents), instead);
+    }
+    if keys.is_none() && secrets.ca_secret.is_none() && candidates::is_ca(webhook, name) {
+        let reason = format!(
+            "the Secret {name} seems to hold a CA, and not the webhook's own certificate. If it does serve this one, \
+             give --tls-secret {scope}{name}:CERT_KEY:KEY_KEY. If it signs one from it, --ca-secret hands failopen \
+             that CA's key"
+        );
+        return refuse("tls-secret", reason, Some(("ca-secret", name.clone())));
     }
     Ok(())
 }

@@ -2,6 +2,9 @@
 
 use serde_json::Value;
 
+use crate::inject::secrets::Secrets;
+use crate::manifest::Volume;
+
 #[derive(Default)]
 pub(in crate::inject) struct Certificate {
     /// The settings that name the files or their folder.
@@ -15,7 +18,26 @@ pub(in crate::inject) struct Certificate {
     pub volumes: Vec<Value>,
     /// Only the group root can read the key.
     pub needs_root_group: bool,
-    pub caveats: Vec<String>,
+    /// The Secrets that the operator named for it, and whether that was in an earlier run.
+    pub secrets: Secrets,
+    pub is_kept: bool,
+    /// The webhook is told to read these very files, so they are no guess.
+    pub(super) is_stated: bool,
+    /// What must hold for this to be the webhook's certificate, if the manifest does not show it.
+    pub(super) doubt: Option<String>,
+}
+
+/// Why the webhook's own volume will not do.
+pub(super) struct Unusable {
+    pub problem: String,
+    /// The Secret in that volume, which failopen could mount for itself.
+    pub secret: Option<String>,
+}
+
+impl Unusable {
+    pub fn new(problem: impl Into<String>, secret: Option<&str>) -> Self {
+        Self { problem: problem.into(), secret: secret.map(str::to_owned) }
+    }
 }
 
 impl Certificate {
@@ -29,7 +51,15 @@ impl Certificate {
         self.settings.extend([("TLS_CERT", cert), ("TLS_KEY", key)]);
     }
 
-    pub fn place(&self) -> &str {
-        self.settings.first().map_or("", |(_, path)| path)
+    pub(super) fn is_optional(&self) -> bool {
+        self.volumes.iter().flat_map(|volume| Volume(volume).secrets()).any(|secret| secret.is_optional())
+    }
+
+    /// Where it comes from, for the report.
+    pub fn describe(&self) -> String {
+        match self.volumes.iter().flat_map(|volume| Volume(volume).secrets()).next() {
+            Some(secret) => format!("the Secret {}", secret.name()),
+            None => self.settings.first().map(|(_, path)| path.clone()).unwrap_or_default(),
+        }
     }
 }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::plane::{self, Hook, Plane, assets};
 use super::subject::collection;
+use crate::support::chart::{chart, text};
 use crate::support::manifest::{inject, manifest, named, object, objects, uninject};
 use crate::support::review::{self, bad_patch, pod};
 use crate::support::sidecar::{self, Process, Sidecar, Volume, run};
@@ -56,6 +57,31 @@ fn the_apiserver_accepts_every_shape_and_the_sidecar_is_restricted() {
     assert!(dry_run(&manifest("chart"), &[]).contains("would violate PodSecurity"));
     for flags in [&[][..], &["--native", "--port", "443"], &["--standalone", "--switch-service"]] {
         assert_eq!(dry_run(&manifest("operator"), flags), "", "{flags:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_pod_with_resources_of_its_own_is_valid_and_reserves_no_less() {
+    let plane = empty_plane();
+    let create = |manifests: &str| {
+        let mut pod = object(manifests, "Deployment", "hook")["spec"]["template"].take();
+        pod["metadata"]["name"] = "hook".into();
+        plane.must("POST", "/api/v1/namespaces/default/pods?dryRun=All", &pod)
+    };
+    let amounts = json!({"cpu": "100m", "memory": "128Mi"});
+    let shapes =
+        [json!({"limits": amounts}), json!({"requests": amounts}), json!({"requests": amounts, "limits": amounts})];
+    for own in &shapes {
+        for webhook in [&json!({}), own] {
+            let input = text(&chart("hook", json!({"resources": webhook}), json!({"resources": own})), &[]);
+            let requested = |manifests: &str| {
+                let memory = create(manifests)["spec"]["resources"]["requests"]["memory"].take();
+                memory.as_str().map(|amount| amount.trim_end_matches("Mi").parse::<u32>().unwrap())
+            };
+            // An apiserver before 1.34 drops the field, and so gives None for both.
+            assert!(requested(&inject(&input, &[]).stdout) >= requested(&input), "{own} {webhook}");
+        }
     }
 }
 
@@ -189,7 +215,7 @@ fn helm_runs_the_post_renderer() {
     let render = |flag| helm(&["template", "chart", "--post-renderer", "failopen", "--post-renderer-args", flag]);
     let (sidecar::Output { stdout: rendered, stderr: report, .. }, refused) =
         (render("--image=failopen:1"), render("--image="));
-    assert!(report.contains("covered, through Service default/hook"), "{report}");
+    assert!(report.contains("Service default/hook (") && report.contains("): covered"), "{report}");
     assert!(refused.code != 0 && refused.stderr.contains("--image must be"), "{}", refused.stderr);
     // Helm passes the objects through with an annotation of its own, so their records differ.
     let specs = |text: &str| sorted(text).iter().map(|object| object["spec"].clone()).collect::<Vec<_>>();
@@ -206,6 +232,11 @@ fn a_component_keeps_later_annotations_and_notices_a_changed_port() {
         std::fs::write(home.file("base.yaml"), base).unwrap();
         run(plane::tool(&assets, &home, "kustomize").arg("build"), "")
     };
+    for flags in [&["--mark"][..], &["--standalone", "--cluster"]] {
+        let (base, as_component) = (manifest("operator"), [flags, &["-o", "kustomize"]].concat());
+        std::fs::write(home.file("failopen/kustomization.yaml"), inject(&base, &as_component).stdout).unwrap();
+        assert_eq!(sorted(&build(&base).stdout), sorted(&inject(&base, flags).stdout), "{}", build(&base).stderr);
+    }
     for (name, workload, port) in [("operator", "operator", "9443"), ("meshed", "issuer", "10250")] {
         let base = manifest(name);
         std::fs::write(home.file("failopen/kustomization.yaml"), inject(&base, &["-o", "kustomize"]).stdout).unwrap();

@@ -1,6 +1,7 @@
 //! Servers, clients and certificates for the tests. All of it is blocking, and all of it is on loopback.
 
 pub mod cases;
+pub mod chart;
 pub mod hostile;
 pub mod http;
 pub mod manifest;

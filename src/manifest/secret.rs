@@ -1,0 +1,58 @@
+//! A Secret, and cert-manager's Certificate, which makes one. No value of a Secret leaves this file.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
+
+use super::value::{text, texts, views};
+
+views! {
+    Secret;
+    IssuedCertificate;
+}
+
+/// What a key of a Secret holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Content {
+    /// Nothing yet, or the input does not show.
+    Unknown,
+    Pem,
+    Other,
+}
+
+impl<'v> Secret<'v> {
+    /// As in `kubernetes.io/tls`. Empty for the default, `Opaque`.
+    pub fn sort(self) -> &'v str {
+        Some(text(self.0, "/type")).filter(|sort| *sort != "Opaque").unwrap_or_default()
+    }
+
+    pub fn keys(self) -> impl Iterator<Item = (&'v str, Content)> {
+        let entries = move |field| self.0.get(field).and_then(Value::as_object).into_iter().flatten();
+        let decoded = |value: &Value| BASE64_STANDARD.decode(text(value, "").replace(['\r', '\n'], ""));
+        let encoded = entries("data").map(move |(key, value)| (&**key, content(&decoded(value).unwrap_or_default())));
+        encoded.chain(entries("stringData").map(|(key, value)| (&**key, content(text(value, "").as_bytes()))))
+    }
+}
+
+fn content(bytes: &[u8]) -> Content {
+    match memchr::memmem::find(bytes, b"-----BEGIN ") {
+        Some(_) => Content::Pem,
+        None if bytes.trim_ascii().is_empty() => Content::Unknown,
+        None => Content::Other,
+    }
+}
+
+impl<'v> IssuedCertificate<'v> {
+    /// The Secret that it is written to.
+    pub fn secret(self) -> &'v str {
+        text(self.0, "/spec/secretName")
+    }
+
+    pub fn is_ca(self) -> bool {
+        self.0.pointer("/spec/isCA").is_some_and(|is_ca| is_ca == true)
+    }
+
+    /// The first label of each of its host names, which for a Service is that Service's name.
+    pub fn hosts(self) -> impl Iterator<Item = &'v str> {
+        texts(self.0, "/spec/dnsNames").filter_map(|name| name.split('.').next())
+    }
+}
