@@ -98,14 +98,17 @@ fn add_deployment(
 ) -> Result<(Id, u16)> {
     let Backend { route, service, .. } = *backend;
     let (name, labels, on_host) = (backend.name_with("failopen"), backend.labels(), backend.pod.is_on_host_network());
+    let earlier = plan.earlier_standalone(route.service_port.service).and_then(|record| record.sidecars.first());
+    let running = earlier.filter(|sidecar| !sidecar.needs_new_ports).map(|sidecar| sidecar.listen);
     // Listening where the webhook does suits the same firewalls, and leaves only the selector to switch. But on the
     // host's network, the two may share a node.
     let mut ports = if on_host { Ports::of(&plan.manifests, backend.workload) } else { Ports::default() };
-    let listen = ports.take(options.port.or(backend.port.filter(|_| !on_host)), ports::LISTEN)?;
+    let listen =
+        ports.take(options.port.or(running.or(backend.port).filter(|_| !on_host)), running.unwrap_or(ports::LISTEN));
+    let listen = listen.map_err(|refusal| refusal.cured_by(options.undo_choice_of_port()))?;
     let admin = ports.take(environment::admin_port(&options)?, ports::ADMIN)?;
     let hooks: Vec<Hook> =
         plan.hooks.iter().filter(|hook| hook.service_ports.contains(&route.service_port)).cloned().collect();
-    let earlier = plan.earlier_standalone(route.service_port.service).and_then(|record| record.sidecars.first());
     let paths = paths::of(&hooks, route.is_named, earlier.map(|sidecar| &sidecar.paths));
     let port = route.service_port.port;
     let secrets = certificate.secrets.clone();

@@ -206,6 +206,13 @@ fn standalone_takes_over_the_service_only_when_told_to() {
         ["UPSTREAM", "UPSTREAM_SERVER_NAME"].map(|name| setting(container, name)),
         ["https://hook-upstream.default.svc:443", "hook.default.svc"]
     );
+    // Without the workload, only the record tells the port that failopen has.
+    let by_name = manifest("operator").replace("targetPort: 9443", "targetPort: webhook-server");
+    let mut rest = objects(&inject(&by_name, &["--standalone", "--tls-secret", "own"]).stdout);
+    rest.retain(|object| object["kind"] != "Deployment" || object["metadata"]["name"] != "operator");
+    let again = inject(&rest.iter().map(|object| format!("{object}\n")).collect::<String>(), &[]).stdout;
+    assert_eq!(setting(&pod(&again, "Deployment", "hook-failopen")["containers"][0], "LISTEN_ADDR"), ":9443");
+
     let second = inject(&first, &["--switch-service"]).stdout;
     assert_eq!(
         object(&second, "Service", "hook")["spec"]["selector"],

@@ -37,7 +37,9 @@ fn an_optional_secret_is_taken_if_it_is_the_only_one_and_may_be_the_webhooks() {
     let only = mounting(&[optional("serving-tls")]);
     assert_eq!(taken(&only).unwrap(), "serving-tls");
     assert!(inject(&only, &[]).stderr.contains("covered if the optional Secret serving-tls comes to hold"));
-    assert_eq!(taken(&mounting(&[optional("webhook")])).unwrap(), "webhook");
+    assert_eq!(taken(&mounting(&[optional("pair")])).unwrap(), "pair");
+    assert_eq!(taken(&mounting(&[optional("tls"), json!({"name": "certs", "emptyDir": {}})])).unwrap(), "tls");
+    assert_eq!(suggested(&mounting(&[secret_volume("settings", "settings", false)]), &[]), "");
     assert_eq!(suggested(&mounting(&[optional("tls"), optional("settings")]), &[]), "--tls-secret tls");
     for volumes in [&[optional("a-tls"), optional("b-tls")][..], &[optional("grpc-tls")], &[optional("webhook-token")]]
     {
@@ -127,6 +129,9 @@ fn a_secret_with_a_credential_is_never_suggested_or_mounted() {
             assert_eq!(suggested(&input, &[flag, "webhook-tls"]), "", "{input}");
         }
     }
+    let naming = unmounted("hook", json!({"args": ["--tls-secret=all"]}));
+    let mixed = secret("all", json!({"tls.crt": "", "tls.key": "", "api-key": "x"}));
+    assert_eq!(suggested(&text(&naming, &[mixed]), &[]), "--tls-secret all:tls.crt:tls.key");
     let login = secret("login", json!({"api-key": "hunter2"}));
     let refusal = try_inject(text(&plain(), std::slice::from_ref(&login)), &["--tls-secret", "login:api-key:api-key"]);
     assert_eq!(next_command(&refusal), Some("failopen inject --image failopen:1"));

@@ -28,7 +28,7 @@ fn every_option_can_be_taken_back_with_all_that_it_added() {
     unlabelled[0]["spec"]["selector"] = json!({"ready": "yes"});
     let (with_guard, with_unlabelled) = (text(&plain(), &guard), text(&plain(), &unlabelled));
     let unnamed = text(&chart("hook", json!({"ports": null}), json!({})), &[]);
-    let table: [(&str, &[&str], &[&str]); 26] = [
+    let table: [(&str, &[&str], &[&str]); 27] = [
         (&operator, &["--mark"], &["--policy", "Ignore"]),
         (&operator, &["--policy", "Ignore"], &["--rules", &rules.path("rules")]),
         (&operator, &["--policy", "Ignore"], &["--set", "REPAIR=true"]),
@@ -46,6 +46,7 @@ fn every_option_can_be_taken_back_with_all_that_it_added() {
         (&operator, &["--tls-secret", "own"], &["--ca-secret", "authority"]),
         (&operator, &[], &["--keep-port=PORT"]),
         (&operator, &[], &["--port", "443"]),
+        (&operator, &["--standalone"], &["--port", "443"]),
         (&manifest("meshed"), &[], &["--port", "19000"]),
         (&operator, &["--capture", "--tls-secret", "own"], &["--switch-service", "--standalone"]),
         (&operator, &["--standalone"], &["--switch-service"]),

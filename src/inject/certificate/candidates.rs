@@ -1,7 +1,7 @@
 //! Which Secret holds a webhook's certificate, or its CA, where no volume of its own will do.
 
 use super::contents::Contents;
-use super::names::{is_for_other_servers, suggests_ca};
+use super::names::{is_for_other_servers, is_named_as_ca, suggests_ca};
 use super::naming;
 use super::server::WebhookServer;
 use crate::inject::secrets::TlsSecret;
@@ -31,7 +31,8 @@ pub(super) fn named(webhook: &WebhookServer<'_>) -> Option<TlsSecret> {
     let mut leaves: Vec<_> = namings.iter().filter(|it| it.is_sure && !it.is_ca).map(|it| it.secret).collect();
     leaves.dedup();
     let [only] = leaves[..] else { return None };
-    mountable(&Contents::of(webhook, only), only)
+    // A choice of keys must be given as a flag, to be recorded: a later run may not see what else the Secret holds.
+    mountable(&Contents::of(webhook, only), only).filter(|secret| secret.keys.is_none())
 }
 
 /// The Secrets that look most like the webhook's. There are several only if nothing tells them apart.
@@ -53,7 +54,7 @@ pub(super) fn is_stated(webhook: &WebhookServer<'_>, name: &str) -> bool {
 }
 
 pub(super) fn is_ca(webhook: &WebhookServer<'_>, name: &str) -> bool {
-    suggests_ca(name)
+    is_named_as_ca(name, webhook.manifests.object(webhook.workload).name())
         || webhook.container.settings().iter().any(|it| it.value == name && suggests_ca(it.spelling))
         || Contents::of(webhook, name).issued.is_some_and(|issued| issued.is_ca() && !is_for(webhook, issued))
 }

@@ -96,11 +96,14 @@ fn likeliest<'m, 'v>(settings: &[Setting<'_>], mounted: &'m [Mounted<'v>]) -> Re
             }
             _ => Ok(best),
         },
-        [] => match only_secret.filter(|only| score(settings, only) >= 0) {
-            Some(only) if only.absent_secret.is_some() && score(settings, only) > 0 => Ok(only),
-            only => Err(Unusable::new("no certificate volume found", only.and_then(Mounted::secret))),
+        [] => match only_secret.map(|only| (only, score(settings, only))) {
+            Some((only, 0..)) if only.absent_secret.is_some() => Ok(only),
+            Some((only, 1..)) => Err(Unusable::new("no certificate volume found", only.secret())),
+            _ => Err(Unusable::new("no certificate volume found", None)),
         },
-        _ => Err(Unusable::new("several volumes could hold its certificate", None)),
+        _ => only_secret
+            .filter(|only| Some(score(settings, only)) == top)
+            .ok_or_else(|| Unusable::new("several volumes could hold its certificate", None)),
     }
 }
 

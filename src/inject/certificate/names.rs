@@ -22,6 +22,11 @@ pub(super) fn suggests_ca(name: &str) -> bool {
     words(name).iter().any(|word| matches!(&**word, "ca" | "cacerts" | "trust"))
 }
 
+/// The same for a Secret of this workload's, whose own name may have such a word in it.
+pub(super) fn is_named_as_ca(secret: &str, workload: &str) -> bool {
+    suggests_ca(secret.strip_prefix(workload).unwrap_or(secret))
+}
+
 /// Whether a name speaks of a certificate that is not the webhook's own: a CA's, or that of another connection.
 pub(super) fn is_for_others(name: &str) -> bool {
     is_for_other_servers(name)
@@ -37,9 +42,9 @@ pub(super) fn is_for_other_servers(name: &str) -> bool {
 /// Whether the name of a Secret, or of one of its keys, speaks of a password, a token or an API key.
 pub(super) fn is_credential(name: &str) -> bool {
     #[rustfmt::skip]
-    const SIGNS: [&str; 13] = [
+    const SIGNS: [&str; 15] = [
         "apikey", "appkey", "accesskey", "secretkey", "clientsecret", "token", "password", "passwd", "license",
-        "licence", "credential", "login", "dockerconfig",
+        "licence", "credential", "creds", "login", "dockerconfig", "kubeconfig",
     ];
     let letters = words(name).concat();
     ![".pem", ".crt", ".key"].iter().any(|end| name.ends_with(end)) && SIGNS.iter().any(|sign| letters.contains(sign))

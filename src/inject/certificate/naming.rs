@@ -1,6 +1,6 @@
 //! The Secrets that a container's arguments and variables name for its serving certificate.
 
-use super::names::{is_for_other_servers, suggests_ca};
+use super::names::{is_for_other_servers, is_named_as_ca, suggests_ca};
 use crate::manifest::{Container, Object, Setting, suggests_tls, suggests_webhook, words};
 use crate::verdict::names::is_dns_subdomain;
 
@@ -34,7 +34,7 @@ pub(super) fn all_in<'v>(owner: Object<'_>, container: Container<'v>) -> Vec<Nam
             && !value.starts_with('/')
             && !matches!(secret, "true" | "false")
             && namespaces.map(|it| container.resolve(it.value)).chain([namespace]).all(is_here);
-        let is_ca = suggests_ca(setting.spelling) || suggests_ca(secret);
+        let is_ca = suggests_ca(setting.spelling) || is_named_as_ca(secret, owner.name());
         // A value that speaks neither of TLS nor of a name may be the secret itself, as with WEBHOOK_SECRET.
         let says_tls = is_ca || suggests_tls(&name) || suggests_tls(secret);
         let is_sure = says_tls || suggests_webhook(&name) || suggests_webhook(secret);

@@ -25,7 +25,7 @@ pub(super) fn mount(webhook: &WebhookServer<'_>, options: &Options) -> Result<Ce
     let is_written_at_run_time = key_holder.volume.default_mode().is_none();
     if readers.contains(&Readers::Root) {
         let problem = if is_written_at_run_time {
-            "its key is written at run time, probably by root, and failopen does not run as root"
+            "its key is in a file that probably only root can read"
         } else {
             "only root can read its key, unless the pod has an fsGroup"
         };
