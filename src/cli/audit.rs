@@ -46,7 +46,12 @@ fn render(Audit { hooks, findings, unknowns }: &Audit) -> Vec<String> {
     }
     let row = |hook: &Row| {
         let workloads = if hook.workloads.is_empty() { "-".to_owned() } else { hook.workloads.join(", ") };
-        let (timeout, covered) = (format!("{}s", hook.timeout_seconds), if hook.covered { "yes" } else { "no" });
+        let timeout = format!("{}s", hook.timeout_seconds);
+        let covered = match (hook.covered, &hook.conditions[..]) {
+            (false, _) => "no",
+            (true, []) => "yes",
+            (true, _) => "yes, if",
+        };
         [&*hook.name, hook.kind, hook.failure_policy, &timeout, &workloads, covered].map(str::to_owned)
     };
     let mut lines = table(["HOOK", "KIND", "FAILURE POLICY", "TIMEOUT", "WORKLOAD", "COVERED"], hooks.iter().map(row));

@@ -13,6 +13,7 @@ use crate::config::Settings;
 use crate::config::table::PREFIX;
 use crate::config::values::Listen;
 use crate::manifest::Hook;
+use crate::manifest::value::set;
 use crate::policy::Policy;
 use crate::policy::deadline::IGNORE_MARGIN;
 
@@ -68,10 +69,14 @@ pub(super) fn build(
 fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mut Notes) -> BTreeMap<String, String> {
     let judge = &settings.judging.judge;
     let (mut given, mut rules) = (options.settings.clone(), judge.rules.written.clone());
-    let Paths { ignore_paths, margin_paths, .. } = paths;
-    let marking = options.mark.then(|| marking_rule(settings, paths, notes)).flatten();
-    let has_marks = marking.is_some();
-    rules.extend(marking);
+    let Paths { ignore_paths, mutating_paths, margin_paths, .. } = paths;
+    let is_marking = options.mark && can_mark(settings, paths, notes);
+    let has_margin = judge.default == Policy::Inherit && !margin_paths.is_empty() && settings.deadline.margin.is_none();
+    // The first rule that matches decides, so a path with a margin gets its mark from the same rule.
+    let marked: Vec<_> = mutating_paths.iter().filter(|path| !has_margin || !margin_paths.contains(path)).collect();
+    if is_marking && !marked.is_empty() {
+        rules.push(json!({"paths": marked, "policy": judge.default.name(), "mark": true}));
+    }
     match judge.default {
         Policy::Ignore if ignore_paths.is_empty() => notes.warn(
             "",
@@ -81,9 +86,11 @@ fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mu
             rules.push(json!({"paths": ignore_paths, "policy": "Ignore"}));
             ignore_paths.iter().for_each(|path| notes.add(path, "policy Ignore; all other paths are Inherit"));
         }
-        Policy::Inherit if !has_marks && !margin_paths.is_empty() && settings.deadline.margin.is_none() => {
+        _ if has_margin => {
             let margin = format!("{}ms", IGNORE_MARGIN.as_millis());
-            rules.push(json!({"paths": margin_paths, "policy": "Inherit", "timeoutMargin": margin}));
+            let mut rule = json!({"paths": margin_paths, "policy": "Inherit", "timeoutMargin": margin});
+            set(&mut rule, "mark", is_marking.then_some(true));
+            rules.push(rule);
             let effect = format!(
                 "a hung call fails {0} s early, so that the request has time to go on; an answer in the last {0} s is \
                  lost. --set TIMEOUT_MARGIN=0 turns this off",
@@ -102,7 +109,7 @@ fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mu
 }
 
 /// Only an allow of our own can carry a mark. Under Inherit there is one for as long as `SERVICE` shows an Ignore hook.
-fn marking_rule(settings: &Settings, Paths { mutating_paths: paths, .. }: &Paths, notes: &mut Notes) -> Option<Value> {
+fn can_mark(settings: &Settings, Paths { mutating_paths: paths, .. }: &Paths, notes: &mut Notes) -> bool {
     let policy = settings.judging.judge.default;
     let obstacle = match policy {
         Policy::Fail => Some("under --policy Watch"),
@@ -114,12 +121,11 @@ fn marking_rule(settings: &Settings, Paths { mutating_paths: paths, .. }: &Paths
     };
     if let Some(obstacle) = obstacle {
         notes.warn("", format!("--mark marks nothing {obstacle}"));
-        return None;
+        return false;
     }
     let when = if policy == Policy::Inherit { "while the hook is Ignore, " } else { "" };
-    let effect = "what is let through gets the label failopen/skipped, and an answer in a call's last 1.25 s is lost";
-    paths.iter().for_each(|path| notes.add(path, format!("{when}{effect}")));
-    Some(json!({"paths": paths, "policy": policy.name(), "mark": true}))
+    paths.iter().for_each(|path| notes.add(path, format!("{when}what is let through gets the label failopen/skipped")));
+    true
 }
 
 fn warn_of_hooks(settings: &Settings, hooks: &[Hook], notes: &mut Notes) {

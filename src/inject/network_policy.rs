@@ -7,7 +7,8 @@ use super::refusal::Result;
 use crate::manifest::value::set;
 use crate::manifest::{Id, Kind, Manifests, NetworkPolicy, Object, PodPort, Service};
 
-/// Where apiservers usually listen. A policy applies to the address behind the Service `kubernetes`, which no manifest has.
+/// Where apiservers usually listen. A policy applies to the endpoint behind the Service `kubernetes`, whose address
+/// and port no manifest shows.
 const APISERVER_PORTS: [u16; 2] = [443, 6443];
 
 /// Whoever may reach `old` in this workload's pods may now reach `new`.

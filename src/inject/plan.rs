@@ -39,7 +39,10 @@ impl<'r> Plan<'r> {
             let object = manifests.object(id);
             if object.annotation(ANNOTATION).is_some() {
                 injected.push((id, object.0.clone()));
-                workloads.extend((manifests.kind(id) == Some(Kind::Workload)).then(|| record::identity(object)));
+                if manifests.kind(id) == Some(Kind::Workload) {
+                    // A workload that had no namespace when it was injected has one when it is read from a cluster.
+                    workloads.extend([record::identity(object), format!("/{}", object.name())]);
+                }
             }
             if let Some(record) = undo(&mut manifests, id)? {
                 if !record.runtime_labels.is_empty() {

@@ -106,11 +106,12 @@ fn foreign_policy_over_standalone(installed: &Installed<'_>) -> Option<String> {
 }
 
 fn names_a_client_ca(Installed { webhook, failopen, .. }: &Installed<'_>) -> Option<String> {
-    let webhook = webhook.container;
+    let (pod, webhook) = (webhook.pod(), webhook.container);
     let settings = webhook.settings().into_iter().filter(|setting| !matches!(setting.value, "" | "false"));
     let mut names_and_values = (settings.map(|setting| [setting.spelling, setting.value]))
         .chain(webhook.referred_variables().map(|name| [name, ""]))
-        .chain(webhook.mounts().map(|mount| [mount.name(), mount.path()]));
+        .chain(webhook.mounts().map(|mount| [mount.name(), mount.path()]))
+        .chain(webhook.mounts().filter_map(|mount| Some([mount.name(), pod.volume(mount.name())?.source_name()])));
     let is_of_metrics = |text: &&str| text.to_lowercase().contains("metric");
     let [name, _] = names_and_values.find(|both| {
         !both[0].is_empty() && both.iter().any(|it| is_of_client_ca(it)) && !both.iter().any(is_of_metrics)

@@ -113,9 +113,10 @@ impl<'v> Object<'v> {
     /// What keeps this object as it was, and so undoes a change to it.
     pub fn controller(self) -> Option<String> {
         let owners = || list(self.0, "/metadata/ownerReferences");
+        let maps = ["/metadata/labels", ANNOTATIONS].into_iter().filter_map(|field| at(self.0, field).as_object());
         // OLM reconciles what it owns, and does not call itself the controller.
         let is_of_olm = owners().any(|owner| text(owner, "/kind") == "ClusterServiceVersion")
-            || ["olm.owner", "olm.managed", "olm.deployment-spec-hash"].iter().any(|key| self.label(key).is_some());
+            || maps.flatten().any(|(key, _)| key.starts_with("olm.") || key.starts_with("operators.coreos.com/"));
         match owners().find(|owner| at(owner, "/controller") == true) {
             _ if is_of_olm => Some("OLM".to_owned()),
             Some(owner) => Some(format!("the {} {}", text(owner, "/kind"), text(owner, "/name"))),

@@ -30,6 +30,11 @@ impl<'v> Volume<'v> {
         Some(at(source, "/defaultMode").as_u64().unwrap_or(0o644))
     }
 
+    /// The name of its Secret or its ConfigMap. Empty if it has neither.
+    pub fn source_name(self) -> &'v str {
+        self.secrets().next().map_or(text(self.0, "/configMap/name"), SecretSource::name)
+    }
+
     pub fn secrets(self) -> impl Iterator<Item = SecretSource<'v>> {
         let holders = [self.0].into_iter().chain(list(self.0, "/projected/sources"));
         holders.filter_map(|holder| holder.get("secret")).map(SecretSource)

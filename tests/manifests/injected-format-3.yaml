@@ -61,7 +61,7 @@ spec:
         - name: FAILOPEN_POLICY
           value: Inherit
         - name: FAILOPEN_RULES
-          value: '[{"paths":["/pods"],"policy":"Inherit","mark":true}]'
+          value: '[{"paths":["/pods"],"policy":"Inherit","timeoutMargin":"1250ms","mark":true}]'
         ports:
         - name: pods
           containerPort: 19443

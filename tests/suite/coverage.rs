@@ -101,6 +101,11 @@ fn only_mutating_ignore_paths_get_a_margin_or_an_allow() {
         [rules(&input, &["--policy", "Fail"]), rules(&input, &["--set", "TIMEOUT_MARGIN=0"])],
         [Value::Null, Value::Null]
     );
+    let marking = json!([
+        {"paths": ["/quick"], "policy": "Inherit", "mark": true},
+        {"paths": ["/mutate"], "policy": "Inherit", "timeoutMargin": "1250ms", "mark": true},
+    ]);
+    assert_eq!(rules(&input, &["--mark"]), marking);
     assert_eq!(rules(&input, &["--policy", "Ignore"])[0]["paths"], json!(["/mutate", "/quick"]));
     let named = inject(&input, &["--policy", "Ignore", "--service", "issuer"]).stdout;
     assert_eq!(rules(&named, &[])[0]["paths"], json!(["/mutate", "/quick", "/validate"]));

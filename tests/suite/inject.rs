@@ -231,7 +231,8 @@ fn a_namesake_service_that_selects_nothing_does_not_stop_a_second_standalone_run
 #[test]
 fn what_cannot_be_done_writes_nothing_and_says_why() {
     let (operator, chart) = (manifest("operator"), manifest("chart"));
-    let table: [(&str, &[&str], i32, &str); 11] = [
+    let table: [(&str, &[&str], i32, &str); 12] = [
+        (&manifest("two-ports").replace("9443", "'9443'"), &[], 1, "containerPort must be a number"),
         (&chart, &["--service", "guard"], 1, "--tls-secret"),
         (&chart, &["--service", "absent"], 1, "no such Service"),
         (&chart, &[&GUARD[..], &["--port", "443"]].concat(), 1, "only root could listen"),

@@ -150,7 +150,8 @@ fn inject_has_a_flag_for_each() {
     let flags = ["--mark", "--capture", "--rules-configmap", "switch"];
     let pod = pod(&inject(&manifest("operator"), &flags).stdout, "Deployment", "operator");
     let sidecar = &pod["containers"][1];
-    assert_eq!(setting(sidecar, "RULES"), r#"[{"paths":["/mutate"],"policy":"Inherit","mark":true}]"#);
+    let rules = r#"[{"paths":["/mutate"],"policy":"Inherit","timeoutMargin":"1250ms","mark":true}]"#;
+    assert_eq!(setting(sidecar, "RULES"), rules);
     assert_eq!(setting(sidecar, "SERVICE"), "default/hook:443");
     assert_eq!(named(&pod["volumes"], "failopen-rules")["configMap"], json!({"name": "switch", "optional": true}));
     let mount = |name| named(&sidecar["volumeMounts"], name)["mountPath"].as_str().unwrap();

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::chart::{chart, object, plain, text};
+use crate::support::chart::{chart, object, plain, secret_volume, text};
 use crate::support::manifest::inject;
 use crate::support::sidecar::{Volume, command, run};
 
@@ -88,6 +88,9 @@ fn a_client_ca() {
     for (container, is_sign) in table {
         assert_eq!(of(container.clone(), json!({})), if is_sign { "client-ca" } else { "" }, "{container}");
     }
+    let volumes =
+        [secret_volume("tls", "hook-tls", false), json!({"name": "more", "configMap": {"name": "client-ca"}})];
+    assert_eq!(of(mounts("/more"), json!({"volumes": volumes})), "client-ca");
 }
 
 #[test]
@@ -136,5 +139,7 @@ fn what_the_flags_and_the_rest_of_the_input_leave_open() {
     for (input, flags, ids) in table {
         assert_eq!(conditions(input, flags), ids, "{flags:?}");
     }
+    let audit = run(command(&[]).arg("audit"), inject(&input, &["--policy", "Watch"]).stdout).stdout;
+    assert!(audit.contains("yes, if\n") && audit.contains("hook.example.test: covered if you change"), "{audit}");
     assert_eq!(of(json!({}), json!({"volumes": [{"name": "tls", "emptyDir": {}}]})), "certificate");
 }

@@ -79,6 +79,16 @@ fn what_stays_in_the_cluster_is_named_and_what_is_not_in_the_input_is_left() {
     let output = inject(&text(&part, &[]), &["--no-mark"]).stdout;
     assert!(!output.contains("failopen-demo-hook") && output.contains("failopen-demo-other"));
 
+    // The chart names no namespace, and the cluster gives its objects one.
+    let mut applied =
+        objects(&inject(&text(&plain(), &[]).replace(r#","namespace":"demo"}"#, "}"), &["--mark"]).stdout);
+    applied[..2].iter_mut().for_each(|object| object["metadata"]["namespace"] = "demo".into());
+    assert_eq!(applied[3]["metadata"]["annotations"].to_string().matches(r#"\"/hook\""#).count(), 1);
+    assert_eq!(
+        [&[][..], &["--no-mark"]].map(|flags| objects(&inject(&text(&applied, &[]), flags).stdout).len()),
+        [5, 3]
+    );
+
     let named = inject(&text(&plain()[..2], &[]), &["--service", "hook"]).stdout;
     let alone = try_inject(object(&named, "Deployment", "hook").to_string(), &["--no-service"]);
     assert!(alone.code == 1 && alone.stderr.contains("not in the input"), "{}", alone.stderr);
