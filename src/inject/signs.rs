@@ -73,10 +73,13 @@ fn doubtful_certificate(installed: &Installed<'_>) -> Option<String> {
     certificate::doubt(webhook, record.options.as_ref()?, &sidecar.secrets)
 }
 
-fn shared_certificate(Installed { webhook, record, sidecar, .. }: &Installed<'_>) -> Option<String> {
+/// A certificate names its Service, so a port behind another Service may well serve another.
+fn shared_certificate(Installed { webhook, record, sidecar, service, .. }: &Installed<'_>) -> Option<String> {
     let mut others = record.sidecars.iter().filter(|it| it.container == sidecar.container && it.port != sidecar.port);
     let other = others.find(|other| other.secrets == sidecar.secrets)?;
-    certificate::has_several(webhook).then(|| {
+    let leading_there = [other.listen, other.port].map(|it| webhook.manifests.service_ports_to(webhook.workload, it));
+    let shares_service = leading_there.concat().iter().any(|it| it.service == *service);
+    (!shares_service || certificate::has_several(webhook)).then(|| {
         let [low, high] = [sidecar.port.min(other.port), sidecar.port.max(other.port)];
         format!("ports {low} and {high} serve the same certificate, or else give each --tls-secret SERVICE=NAME")
     })

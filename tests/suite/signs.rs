@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::chart::{chart, object, plain, secret_volume, text};
-use crate::support::manifest::inject;
+use crate::support::chart::{chart, hook, object, plain, secret_volume, service, text};
+use crate::support::manifest::{inject, manifest};
 use crate::support::sidecar::{Volume, command, run};
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
@@ -67,6 +67,14 @@ fn a_role_that_may_create_network_policies() {
         );
     }
     assert_eq!(conditions(&text(&plain(), &bound("Role", &creating, "default")), &["--keep-port=--port"]), "");
+}
+
+#[test]
+fn two_ports_with_one_certificate_behind_two_services() {
+    let ports = json!([{"name": "https", "containerPort": 9443}, {"name": "other", "containerPort": 9444}]);
+    let input =
+        text(&chart("hook", json!({"ports": ports}), json!({})), &[service("second", "hook", 9444), hook("second")]);
+    assert_eq!([conditions(&input, &[]), conditions(&manifest("two-ports"), &[])], ["shared-certificate", ""]);
 }
 
 #[test]
