@@ -6,6 +6,7 @@ use super::refusal::{Change, Refusal};
 use super::report::{Cover, Coverage, CoveredHook, State, abbreviate};
 use super::route::{NO_WORKLOAD, Route};
 use super::{signs, suggest};
+use crate::config::ServiceName;
 use crate::manifest::{Hook, Id, Kind, ServicePortId};
 
 pub(super) struct Assessment {
@@ -29,8 +30,9 @@ pub(super) fn assess(plan: &mut Plan<'_>, routes: &[Route]) -> Assessment {
     let skipped = services.iter().filter(|it| it.state.outcome == Cover::Skipped).filter(is_needed);
     let mut reasons: Vec<_> = skipped.map(Coverage::to_string).collect();
     if is_idle {
-        reasons.push(why_idle(plan));
-        plan.notes.warn("", why_idle(plan));
+        let why = why_idle(plan);
+        plan.notes.warn("", &why);
+        reasons.push(why);
     }
     let gap = (!reasons.is_empty()).then(|| Refusal { reasons, cure: suggest::for_gaps(plan) });
     let pending = services.iter().any(|it| it.state.outcome == Cover::Pending).then(|| second_step(plan, routes));
@@ -66,7 +68,7 @@ fn group(plan: &Plan<'_>, routes: &[Route]) -> Vec<Coverage> {
 }
 
 fn qualified(namespace: &str, name: &str) -> String {
-    if namespace.is_empty() { name.to_owned() } else { format!("{namespace}/{name}") }
+    ServiceName { namespace: namespace.to_owned(), name: name.to_owned(), port: None }.to_string()
 }
 
 fn skipped(hook: &Hook) -> State {
@@ -92,7 +94,7 @@ fn of_service_port(plan: &Plan<'_>, routes: &[Route], service_port: ServicePortI
         "it is switched in a second step, since the webhook's port has no name that old and new pods share"
     });
     let reason = Some(Vec::from_iter(obstacle.into_iter().chain(switch)).join("; ")).filter(|it| !it.is_empty());
-    let conditions = signs::conditions(&plan.manifests, service_port);
+    let conditions = signs::find_in(&installed);
     let outcome = match reason {
         Some(_) => Cover::Pending,
         None if conditions.is_empty() => Cover::Covered,

@@ -105,10 +105,14 @@ impl<'r> Plan<'r> {
         }
     }
 
-    /// The record of the Deployment that an earlier run put in front of this Service.
-    pub fn earlier_standalone(&self, service: Id) -> Option<&Record> {
+    /// The Deployment that an earlier run put in front of this Service, with its record.
+    pub fn earlier_deployment(&self, service: Id) -> Option<(&Id, &Record)> {
         let identity = Some(record::identity(self.manifests.object(service)));
-        self.earlier.values().find(|record| record.is_deployment() && record.generated_for == identity)
+        self.earlier.iter().find(|(_, record)| record.is_deployment() && record.generated_for == identity)
+    }
+
+    pub fn earlier_standalone(&self, service: Id) -> Option<&Record> {
+        self.earlier_deployment(service).map(|(_, record)| record)
     }
 
     pub fn has_changed(&self, id: Id) -> bool {

@@ -5,7 +5,7 @@
 use super::installed::Installed;
 use super::report::Condition;
 use super::{certificate, shutdown};
-use crate::manifest::{Kind, Manifests, Resource, ServicePortId, words};
+use crate::manifest::{Kind, Manifests, Resource, ServicePortId, Setting, words};
 use crate::policy::Policy;
 
 struct Sign {
@@ -57,7 +57,11 @@ const SIGNS: [Sign; 10] = [
 
 /// What the cover of a Service's port depends on.
 pub(crate) fn conditions(manifests: &Manifests, service_port: ServicePortId) -> Vec<Condition> {
-    let (installed, mut conditions) = (Installed::all_for(manifests, service_port), Vec::new());
+    find_in(&Installed::all_for(manifests, service_port))
+}
+
+pub(super) fn find_in(installed: &[Installed<'_>]) -> Vec<Condition> {
+    let mut conditions = Vec::new();
     for Sign { id, find, advice } in SIGNS {
         for found in installed.iter().filter_map(find).map(|condition| Condition { id, condition, advice }) {
             if !conditions.contains(&found) {
@@ -110,7 +114,7 @@ fn foreign_policy_over_standalone(installed: &Installed<'_>) -> Option<String> {
 
 fn names_a_client_ca(Installed { webhook, failopen, .. }: &Installed<'_>) -> Option<String> {
     let (pod, webhook) = (webhook.pod(), webhook.container);
-    let settings = webhook.settings().into_iter().filter(|setting| !matches!(setting.value, "" | "false"));
+    let settings = webhook.settings().into_iter().filter(Setting::is_on);
     let mut names_and_values = (settings.map(|setting| [setting.spelling, setting.value]))
         .chain(webhook.referred_variables().map(|name| [name, ""]))
         .chain(webhook.mounts().map(|mount| [mount.name(), mount.path()]))

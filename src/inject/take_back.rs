@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use super::options::{Options, Request};
 use super::plan::Plan;
-use super::record::{Record, Sidecar, identity};
+use super::record::{Record, Sidecar};
 use super::refusal::Result;
 use crate::manifest::{Id, Kind, ServicePortId, Target};
 
@@ -67,8 +67,7 @@ pub(super) fn apply(plan: &mut Plan<'_>) -> Result<()> {
 /// Each standalone Deployment whose Service is in the input, with the port that it stands in front of.
 fn standalones(plan: &Plan<'_>) -> Vec<(Id, ServicePortId)> {
     let of_service = |service: Id| {
-        let identity = Some(identity(plan.manifests.object(service)));
-        let (&id, record) = plan.earlier.iter().find(|(_, it)| it.is_deployment() && it.generated_for == identity)?;
+        let (&id, record) = plan.earlier_deployment(service)?;
         Some((id, ServicePortId { service, port: record.sidecars.first()?.port }))
     };
     plan.manifests.within("", Kind::Service).into_iter().filter_map(of_service).collect()

@@ -38,6 +38,13 @@ pub(crate) enum PreStop {
     Other,
 }
 
+impl Setting<'_> {
+    /// A chart often writes a flag that is turned off, with an empty value or with `false`.
+    pub fn is_on(&self) -> bool {
+        !matches!(self.value, "" | "false")
+    }
+}
+
 impl<'v> Container<'v> {
     pub fn name(self) -> &'v str {
         text(self.0, "/name")

@@ -1,10 +1,9 @@
 //! One entry of a webhook configuration. These are read, and never edited.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::object::Object;
-use super::value::{at, list, text, texts};
+use super::value::{at, bytes, list, text, texts};
 use crate::config::ServiceName;
 use crate::verdict::Selector;
 
@@ -91,7 +90,7 @@ impl<'v> Webhook<'v> {
 
     /// Empty if there is none yet, or if it is not base64.
     pub fn ca_bundle(self) -> Vec<u8> {
-        BASE64_STANDARD.decode(text(self.entry, "/clientConfig/caBundle").replace(['\r', '\n'], "")).unwrap_or_default()
+        bytes(self.entry, "/clientConfig/caBundle")
     }
 
     pub fn namespace_selector(self) -> Selector {

@@ -143,8 +143,8 @@ impl Manifests {
         let targets: Vec<_> = selected.iter().filter_map(|&workload| self.declared(workload, wanted)).collect();
         if targets.is_empty() && !selected.is_empty() {
             let service = self.object(service_port.service);
-            let containers = selected.iter().flat_map(|&workload| self.workload(workload).pod().containers());
-            let is_listed = containers.filter_map(|container| container.tcp_port(wanted)).next().is_some();
+            let mut containers = selected.iter().flat_map(|&workload| self.workload(workload).pod().containers());
+            let is_listed = containers.any(|container| container.tcp_port(wanted).is_some());
             let fault = if is_listed {
                 "whose containerPort must be a number, with no quotes"
             } else {

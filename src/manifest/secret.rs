@@ -1,9 +1,8 @@
 //! A Secret, and cert-manager's Certificate, which makes one. No value of a Secret leaves this file.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use super::value::{text, texts, views};
+use super::value::{bytes, text, texts, views};
 
 views! {
     Secret;
@@ -20,15 +19,14 @@ pub(crate) enum Content {
 }
 
 impl<'v> Secret<'v> {
-    /// As in `kubernetes.io/tls`. Empty for the default, `Opaque`.
+    /// Its `type`, as in `kubernetes.io/tls`.
     pub fn sort(self) -> &'v str {
-        Some(text(self.0, "/type")).filter(|sort| *sort != "Opaque").unwrap_or_default()
+        text(self.0, "/type")
     }
 
     pub fn keys(self) -> impl Iterator<Item = (&'v str, Content)> {
         let entries = move |field| self.0.get(field).and_then(Value::as_object).into_iter().flatten();
-        let decoded = |value: &Value| BASE64_STANDARD.decode(text(value, "").replace(['\r', '\n'], ""));
-        let encoded = entries("data").map(move |(key, value)| (&**key, content(&decoded(value).unwrap_or_default())));
+        let encoded = entries("data").map(|(key, value)| (&**key, content(&bytes(value, ""))));
         encoded.chain(entries("stringData").map(|(key, value)| (&**key, content(text(value, "").as_bytes()))))
     }
 }

@@ -1,5 +1,6 @@
 //! Reading and changing JSON whose shape is not known.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 /// Declares views, each of which wraps a value.
@@ -19,6 +20,11 @@ pub(crate) fn at<'v>(value: &'v Value, pointer: &str) -> &'v Value {
 
 pub(super) fn text<'v>(value: &'v Value, pointer: &str) -> &'v str {
     at(value, pointer).as_str().unwrap_or_default()
+}
+
+/// A field of bytes, in base64 that may have line breaks. Empty if it is not that.
+pub(super) fn bytes(value: &Value, pointer: &str) -> Vec<u8> {
+    BASE64_STANDARD.decode(text(value, pointer).replace(['\r', '\n'], "")).unwrap_or_default()
 }
 
 pub(super) fn list<'v>(value: &'v Value, pointer: &str) -> std::slice::Iter<'v, Value> {

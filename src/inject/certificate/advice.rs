@@ -6,7 +6,7 @@ use super::server::WebhookServer;
 use super::source::Unusable;
 use crate::inject::refusal::{Change, Refusal};
 use crate::inject::report::abbreviate;
-use crate::manifest::{suggests_tls, words};
+use crate::manifest::{Setting, suggests_tls, words};
 
 /// `scope` is what the value of a flag must start with to be for this webhook alone: `SERVICE=`, or nothing.
 pub(super) fn refusal(webhook: &WebhookServer<'_>, Unusable { problem, secret }: Unusable, scope: &str) -> Refusal {
@@ -53,6 +53,6 @@ pub(super) fn refusal(webhook: &WebhookServer<'_>, Unusable { problem, secret }:
 /// A setting which suggests that the webhook makes its certificate when it starts.
 fn makes_its_own<'m>(webhook: &WebhookServer<'m>) -> Option<&'m str> {
     let says_so = |word: &String| ["auto", "generate", "selfsigned", "signed"].contains(&word.as_str());
-    let mut settings = webhook.container.settings().into_iter().filter(|it| !matches!(it.value, "" | "false"));
+    let mut settings = webhook.container.settings().into_iter().filter(Setting::is_on);
     settings.find(|it| suggests_tls(&it.name) && words(it.spelling).iter().any(says_so)).map(|it| it.spelling)
 }

@@ -27,7 +27,7 @@ enum Likelihood {
 
 /// The one Secret that an argument or a variable names as the webhook's own certificate.
 pub(super) fn named(webhook: &WebhookServer<'_>) -> Option<TlsSecret> {
-    let namings = naming::all_in(webhook.manifests.object(webhook.workload), webhook.container);
+    let namings = naming::of(webhook);
     let mut leaves: Vec<_> = namings.iter().filter(|it| it.is_sure && !it.is_ca).map(|it| it.secret).collect();
     leaves.dedup();
     let [only] = leaves[..] else { return None };
@@ -48,7 +48,7 @@ pub(super) fn likeliest(webhook: &WebhookServer<'_>) -> Vec<Candidate> {
 
 /// Whether the manifest says that this Secret is the webhook's: by a setting, or by a Certificate for its Service.
 pub(super) fn is_stated(webhook: &WebhookServer<'_>, name: &str) -> bool {
-    let namings = naming::all_in(webhook.manifests.object(webhook.workload), webhook.container);
+    let namings = naming::of(webhook);
     namings.iter().any(|it| it.secret == name && it.is_sure)
         || Contents::of(webhook, name).issued.is_some_and(|issued| is_for(webhook, issued))
 }
@@ -105,7 +105,7 @@ fn candidate(webhook: &WebhookServer<'_>, name: &str) -> Option<Candidate> {
     let (contents, is_ca) = (Contents::of(webhook, name), is_ca(webhook, name));
     let (secret, affinity) = (mountable(&contents, name)?, affinity(webhook, name));
     let is_for_others = contents.issued.is_some_and(|it| it.hosts().next().is_some()) || is_for_other_servers(name);
-    let namings = naming::all_in(webhook.manifests.object(webhook.workload), webhook.container);
+    let namings = naming::of(webhook);
     let is_likely = suggests_tls(name) || contents.pair().is_some() || namings.iter().any(|it| it.secret == name);
     let likelihood = match (is_stated(webhook, name), is_ca) {
         _ if contents.lacks_private_key() || (is_ca && secret.keys.is_some()) => return None,

@@ -48,12 +48,12 @@ pub(super) fn doubt(webhook: &WebhookServer<'_>, options: &Options, secrets: &Se
     if secrets.is_empty() {
         return search::unasked(webhook, options, false).ok()?.doubt;
     }
-    secret::mount(webhook, options, secrets, false).doubt
+    secret::doubt(webhook, secrets)
 }
 
 /// Whether the webhook's container has more than one certificate that it might serve.
 pub(super) fn has_several(webhook: &WebhookServer<'_>) -> bool {
-    let namings = naming::all_in(webhook.manifests.object(webhook.workload), webhook.container);
+    let namings = naming::of(webhook);
     guess::count_likely(webhook.container, &Mounted::all_of(webhook)) > 1
         || namings.iter().filter(|it| it.is_sure && !it.is_ca).count() > 1
 }

@@ -1,6 +1,7 @@
 //! The Secrets that a container's arguments and variables name for its serving certificate.
 
 use super::names::{is_for_other_servers, is_named_as_ca, suggests_ca};
+use super::server::WebhookServer;
 use crate::manifest::{Container, Object, Setting, suggests_tls, suggests_webhook, words};
 use crate::verdict::names::is_dns_subdomain;
 
@@ -16,6 +17,10 @@ pub(super) struct Naming<'v> {
     pub is_ca: bool,
     /// The setting, or its value, says that this is about TLS or about the webhook. `--secret-name` alone does not.
     pub is_sure: bool,
+}
+
+pub(super) fn of<'m>(webhook: &WebhookServer<'m>) -> Vec<Naming<'m>> {
+    all_in(webhook.manifests.object(webhook.workload), webhook.container)
 }
 
 /// `owner` is the workload or the Job that has the container.

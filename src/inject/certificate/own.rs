@@ -49,7 +49,7 @@ pub(super) fn mount(webhook: &WebhookServer<'_>, options: &Options) -> Result<Ce
         mounts: holders.iter().map(|holder| holder.read_only()).collect(),
         volumes: holders.iter().map(|holder| holder.volume.0.clone()).collect(),
         needs_root_group: readers.contains(&Readers::RootGroup),
-        is_stated: is_stated && (!is_written_at_run_time || options.names_tls_files()),
+        is_stated,
         doubt,
         ..Certificate::default()
     };

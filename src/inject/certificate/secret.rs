@@ -17,7 +17,7 @@ const LEAF_FOLDER: &str = "/etc/failopen/tls";
 const CA_FOLDER: &str = "/etc/failopen/ca";
 
 pub(super) fn mount(webhook: &WebhookServer<'_>, options: &Options, secrets: &Secrets, is_apart: bool) -> Certificate {
-    let mut certificate = Certificate { doubt: doubt(webhook, secrets), ..Certificate::default() };
+    let mut certificate = Certificate::default();
     // Optional, since the webhook may have to start before it can make the Secret.
     let add_volume = |certificate: &mut Certificate, stem, folder, secret: &str, items: Option<Value>| {
         let mut source = json!({"secretName": secret, "optional": true});
@@ -51,8 +51,8 @@ pub(super) fn mount(webhook: &WebhookServer<'_>, options: &Options, secrets: &Se
     certificate
 }
 
-/// Nothing but the operator's word ties these Secrets to the webhook.
-fn doubt(webhook: &WebhookServer<'_>, secrets: &Secrets) -> Option<String> {
+/// What must hold, if nothing but the operator's word ties these Secrets to the webhook.
+pub(super) fn doubt(webhook: &WebhookServer<'_>, secrets: &Secrets) -> Option<String> {
     let mounted = webhook.container.mounts().filter_map(|mount| webhook.pod().volume(mount.name()));
     let required: Vec<_> =
         mounted.flat_map(|it| it.secrets()).filter(|it| !it.is_optional()).map(|it| it.name()).collect();

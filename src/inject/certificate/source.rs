@@ -23,7 +23,7 @@ pub(in crate::inject) struct Certificate {
     pub is_kept: bool,
     /// The webhook is told to read these very files, so they are no guess.
     pub(super) is_stated: bool,
-    /// What must hold for this to be the webhook's certificate, if the manifest does not show it.
+    /// What must hold for the webhook's own volume to have its certificate, if the manifest does not show it.
     pub(super) doubt: Option<String>,
 }
 
