@@ -47,7 +47,7 @@ pub(super) fn choose(
 
     let running = earlier.filter(|sidecar| !sidecar.needs_new_ports);
     let is_kept_by_default = running.map_or_else(
-        || site.needs_second_step || keep_port::USUALLY_ADMITTED.contains(&port),
+        || site.keeping_saves_a_step || keep_port::USUALLY_ADMITTED.contains(&port),
         |sidecar| sidecar.moved.is_some(),
     );
     let statement = match &options.keep_port {

@@ -17,8 +17,9 @@ pub(super) struct Site {
     pub is_dialled_directly: bool,
     /// failopen could take this port, with no argument or variable named for it.
     pub can_keep_port: bool,
-    /// On a new port, failopen would get no calls until a Service is switched, or a policy is edited by hand.
-    pub needs_second_step: bool,
+    /// On a new port, failopen would get no calls until a Service is switched, or a policy is edited by hand. Keeping
+    /// the port saves that step only if every workload behind those Services keeps its own too.
+    pub keeping_saves_a_step: bool,
 }
 
 impl Site {
@@ -27,19 +28,32 @@ impl Site {
     }
 
     fn new(plan: &Plan<'_>, routes: &[Route], target: Target) -> Self {
-        let (all, pod) = (&plan.manifests, plan.manifests.workload(target.workload).pod());
+        let all = &plan.manifests;
         let leading_here = || routes.iter().filter(|route| route.targets.contains(&target));
         let is_shut_out = network_policy::foreign_obstacle(all, target.workload, target.port, ports::LISTEN).is_some();
+        let needs_second_step = is_shut_out || leading_here().any(|route| !share_a_port_name(all, &route.targets));
+        let will_keep = |target: &Target| can_keep_port(all, target) && !runs_on_a_new_port(plan, target);
         Self {
             hooks: plan.hooks.iter().filter(|hook| hook.targets.contains(&target)).cloned().collect(),
             service_ports: leading_here().map(|route| route.service_port).collect(),
             is_named: leading_here().any(|route| route.is_named),
             is_dialled_directly: has_direct_service(plan, routes, &target),
-            can_keep_port: all.container(&target).is_some_and(|it| keep_port::unaided(pod, it, target.port).is_some()),
-            needs_second_step: is_shut_out || leading_here().any(|route| !share_a_port_name(all, &route.targets)),
+            can_keep_port: can_keep_port(all, &target),
+            keeping_saves_a_step: needs_second_step && leading_here().flat_map(|route| &route.targets).all(will_keep),
             target,
         }
     }
+}
+
+fn can_keep_port(all: &Manifests, target: &Target) -> bool {
+    let pod = all.workload(target.workload).pod();
+    all.container(target).is_some_and(|webhook| keep_port::unaided(pod, webhook, target.port).is_some())
+}
+
+/// Whether an earlier run gave this target a sidecar on another port, where it will stay.
+fn runs_on_a_new_port(plan: &Plan<'_>, target: &Target) -> bool {
+    let mut sidecars = plan.earlier.get(&target.workload).into_iter().flat_map(|record| &record.sidecars);
+    sidecars.any(|it| it.port == target.port && it.moved.is_none() && !it.needs_new_ports)
 }
 
 /// Only a name that all pods have, old and new, lets a Service be switched at once.

@@ -1,4 +1,4 @@
-//! The `--no-*` flags. Each edits what an earlier run recorded, as if that run had not been given the option.
+//! The `--no-*` flags. Most only edit what an earlier run recorded, as if that run had not been given the option.
 //!
 //! Everything is planned afresh from those records, so whatever the option added goes with it.
 

@@ -111,6 +111,29 @@ fn the_port_is_kept_where_that_saves_the_second_step_and_offered_only_where_it_w
 }
 
 #[test]
+fn the_workloads_of_one_service_keep_the_port_together_or_not_at_all() {
+    let stated = with_unnamed_port("hook", &["--port=9443"]);
+    let canary = |chart: &[Value]| {
+        let mut deployment = chart[1].clone();
+        deployment["metadata"]["name"] = "canary".into();
+        text(&[deployment], &[])
+    };
+    let moved = inject(&text(&stated, &[]), &["--no-keep-port"]).stdout;
+    let table = [
+        (text(&stated, &[]) + &canary(&stated), ":9443"),
+        (text(&stated, &[]) + &canary(&plain()), ":19443"),
+        (moved + &canary(&stated), ":19443"),
+    ];
+    for (input, port) in table {
+        let first = inject(&input, &[]);
+        let done = if port == ":9443" { first } else { run_next(&first, &input) };
+        let pods = ["hook", "canary"].map(|name| pod(&done.stdout, "Deployment", name));
+        assert_eq!(pods.each_ref().map(|pod| setting(&pod["containers"][1], "LISTEN_ADDR")), [port; 2]);
+        assert!(done.stderr.contains("): covered\n"), "{}", done.stderr);
+    }
+}
+
+#[test]
 fn a_pending_step_ends_with_its_checks_and_its_command() {
     let input = text(&with_unnamed_port("hook", &[]), &[]);
     let rollout = "  kubectl -n demo rollout status deployment/hook\n";
