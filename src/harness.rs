@@ -82,6 +82,7 @@ pub fn inject_round_trip(text: &str, standalone: bool) -> Result<bool, String> {
         let values = read_yaml(&inject::uninject(text, &read(text)?).map_err(reasons)?.output)?;
         Ok::<Vec<_>, String>(values.into_iter().filter(|value| !value.is_null()).collect())
     };
+    let text = &yaml::replace_lone_cr(text);
     let Ok(once) = inject(text) else { return Ok(false) };
     if inject(&once)? != once {
         return Err(format!("a second run changed:\n{once}"));
@@ -89,7 +90,7 @@ pub fn inject_round_trip(text: &str, standalone: bool) -> Result<bool, String> {
     if undo(&once)? != undo(text)? {
         return Err(format!("uninject did not restore:\n{text}"));
     }
-    Ok(once != text)
+    Ok(once != *text)
 }
 
 fn lookup<'a>(settings: &'a [(&str, &str)]) -> impl Fn(&str) -> Option<String> + 'a {

@@ -39,7 +39,10 @@ impl Input {
         if is_stdin(path) && std::io::stdin().is_terminal() {
             return Err(Failure::unusable("give a file, or pipe manifests in"));
         }
-        let input = Self::read(path)?;
+        let mut input = Self::read(path)?;
+        if input.text.contains('\r') {
+            input.text = yaml::replace_lone_cr(&input.text);
+        }
         let documents = input.documents()?;
         if let Some((index, stray)) =
             documents.iter().enumerate().find(|(_, document)| !document.value.is_null() && !document.value.is_object())

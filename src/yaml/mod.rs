@@ -15,7 +15,7 @@ use serde_json::Value;
 
 pub(crate) use error::Error;
 pub(crate) use limits::MAX_INPUT;
-pub(crate) use text::{Encoding, decode, line_at};
+pub(crate) use text::{Encoding, decode, line_at, replace_lone_cr};
 pub(crate) use write::to_yaml;
 
 pub(crate) struct Document {

@@ -44,6 +44,11 @@ impl Encoding {
     }
 }
 
+/// A CR with no LF after it is a line break in YAML, but edits find lines by their LF, as kubectl finds documents.
+pub(crate) fn replace_lone_cr(text: &str) -> String {
+    text.split("\r\n").map(|part| part.replace('\r', "\n")).collect::<Vec<_>>().join("\r\n")
+}
+
 /// Lines count from 1.
 pub(crate) fn line_at(bytes: &[u8], offset: usize) -> usize {
     1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()

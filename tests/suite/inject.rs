@@ -52,6 +52,15 @@ fn what_is_not_changed_keeps_its_bytes_and_its_meaning() {
 }
 
 #[test]
+fn a_lone_carriage_return_ends_a_line() {
+    let input = manifest("operator");
+    let output = inject(&input, &[]).stdout;
+    for saved in [input.replace('\n', "\r"), input.replace("\n---", "\r---")] {
+        assert_eq!(inject(&saved, &[]).stdout, output);
+    }
+}
+
+#[test]
 fn a_second_run_changes_nothing_and_uninject_restores_all() {
     let runs: [(&str, &[&str]); 12] = [
         ("operator", &["--cluster", "--set", "CHECKS=admit"]),
