@@ -81,6 +81,7 @@ impl AuditedHook<'_> {
             timeout_seconds: hook.timeout_seconds,
             workloads: backend.names(&backend.workloads),
             covered,
+            policy: backend.sidecar.as_ref().map(|sidecar| sidecar.treats(hook, &Sample::BLANK).0.name()),
             conditions: service_port.map(|&it| inject::conditions(backend.manifests, it)).unwrap_or_default(),
         }
     }

@@ -23,6 +23,8 @@ pub(crate) struct Row {
     pub timeout_seconds: u64,
     pub workloads: Vec<String>,
     pub covered: bool,
+    /// failopen's policy on the hook's path, where no rule for particular requests applies.
+    pub policy: Option<&'static str>,
     /// What that cover depends on, as `inject` reported it.
     pub conditions: Vec<Condition>,
 }

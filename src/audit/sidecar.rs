@@ -69,3 +69,9 @@ pub(super) struct Sample<'s> {
     pub namespace: &'s str,
     pub labels: Option<&'s Map<String, Value>>,
 }
+
+impl Sample<'_> {
+    /// A request that no rule names.
+    pub const BLANK: Self =
+        Self { resource: Resource { group: "", name: "" }, operation: "", namespace: "", labels: None };
+}

@@ -52,9 +52,11 @@ fn render(Audit { hooks, findings, unknowns }: &Audit) -> Vec<String> {
             (true, []) => "yes",
             (true, _) => "yes, if",
         };
-        [&*hook.name, hook.kind, hook.failure_policy, &timeout, &workloads, covered].map(str::to_owned)
+        [&*hook.name, hook.kind, hook.failure_policy, &timeout, &workloads, hook.policy.unwrap_or("-"), covered]
+            .map(str::to_owned)
     };
-    let mut lines = table(["HOOK", "KIND", "FAILURE POLICY", "TIMEOUT", "WORKLOAD", "COVERED"], hooks.iter().map(row));
+    let mut lines =
+        table(["HOOK", "KIND", "FAILURE POLICY", "TIMEOUT", "WORKLOAD", "POLICY", "COVERED"], hooks.iter().map(row));
     let conditions = hooks.iter().flat_map(|hook| &hook.conditions).map(|it| it.condition.as_str());
     for condition in conditions.collect::<BTreeSet<_>>() {
         let depending = hooks.iter().filter(|hook| hook.conditions.iter().any(|it| it.condition == condition));

@@ -15,10 +15,11 @@ use crate::config::values::Listen;
 use crate::manifest::Hook;
 use crate::manifest::value::set;
 use crate::policy::Policy;
-use crate::policy::deadline::IGNORE_MARGIN;
+use crate::policy::deadline::DEFAULT_MARGIN;
 
 /// What a setting says for the pod's own namespace. The kubelet fills it in.
 pub(super) const OWN_NAMESPACE: &str = "$(POD_NAMESPACE)";
+const NO_MARGIN: &str = "--set TIMEOUT_MARGIN=0 turns this off";
 
 pub(super) struct Environment {
     /// The container's `env`.
@@ -86,16 +87,13 @@ fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mu
             rules.push(json!({"paths": ignore_paths, "policy": "Ignore"}));
             ignore_paths.iter().for_each(|path| notes.add(path, "policy Ignore; all other paths are Inherit"));
         }
+        Policy::Repair => rules.extend(spare_validators(settings, paths, notes)),
         _ if has_margin => {
-            let margin = format!("{}ms", IGNORE_MARGIN.as_millis());
+            let margin = format!("{}ms", DEFAULT_MARGIN.as_millis());
             let mut rule = json!({"paths": margin_paths, "policy": "Inherit", "timeoutMargin": margin});
             set(&mut rule, "mark", is_marking.then_some(true));
             rules.push(rule);
-            let effect = format!(
-                "a hung call fails {0} s early, so that the request has time to go on; an answer in the last {0} s is \
-                 lost. --set TIMEOUT_MARGIN=0 turns this off",
-                IGNORE_MARGIN.as_secs_f32()
-            );
+            let effect = format!("{}. {NO_MARGIN}", margin_effect());
             margin_paths.iter().for_each(|path| notes.add(path, &effect));
         }
         _ => {}
@@ -107,11 +105,39 @@ fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mu
     given
 }
 
+/// Under Repair, the rule that takes the margin off validating hooks. An early error would let an Ignore hook admit
+/// what its webhook was about to deny.
+fn spare_validators(
+    settings: &Settings,
+    Paths { validating_paths: paths, .. }: &Paths,
+    notes: &mut Notes,
+) -> Option<Value> {
+    notes.add(
+        "",
+        "policy Repair: a bad patch is mended if it can be, and otherwise blocks the request, as with no sidecar",
+    );
+    if settings.deadline.margin.is_some() {
+        return None;
+    }
+    let but = if paths.is_empty() { "" } else { ", except on a validating hook's path" };
+    notes.add("", format!("{}{but}. {NO_MARGIN}", margin_effect()));
+    (!paths.is_empty()).then(|| json!({"paths": paths, "policy": "Repair", "timeoutMargin": "0"}))
+}
+
+fn margin_effect() -> String {
+    let seconds = DEFAULT_MARGIN.as_secs_f32();
+    format!(
+        "a hung call fails {seconds} s early, so that the request has time to go on; an answer in the last {seconds} s \
+         is lost"
+    )
+}
+
 /// Only an allow of our own can carry a mark. Under Inherit there is one for as long as `SERVICE` shows an Ignore hook.
 fn can_mark(settings: &Settings, Paths { mutating_paths: paths, .. }: &Paths, notes: &mut Notes) -> bool {
     let policy = settings.judging.judge.default;
     let obstacle = match policy {
         Policy::Fail => Some("under --policy Watch"),
+        Policy::Repair => Some("under --policy Repair"),
         _ if paths.is_empty() => Some("with no path that has only mutating Ignore hooks"),
         Policy::Inherit if settings.judging.service.is_none() => {
             Some("unless just one Service of the input leads here")

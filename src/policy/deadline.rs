@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::table::Policy;
 
 /// The apiserver rounds the time left up to a second, so this leaves at least a quarter of one to answer in.
-pub(crate) const IGNORE_MARGIN: Duration = Duration::from_millis(1250);
+pub(crate) const DEFAULT_MARGIN: Duration = Duration::from_millis(1250);
 /// A client chooses its own timeout. It must not be able to cut a webhook short, and so buy an allow.
 pub(crate) const FLOOR: Duration = Duration::from_millis(1500);
 /// The longest `timeoutSeconds` that a webhook can have.
@@ -28,7 +28,10 @@ impl Deadline {
 
     /// How long the webhook gets, out of the apiserver's `timeout`.
     pub fn wait(self, timeout: Duration, policy: Policy) -> Duration {
-        let margin = self.margin.unwrap_or(if policy == Policy::Ignore { IGNORE_MARGIN } else { Duration::ZERO });
+        let margin = self.margin.unwrap_or(match policy {
+            Policy::Ignore | Policy::Repair => DEFAULT_MARGIN,
+            Policy::Inherit | Policy::Fail => Duration::ZERO,
+        });
         let wait = timeout.saturating_sub(margin).max(if margin.is_zero() { timeout } else { FLOOR });
         self.cap.map_or(wait, |cap| cap.min(wait))
     }
@@ -43,9 +46,11 @@ mod tests {
     }
 
     #[test]
-    fn ignore_answers_early_but_never_under_the_floor() {
-        let waits = [1, 2, 3, 10, 30].map(|seconds| wait(Deadline::default(), seconds, Policy::Ignore));
-        assert_eq!(waits, [1500, 1500, 1750, 8750, 28750]);
+    fn ignore_and_repair_answer_early_but_never_under_the_floor() {
+        for policy in [Policy::Ignore, Policy::Repair] {
+            let waits = [1, 2, 3, 10, 30].map(|seconds| wait(Deadline::default(), seconds, policy));
+            assert_eq!(waits, [1500, 1500, 1750, 8750, 28750]);
+        }
     }
 
     #[test]

@@ -139,7 +139,7 @@ impl Judge {
         let options = Options {
             checks: rule.and_then(|rule| rule.checks).unwrap_or(self.checks),
             keep: &self.keep,
-            repair: self.repair && choice.policy != Policy::Fail,
+            repair: choice.policy == Policy::Repair || (self.repair && choice.policy != Policy::Fail),
             cluster: self.cluster.as_deref(),
             may_be_reinvoked: choice.may_be_reinvoked,
         };

@@ -118,7 +118,7 @@ impl PolicyRule {
         let mut this =
             Self { policy: Policy::Inherit, error_codes, error_messages, margin, checks, mark, until, conditions };
         if rule.get("policy").is_none() {
-            report("policy", "a rule must be a map with a policy: Ignore, Inherit or Fail");
+            report("policy", "a rule must be a map with a policy: Ignore, Inherit, Repair or Fail");
         }
         for (field, value) in rule.as_object()? {
             let parsed = match field.as_str() {

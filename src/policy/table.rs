@@ -6,23 +6,26 @@ use super::assessment::Assessment;
 pub(crate) enum Policy {
     Ignore,
     Inherit,
+    /// Mends a bad patch, or else forwards it.
+    Repair,
     Fail,
 }
 
 impl Policy {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let known = [Self::Ignore, Self::Inherit, Self::Fail]
+        let known = [Self::Ignore, Self::Inherit, Self::Repair, Self::Fail]
             .into_iter()
             .find(|policy| policy.name().eq_ignore_ascii_case(text.trim()));
         // People read Fail as "make it fail".
         let watch = text.trim().eq_ignore_ascii_case("Watch").then_some(Self::Fail);
-        known.or(watch).ok_or_else(|| format!("{text:?} is not Ignore, Inherit or Fail (also called Watch)"))
+        known.or(watch).ok_or_else(|| format!("{text:?} is not Ignore, Inherit, Repair or Fail (also called Watch)"))
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Ignore => "Ignore",
             Self::Inherit => "Inherit",
+            Self::Repair => "Repair",
             Self::Fail => "Fail",
         }
     }
@@ -31,6 +34,8 @@ impl Policy {
         match (assessment, self) {
             (Assessment::Sound(_) | Assessment::Lossy(_) | Assessment::Unjudged(_), _) => Action::Forward,
             (Assessment::BadAnswer { .. }, Self::Fail) => Action::Forward,
+            // An error would do for an Ignore hook what an allow does.
+            (Assessment::BadAnswer { mended: None, .. }, Self::Repair) => Action::Forward,
             (Assessment::BadAnswer { mended: Some(_), .. }, _) => Action::Repair,
             (Assessment::BadAnswer { .. } | Assessment::FailedCall(_) | Assessment::NoAnswer(_), Self::Ignore) => {
                 Action::Allow

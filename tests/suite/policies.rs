@@ -16,8 +16,8 @@ fn cut_off(message: &Message) -> Vec<u8> {
 
 #[test]
 fn the_policy_table() {
-    const FORWARD: [&str; 3] = ["forwarded"; 3];
-    type Row = (&'static str, fn(&Message) -> Act, [&'static str; 3]);
+    const FORWARD: [&str; 4] = ["forwarded"; 4];
+    type Row = (&'static str, fn(&Message) -> Act, [&'static str; 4]);
     let rows: &[Row] = &[
         ("redirect", |_| Message::response(307, "").with("location", "/elsewhere").into(), FORWARD),
         ("retry", |_| Message::response(503, "").with("retry-after", "1").into(), FORWARD),
@@ -38,30 +38,45 @@ fn the_policy_table() {
             |request| Act::Close([b"HTTP/1.0 200 OK\r\n\r\n", &review::deny(request, 403).body[..]].concat()),
             FORWARD,
         ),
-        ("denial, cut off", |request| Act::Close(cut_off(&review::deny(request, 403))), ["errored"; 3]),
-        ("denial, stalled", |request| Act::Hang(cut_off(&review::deny(request, 403))), ["errored"; 3]),
+        ("denial, cut off", |request| Act::Close(cut_off(&review::deny(request, 403))), ["errored"; 4]),
+        ("denial, stalled", |request| Act::Hang(cut_off(&review::deny(request, 403))), ["errored"; 4]),
         (
             "bad patch",
             |request| review::patch(request, &bad_patch()).with("retry-after", "1").into(),
-            ["allowed", "errored", "forwarded"],
+            ["allowed", "errored", "forwarded", "repaired"],
+        ),
+        (
+            "bad patch that cannot be mended",
+            |request| {
+                review::patch(
+                    request,
+                    &json!([{"op": "copy", "from": "/spec/containers/0", "path": "/spec/containers/-"}]),
+                )
+                .into()
+            },
+            ["allowed", "errored", "forwarded", "forwarded"],
         ),
         (
             "method not allowed",
             |_| Message::response(405, r#"{"error": "not allowed: POST"}"#).into(),
-            ["allowed", "forwarded", "forwarded"],
+            ["allowed", "forwarded", "forwarded", "forwarded"],
         ),
-        ("allow, cut off", |request| Act::Close(cut_off(&review::allow(request))), ["allowed", "errored", "errored"]),
-        ("not HTTP, which Go might read", |_| Act::Close(b"SSH-2.0\r\n".to_vec()), ["errored"; 3]),
+        (
+            "allow, cut off",
+            |request| Act::Close(cut_off(&review::allow(request))),
+            ["allowed", "errored", "errored", "errored"],
+        ),
+        ("not HTTP, which Go might read", |_| Act::Close(b"SSH-2.0\r\n".to_vec()), ["errored"; 4]),
         (
             "an answer that could not be encoded",
             |_| Message::response(500, "could not encode response: json: unsupported value").into(),
-            ["allowed", "forwarded", "forwarded"],
+            ["allowed", "forwarded", "forwarded", "forwarded"],
         ),
-        ("hang", |_| Act::Hang(Vec::new()), ["allowed", "errored", "errored"]),
+        ("hang", |_| Act::Hang(Vec::new()), ["allowed", "errored", "errored", "errored"]),
     ];
     let webhook = Webhook::start();
-    let sidecars =
-        ["Ignore", "Inherit", "Fail"].map(|policy| Sidecar::start(&webhook, &[("POLICY", policy), ("TIMEOUT", "2s")]));
+    let sidecars = ["Ignore", "Inherit", "Fail", "Repair"]
+        .map(|policy| Sidecar::start(&webhook, &[("POLICY", policy), ("TIMEOUT", "2s")]));
     for (name, script, expected) in rows {
         webhook.script(*script);
         let replies = std::thread::scope(|scope| {

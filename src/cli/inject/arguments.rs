@@ -35,7 +35,7 @@ pub(in crate::cli) struct Arguments {
     /// Also write the report to this file, as JSON, even if inject refuses
     #[arg(long, value_name = "FILE")]
     pub(super) report: Option<PathBuf>,
-    /// Inherit (the default); Watch, or Fail, which changes no answer; or Ignore, which applies only to paths whose hooks are all Ignore
+    /// Inherit (the default); Watch, or Fail, which changes no answer; Repair, which drops no patch; or Ignore, which applies only to paths whose hooks are all Ignore
     #[arg(long)]
     policy: Option<String>,
     /// A file with the list for FAILOPEN_RULES
