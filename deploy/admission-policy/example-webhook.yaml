@@ -135,6 +135,7 @@ spec:
               dyn({"name": "FAILOPEN_TLS_DIR", "value": "/tls"}),
               dyn({"name": "FAILOPEN_LISTEN_ADDR", "value": ":19443"}),
               dyn({"name": "FAILOPEN_ADMIN_ADDR", "value": ":19090"}),
+              dyn({"name": "FAILOPEN_STATUS", "value": "loopback"}),
               dyn({"name": "FAILOPEN_SHUTDOWN_DELAY", "value": "2s"}),
               dyn({"name": "FAILOPEN_SHUTDOWN_TIMEOUT", "value": "25s"}),
               dyn({"name": "FAILOPEN_KUBECONFIG", "value": "in-cluster"}),

@@ -3,24 +3,14 @@
 use std::time::Duration;
 
 use super::backend::{Backend, Reach};
-use super::matching::{Match, Namespaces, Request};
 use super::report::{Audit, Conclusion, Id, Row};
 use super::sidecar::Sample;
 use crate::inject;
-use crate::manifest::{self, Hook, Resource, Webhook};
+use crate::manifest::{self, GENERATED_LABELS, Hook, Match, Namespaces, PODS, Request, Resource, Webhook};
 use crate::policy::Policy;
 use crate::policy::deadline::LEASE_REQUEST_TIMEOUT;
 use crate::tls;
 
-const PODS: Resource<'_> = Resource { group: "", name: "pods" };
-/// A controller adds these to its pods, beside its template's.
-const GENERATED_LABELS: [&str; 5] = [
-    "pod-template-hash",
-    "controller-revision-hash",
-    "pod-template-generation",
-    "statefulset.kubernetes.io/pod-name",
-    "apps.kubernetes.io/pod-index",
-];
 /// What a cluster must be able to write in order to run: a namespace if there is one, a group, and resources.
 const VITAL: [(Option<&str>, &str, &[&str]); 7] = [
     (Some("kube-system"), "coordination.k8s.io", &["leases"]),

@@ -2,16 +2,14 @@
 
 mod backend;
 mod checks;
-mod matching;
 mod report;
 mod sidecar;
 mod timeouts;
 
 use crate::inject;
-use crate::manifest::Manifests;
+use crate::manifest::{Manifests, Namespaces};
 use backend::Backend;
 use checks::AuditedHook;
-use matching::Namespaces;
 pub(crate) use report::{Audit, Finding, Row};
 
 /// `now` is in seconds since the epoch.

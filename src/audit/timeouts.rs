@@ -6,11 +6,10 @@ use std::time::Duration;
 use super::checks::AuditedHook;
 use super::report::{Audit, Conclusion, Id};
 use super::sidecar::Sample;
-use crate::manifest::Resource;
+use crate::manifest::PODS;
+use crate::policy::deadline::REQUEST_TIMEOUT;
 use crate::verdict::Selector;
 
-/// What the apiserver gives a write, admission included.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(34);
 /// How many hooks of one resource are tried as the first of a chain.
 const STARTS: usize = 16;
 
@@ -31,7 +30,7 @@ pub(super) fn check<'s>(audited_hooks: &'s [AuditedHook<'s>], audit: &mut Audit)
     links.sort_by_key(|link| std::cmp::Reverse(link.audited.hook.timeout_seconds));
     // A wildcard matches pods, if nothing else is named.
     let mut resources: BTreeSet<_> = links.iter().flat_map(|link| link.audited.webhook.resources()).collect();
-    resources.insert(Resource { group: "", name: "pods" });
+    resources.insert(PODS);
 
     let mut reported = HashSet::new();
     for (resource, operation) in

@@ -47,6 +47,6 @@ pub(super) fn drain() -> Result<(), Failure> {
 
 pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, AdminError> {
     let (_, body) = get(address, "/status").await?;
-    let status = serde_json::from_slice::<Status>(&body).ok().filter(|status| !status.state.is_empty());
+    let status = serde_json::from_slice::<Status>(&body).ok().filter(Status::is_whole);
     status.ok_or_else(|| NOT_FAILOPEN.into())
 }

@@ -10,6 +10,7 @@ use super::output::{Output, table};
 use super::process::Failure;
 use crate::audit::{self, Audit, Finding, Row};
 use crate::manifest::Manifests;
+use crate::policy::Policy;
 use crate::tls;
 
 const AFTER_HELP: &str = "\
@@ -52,11 +53,11 @@ fn render(Audit { hooks, findings, unknowns }: &Audit) -> Vec<String> {
             (true, []) => "yes",
             (true, _) => "yes, if",
         };
-        [&*hook.name, hook.kind, hook.failure_policy, &timeout, &workloads, hook.policy.unwrap_or("-"), covered]
-            .map(str::to_owned)
+        // A bad patch that cannot be mended still blocks.
+        let covered = if hook.policy == Some(Policy::Repair.name()) { &format!("{covered} (Repair)") } else { covered };
+        [&*hook.name, hook.kind, hook.failure_policy, &timeout, &workloads, covered].map(str::to_owned)
     };
-    let mut lines =
-        table(["HOOK", "KIND", "FAILURE POLICY", "TIMEOUT", "WORKLOAD", "POLICY", "COVERED"], hooks.iter().map(row));
+    let mut lines = table(["HOOK", "KIND", "FAILURE POLICY", "TIMEOUT", "WORKLOAD", "COVERED"], hooks.iter().map(row));
     let conditions = hooks.iter().flat_map(|hook| &hook.conditions).map(|it| it.condition.as_str());
     for condition in conditions.collect::<BTreeSet<_>>() {
         let depending = hooks.iter().filter(|hook| hook.conditions.iter().any(|it| it.condition == condition));

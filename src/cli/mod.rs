@@ -6,8 +6,10 @@ mod check;
 mod inject;
 mod input;
 mod live;
+mod missed;
 mod output;
 mod process;
+mod progress;
 mod serve;
 pub(crate) mod status;
 
@@ -34,6 +36,8 @@ enum Command {
     Drain,
     /// Say which webhooks can take a cluster down, and which are covered. Exits 1 for an error, 2 for unusable input
     Audit(audit::Arguments),
+    /// Find the running pods that lack what the webhooks would give them now. Exits 1 for any, else 2 if it cannot tell
+    Missed(missed::Arguments),
     /// Judge an answer, a patch or a running webhook, with no cluster. Exits 0 if it is good, 1 for a fault, 2 for unusable input
     Check(Box<check::Arguments>),
     /// Add failopen to the webhooks in a stream of manifests, or in a cluster. Exits 1, with no output, if it cannot
@@ -49,6 +53,7 @@ pub fn main() -> ExitCode {
         Some(Command::Status(arguments)) => status::run(&arguments),
         Some(Command::Drain) => admin::drain(),
         Some(Command::Audit(arguments)) => audit::run(&arguments),
+        Some(Command::Missed(arguments)) => missed::run(&arguments),
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Inject(arguments)) => inject::run(&arguments),
         Some(Command::Uninject(manifest)) => inject::undo(&manifest),

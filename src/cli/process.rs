@@ -8,7 +8,7 @@ use crate::config::table;
 pub(super) enum Failure {
     /// Exit 1: the input was understood, and the job could not be done.
     Failed(Vec<String>),
-    /// Exit 2: arguments, settings or input are unusable.
+    /// Exit 2: arguments, settings or input are unusable, or do not give an answer.
     Unusable(Vec<String>),
 }
 

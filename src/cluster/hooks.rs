@@ -43,6 +43,7 @@ impl Hooks {
         let mut on_path = hooks.filter(|hook| hook.path == path.trim_matches('/')).peekable();
         HooksOnPath {
             all_ignore: on_path.peek().is_some() && on_path.clone().all(|hook| hook.ignores),
+            all_fail: on_path.peek().is_some() && on_path.clone().all(|hook| !hook.ignores),
             any_reinvoked: on_path.any(|hook| hook.is_reinvoked),
         }
     }

@@ -1,7 +1,9 @@
-//! What the cluster tells us. All of it is loaded in the background, and no request waits for any.
+//! What the cluster tells us, and the Events that we write to it. All of it is done in the background, and no request
+//! waits for any.
 
 mod admission;
 mod connect;
+mod events;
 mod fetch;
 mod hooks;
 mod schemas;
@@ -12,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 use tokio::runtime::Handle;
 
 use crate::config::Judging;
-use crate::telemetry::Metrics;
+use crate::telemetry::{Events, Metrics};
 use crate::verdict::facts::Facts;
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
@@ -48,6 +50,10 @@ impl Cluster {
         };
         judging.judge.may_admit().then(|| this.admission());
         Ok(Some(this))
+    }
+
+    pub fn start_sending(&self, events: Arc<Events>) {
+        self.runtime.spawn(events::send(events, self.connector.clone(), self.metrics.clone()));
     }
 
     fn admission(&self) -> &Admission {

@@ -24,8 +24,8 @@ const PAGE: u32 = 100;
 const WATCH_SECONDS: u32 = 20;
 /// What we hold is dropped this long after the apiserver last answered.
 const STALE_AFTER: Duration = Duration::from_secs(30);
-const MIN_BACKOFF: Duration = Duration::from_secs(1);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
+pub(super) const MIN_BACKOFF: Duration = Duration::from_secs(1);
+pub(super) const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 /// A namespace and a name.
 type Key = (Box<str>, Box<str>);

@@ -29,6 +29,9 @@ pub(crate) struct Settings {
     pub tls: TlsFiles,
     pub listen: Listen,
     pub admin: Listen,
+    /// `STATUS=loopback`.
+    pub is_status_private: bool,
+    pub has_events: bool,
     pub deadline: Deadline,
     pub shutdown_delay: Duration,
     pub shutdown_timeout: Duration,
@@ -92,18 +95,17 @@ impl Settings {
             workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(2)));
         let log = reader.get("LOG", values::log_filter);
         let log_as_json = reader.choice("LOG_FORMAT", &[("json", true), ("text", false)]);
+        let is_status_private = reader.choice("STATUS", &[("anyone", false), ("loopback", true)]);
+        let has_events = reader.get("EVENTS", values::boolean);
 
-        if listen.zip(admin).is_some_and(|(listen, admin)| listen.covers(admin.ip, admin.port)) {
-            reader.error("ADMIN_ADDR", "must differ from FAILOPEN_LISTEN_ADDR");
+        if has_events == Some(true) && reader.text("KUBECONFIG").is_none() {
+            reader.error("EVENTS", "needs FAILOPEN_KUBECONFIG");
         }
-        if admin.is_some_and(|admin| Some(admin.port) == shutdown_after) {
-            reader.error("SHUTDOWN_AFTER", "is this failopen's own admin port; it must be another's");
+        let is_off_loopback = admin.and_then(|it| it.ip).is_some_and(|ip| !ip.is_unspecified() && !ip.is_loopback());
+        if is_status_private == Some(true) && is_off_loopback {
+            reader.error("STATUS", "is loopback, and FAILOPEN_ADMIN_ADDR does not listen there");
         }
-        if let Some(upstream) = upstream.as_ref().filter(|upstream| upstream.is_loopback())
-            && [listen, admin].iter().flatten().any(|own| own.covers(upstream.host.parse().ok(), upstream.port))
-        {
-            reader.error("UPSTREAM", "is a port of failopen's own; it must be the webhook's");
-        }
+        check_ports(reader, [listen, admin], upstream.as_ref(), shutdown_after);
         let effective = SETTINGS.iter().filter_map(|setting| {
             let value = if setting.name == "WORKERS" { workers.to_string() } else { reader.text(setting.name)? };
             Some((format!("{PREFIX}{}", setting.name), value))
@@ -115,6 +117,8 @@ impl Settings {
             tls: tls?,
             listen: listen?,
             admin: admin?,
+            is_status_private: is_status_private?,
+            has_events: has_events?,
             deadline: Deadline { cap, margin },
             shutdown_delay: shutdown_delay?,
             shutdown_timeout: shutdown_timeout?,
@@ -127,6 +131,26 @@ impl Settings {
             log: log?,
             log_as_json: log_as_json?,
         })
+    }
+}
+
+/// No setting may lead back to one of our own two ports.
+fn check_ports(
+    reader: &mut Reader<'_>,
+    [listen, admin]: [Option<Listen>; 2],
+    upstream: Option<&Origin>,
+    shutdown_after: Option<u16>,
+) {
+    if listen.zip(admin).is_some_and(|(listen, admin)| listen.covers(admin.ip, admin.port)) {
+        reader.error("ADMIN_ADDR", "must differ from FAILOPEN_LISTEN_ADDR");
+    }
+    if admin.is_some_and(|admin| Some(admin.port) == shutdown_after) {
+        reader.error("SHUTDOWN_AFTER", "is this failopen's own admin port; it must be another's");
+    }
+    if let Some(upstream) = upstream.filter(|upstream| upstream.is_loopback())
+        && [listen, admin].iter().flatten().any(|own| own.covers(upstream.host.parse().ok(), upstream.port))
+    {
+        reader.error("UPSTREAM", "is a port of failopen's own; it must be the webhook's");
     }
 }
 

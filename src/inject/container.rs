@@ -88,6 +88,7 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
     let mut own = vec![
         ("LISTEN_ADDR", format!(":{}", sidecar.listen)),
         ("ADMIN_ADDR", format!(":{}", sidecar.admin)),
+        ("STATUS", "loopback".to_owned()),
         ("SHUTDOWN_DELAY", format!("{delay}s")),
         ("SHUTDOWN_TIMEOUT", format!("{timeout}s")),
     ];
@@ -99,7 +100,7 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
     let Environment { variables, settings } = environment::build(plan, ours, options, &sidecar.paths, hooks)?;
     let asked_for = volumes::asked_for(options, &sidecar.name, &mut plan.notes);
     if options.uses_cluster() {
-        rbac::grant(plan, workload, hooks, &settings.judging)?;
+        rbac::grant(plan, workload, hooks, &settings)?;
     }
 
     let (mut mounts, mut volumes) = (certificate.mounts.clone(), certificate.volumes.clone());

@@ -5,9 +5,10 @@ use super::plan::Plan;
 use super::refusal::{Change, Refusal};
 use super::report::{Cover, Coverage, CoveredHook, State, abbreviate};
 use super::route::{NO_WORKLOAD, Route};
-use super::{kubectl, signs, suggest};
+use super::{signs, suggest};
 use crate::config::ServiceName;
 use crate::manifest::{Hook, Id, Kind, ServicePortId};
+use crate::shell;
 
 pub(super) struct Assessment {
     pub services: Vec<Coverage>,
@@ -160,5 +161,5 @@ fn second_step(plan: &Plan<'_>, routes: &[Route]) -> SecondStep {
 fn on_workload(plan: &Plan<'_>, route: &Route, workload: Id, verb: &[&str], rest: &[&str]) -> Vec<String> {
     let hooks = plan.hooks.iter().filter(|hook| hook.service_ports.contains(&route.service_port));
     let (namespace, name) = (plan.namespace_of(workload, hooks), plan.manifests.object(workload).reference());
-    kubectl::command(namespace.unwrap_or_default(), &[verb, &[&name], rest].concat())
+    shell::kubectl(namespace.unwrap_or_default(), &[verb, &[&name], rest].concat())
 }

@@ -11,7 +11,6 @@ mod edit;
 mod environment;
 mod installed;
 mod keep_port;
-mod kubectl;
 mod kustomize;
 mod layout;
 mod mesh;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::refusal::Change;
 use super::secrets::GivenSecret;
 use crate::config::table::{self, PREFIX};
-use crate::config::{ServiceName, Settings};
+use crate::config::{ServiceName, Settings, values};
 use crate::verdict::quantity::Quantity;
 
 #[derive(Default)]
@@ -141,8 +141,17 @@ impl Options {
     }
 
     /// A mark is safe only while the hook is Ignore, which takes the cluster to tell.
-    pub(super) fn uses_cluster(&self) -> bool {
+    pub(super) fn follows_hooks(&self) -> bool {
         self.cluster || self.mark
+    }
+
+    /// Whether failopen gets a token and a role.
+    pub(super) fn uses_cluster(&self) -> bool {
+        self.follows_hooks() || self.has_events()
+    }
+
+    fn has_events(&self) -> bool {
+        self.setting("EVENTS").is_some_and(|value| values::boolean(value) == Ok(true))
     }
 
     /// Whether the operator has said where the certificate's files are.
@@ -187,6 +196,7 @@ impl Options {
     pub(super) fn flags(&self) -> Vec<String> {
         let setting = |(name, value): (&String, &String)| match name.as_str() {
             "POLICY" => format!("--policy {value}"),
+            "EVENTS" if self.has_events() => "--events".to_owned(),
             _ => format!("--set {name}"),
         };
         let others = [

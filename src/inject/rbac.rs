@@ -1,11 +1,11 @@
-//! `--cluster` and `--mark`: the settings, and the narrowest role, with which failopen can ask the cluster.
+//! `--cluster`, `--mark` and `--events`: the settings, and the narrowest role, with which failopen uses the cluster.
 
 use serde_json::{Value, json};
 
 use super::plan::Plan;
 use super::record::{Record, identity};
 use super::refusal::Result;
-use crate::config::Judging;
+use crate::config::{Judging, Settings};
 use crate::manifest::{Hook, Id, Kind, ServicePortId};
 
 const GROUP: &str = "rbac.authorization.k8s.io";
@@ -39,8 +39,8 @@ pub(super) fn service(
     }
 }
 
-/// Lets the workload's service account list and watch what these settings need.
-pub(super) fn grant(plan: &mut Plan<'_>, workload: Id, hooks: &[Hook], judging: &Judging) -> Result<()> {
+/// The rules for what these settings list and watch.
+fn reads(judging: &Judging) -> Vec<Value> {
     let rule = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
     let mut rules: Vec<Value> = Vec::new();
     if judging.service.is_some() {
@@ -53,7 +53,21 @@ pub(super) fn grant(plan: &mut Plan<'_>, workload: Id, hooks: &[Hook], judging: 
         rules.push(rule("", &["namespaces", "limitranges", "resourcequotas"]));
         rules.extend([rule("scheduling.k8s.io", &["priorityclasses"]), rule("node.k8s.io", &["runtimeclasses"])]);
     }
-    let namespace = match &judging.service {
+    rules
+}
+
+/// Lets the workload's service account do what these settings need.
+pub(super) fn grant(plan: &mut Plan<'_>, workload: Id, hooks: &[Hook], settings: &Settings) -> Result<()> {
+    let mut rules = reads(&settings.judging);
+    let (sort, rights) = match (rules.is_empty(), settings.has_events) {
+        (_, false) => ("read-only role", "list and watch"),
+        (true, true) => ("role", "write Events"),
+        (false, true) => ("role", "list, watch and write Events"),
+    };
+    rules.extend(
+        settings.has_events.then(|| json!({"apiGroups": [""], "resources": ["events"], "verbs": ["create", "patch"]})),
+    );
+    let namespace = match &settings.judging.service {
         Some(service) => service.namespace.clone(),
         None => namespace(plan, workload, hooks)?,
     };
@@ -85,9 +99,9 @@ pub(super) fn grant(plan: &mut Plan<'_>, workload: Id, hooks: &[Hook], judging: 
     } else {
         ". The webhook shares that account, and so gains the same rights"
     };
-    let added = format!("adds the ClusterRole {name}, a read-only role for the service account {account}");
+    let added = format!("adds the ClusterRole {name}, a {sort} for the service account {account}");
     plan.notes.add(who, added);
-    plan.notes.add("", format!("failopen's role lets it list and watch in every namespace{sharers}"));
+    plan.notes.add("", format!("failopen's role lets it {rights} in every namespace{sharers}"));
     Ok(())
 }
 

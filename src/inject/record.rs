@@ -14,7 +14,7 @@ use super::secrets::Secrets;
 use crate::manifest::Object;
 
 pub(super) const ANNOTATION: &str = "failopen/record";
-/// A new field needs a new version, since an older reader would pass over it and so undo too little.
+/// A new field needs a version that no release has written, since an older reader would pass over it and undo too little.
 const VERSION: u64 = 3;
 pub(super) const PORT_SYSCTL: &str = "net.ipv4.ip_unprivileged_port_start";
 

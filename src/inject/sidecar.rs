@@ -46,7 +46,7 @@ fn add_one(plan: &mut Plan<'_>, site: &Site, may_keep_port: bool) -> Result<Adde
     let server = WebhookServer::new(&plan.manifests, Some(target), site.service_ports.clone()).ok_or_else(gone)?;
     let certificate = certificate::find(plan, &server, &options, &earlier.secrets, false)?;
     sidecar.secrets = certificate.secrets.clone();
-    if options.uses_cluster() {
+    if options.follows_hooks() {
         sidecar.service = rbac::service(plan, &site.service_ports, &site.hooks, earlier.service.as_deref())?;
     }
 

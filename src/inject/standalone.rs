@@ -114,21 +114,13 @@ fn add_deployment(
     let secrets = certificate.secrets.clone();
     let mut sidecar =
         Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, secrets, ..Sidecar::default() };
-    let who = format!("Deployment {name}");
-    if on_host {
-        plan.notes.add(&who, format!("on the host's network, as the webhook is: firewalls must admit port {listen}"));
-    }
-    if certificate.is_pinned && options.setting("UPSTREAM_CA").is_none() {
-        plan.notes.warn(
-            who,
-            "it trusts exactly the webhook's certificate, so calls can fail while a new one spreads; give \
-             --tls-secret with no key names, or name the CA's file with --set UPSTREAM_CA=PATH",
-        );
-    }
+    note_caveats(plan, backend, &options, certificate, listen);
 
     let mut pod = pod_spec(backend.pod, &labels);
-    if options.uses_cluster() {
+    if options.follows_hooks() {
         sidecar.service = rbac::service(plan, &[route.service_port], &hooks, None)?;
+    }
+    if options.uses_cluster() {
         generate(plan, service, ("v1", "ServiceAccount", &name), Value::Null)?;
         set(&mut pod, "serviceAccountName", name.clone());
     }
@@ -159,6 +151,20 @@ fn add_deployment(
     *plan.record(deployment) =
         Record { generated_for, options, workload, sidecars: vec![sidecar], ..Record::default() };
     Ok((deployment, listen))
+}
+
+fn note_caveats(plan: &mut Plan<'_>, backend: &Backend<'_>, options: &Options, certificate: &Certificate, listen: u16) {
+    let who = format!("Deployment {}", backend.name_with("failopen"));
+    if backend.pod.is_on_host_network() {
+        plan.notes.add(&who, format!("on the host's network, as the webhook is: firewalls must admit port {listen}"));
+    }
+    if certificate.is_pinned && options.setting("UPSTREAM_CA").is_none() {
+        plan.notes.warn(
+            who,
+            "it trusts exactly the webhook's certificate, so calls can fail while a new one spreads; give \
+             --tls-secret with no key names, or name the CA's file with --set UPSTREAM_CA=PATH",
+        );
+    }
 }
 
 /// An earlier run's Deployment is undone like all else, and must have been made again.

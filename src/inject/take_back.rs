@@ -13,10 +13,11 @@ use crate::manifest::{Id, Kind, ServicePortId, Target};
 type Forget = fn(&mut Options, &mut [Sidecar]);
 
 /// The options that a record holds, by the name of their flag.
-const RECORDED: [(&str, Forget); 15] = [
+const RECORDED: [(&str, Forget); 16] = [
     ("policy", |options, _| drop(options.settings.remove("POLICY"))),
     ("rules", |options, _| drop(options.settings.remove("RULES"))),
-    ("set", |options, _| options.settings.retain(|name, _| name == "POLICY" || name == "RULES")),
+    ("events", |options, _| drop(options.settings.remove("EVENTS"))),
+    ("set", |options, _| options.settings.retain(|name, _| matches!(&**name, "POLICY" | "RULES" | "EVENTS"))),
     ("rules-configmap", |options, _| options.rules_config_map = None),
     ("mark", |options, _| options.mark = false),
     ("capture", |options, _| options.capture = false),

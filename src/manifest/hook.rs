@@ -17,6 +17,8 @@ pub(crate) struct Resource<'r> {
     pub name: &'r str,
 }
 
+pub(crate) const PODS: Resource<'_> = Resource { group: "", name: "pods" };
+
 #[derive(Clone, Copy)]
 pub(crate) struct Webhook<'v> {
     pub configuration: Object<'v>,
@@ -84,6 +86,11 @@ impl<'v> Webhook<'v> {
     /// The Service that it calls. `None` for a URL outside the cluster.
     pub fn service(self) -> Option<ServiceName> {
         ServiceName::called_by(at(self.entry, "/clientConfig")).0
+    }
+
+    /// The same, but not for a URL that only looks like a Service's name, which DNS may lead anywhere.
+    pub fn called_service(self) -> Option<ServiceName> {
+        self.service().filter(|_| text(self.entry, "/clientConfig/url").is_empty())
     }
 
     /// As the apiserver sends it, with no slash at the end.

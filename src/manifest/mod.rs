@@ -4,6 +4,7 @@
 
 mod container;
 mod hook;
+mod matching;
 mod names;
 mod network_policy;
 mod object;
@@ -18,13 +19,14 @@ mod volume;
 mod workload;
 
 pub(crate) use container::{Container, ContainerPort, PreStop, Setting, handler_port_pointers};
-pub(crate) use hook::{Resource, Webhook};
+pub(crate) use hook::{PODS, Resource, Webhook};
+pub(crate) use matching::{Match, Namespaces, Request};
 pub(crate) use names::{suggests_tls, suggests_webhook, words};
 pub(crate) use network_policy::{NetworkPolicy, PodPort, TrafficRule};
-pub(crate) use object::{ANNOTATIONS, Kind, Object};
+pub(crate) use object::{ANNOTATIONS, Kind, LABELS, Object};
 pub(crate) use route::{Hook, ServicePortId, Target};
 pub(crate) use secret::{Content, IssuedCertificate, Secret};
 pub(crate) use service::{PortRef, SERVICE_PORTS, Service, ServicePort};
 pub(crate) use set::{Id, Manifests, Place, items};
 pub(crate) use volume::{Mount, Volume};
-pub(crate) use workload::{POD, Pod, TEMPLATE_ANNOTATIONS, Workload};
+pub(crate) use workload::{GENERATED_LABELS, POD, Pod, REVISION_LABEL, TEMPLATE_ANNOTATIONS, Workload};

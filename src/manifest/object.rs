@@ -6,11 +6,14 @@ use serde_json::Value;
 
 use super::value::{at, list, text, views};
 
+pub(crate) const LABELS: &str = "/metadata/labels";
 pub(crate) const ANNOTATIONS: &str = "/metadata/annotations";
 
 views! {
     /// It displays as `Kind namespace/name`.
     Object;
+    /// It displays as `Kind/name`.
+    OwnerReference;
 }
 
 /// The kinds that bear on a webhook.
@@ -100,7 +103,7 @@ impl<'v> Object<'v> {
     }
 
     pub fn label(self, key: &str) -> Option<&'v str> {
-        at(self.0, "/metadata/labels").get(key)?.as_str()
+        at(self.0, LABELS).get(key)?.as_str()
     }
 
     /// The namespace, kind and name of what an autoscaler scales.
@@ -117,16 +120,23 @@ impl<'v> Object<'v> {
         !text(self.0, "/metadata/resourceVersion").is_empty()
     }
 
+    pub fn controller_reference(self) -> Option<OwnerReference<'v>> {
+        self.owners().find(|owner| at(owner.0, "/controller") == true)
+    }
+
+    fn owners(self) -> impl Iterator<Item = OwnerReference<'v>> {
+        list(self.0, "/metadata/ownerReferences").map(OwnerReference)
+    }
+
     /// What keeps this object as it was, and so undoes a change to it.
     pub fn controller(self) -> Option<String> {
-        let owners = || list(self.0, "/metadata/ownerReferences");
-        let maps = ["/metadata/labels", ANNOTATIONS].into_iter().filter_map(|field| at(self.0, field).as_object());
+        let maps = [LABELS, ANNOTATIONS].into_iter().filter_map(|field| at(self.0, field).as_object());
         // OLM reconciles what it owns, and does not call itself the controller.
-        let is_of_olm = owners().any(|owner| text(owner, "/kind") == "ClusterServiceVersion")
+        let is_of_olm = self.owners().any(|owner| owner.kind() == "ClusterServiceVersion")
             || maps.flatten().any(|(key, _)| key.starts_with("olm.") || key.starts_with("operators.coreos.com/"));
-        match owners().find(|owner| at(owner, "/controller") == true) {
+        match self.controller_reference() {
             _ if is_of_olm => Some("OLM".to_owned()),
-            Some(owner) => Some(format!("the {} {}", text(owner, "/kind"), text(owner, "/name"))),
+            Some(owner) => Some(format!("the {} {}", owner.kind(), owner.name())),
             None => (self.label("addonmanager.kubernetes.io/mode") == Some("Reconcile"))
                 .then(|| "the addon manager".to_owned()),
         }
@@ -144,5 +154,25 @@ impl fmt::Display for Object<'_> {
             "" => write!(out, "{} {}", self.kind_name(), self.name()),
             namespace => write!(out, "{} {namespace}/{}", self.kind_name(), self.name()),
         }
+    }
+}
+
+impl<'v> OwnerReference<'v> {
+    pub fn kind(self) -> &'v str {
+        text(self.0, "/kind")
+    }
+
+    pub fn name(self) -> &'v str {
+        text(self.0, "/name")
+    }
+
+    pub fn uid(self) -> &'v str {
+        text(self.0, "/uid")
+    }
+}
+
+impl fmt::Display for OwnerReference<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}/{}", self.kind(), self.name())
     }
 }

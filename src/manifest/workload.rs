@@ -10,6 +10,16 @@ use crate::verdict::Selector;
 
 pub(crate) const POD: &str = "/spec/template/spec";
 pub(crate) const TEMPLATE_ANNOTATIONS: &str = "/spec/template/metadata/annotations";
+/// Says which template a pod of a StatefulSet or a DaemonSet came from.
+pub(crate) const REVISION_LABEL: &str = "controller-revision-hash";
+/// A controller adds these to its pods, beside its template's.
+pub(crate) const GENERATED_LABELS: [&str; 5] = [
+    "pod-template-hash",
+    REVISION_LABEL,
+    "pod-template-generation",
+    "statefulset.kubernetes.io/pod-name",
+    "apps.kubernetes.io/pod-index",
+];
 
 views! {
     Workload;

@@ -10,6 +10,8 @@ pub(crate) const DEFAULT_MARGIN: Duration = Duration::from_millis(1250);
 pub(crate) const FLOOR: Duration = Duration::from_millis(1500);
 /// The longest `timeoutSeconds` that a webhook can have.
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// What the apiserver gives a write, admission included.
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(34);
 
 /// What a controller gives each write to its lease: half of its usual renew deadline.
 pub(crate) const LEASE_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);

@@ -10,11 +10,12 @@ use super::assessment::Assessment;
 use super::errors::Errors;
 use super::mark;
 use super::rules::{PolicyRule, Rules};
-use super::table::Policy;
+use super::skip::Skip;
+use super::table::{Action, Policy};
 use super::work::{Work, is_large};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::review::{Head, Reach, Review};
-use crate::verdict::{self, Checks, ClusterView, Fault, Keep, Options, Reason, json};
+use crate::verdict::{self, Checks, ClusterView, Fault, HooksOnPath, Keep, Options, Reason, json};
 
 /// The settings that say how to treat a request, and what the cluster tells us.
 #[derive(Clone)]
@@ -39,8 +40,7 @@ pub(crate) struct Choice {
     pub file_rule: Option<usize>,
     /// The rule that decided, whose own settings replace the global ones.
     settings: Option<Arc<PolicyRule>>,
-    /// A hook on this path is known to be `reinvocationPolicy: IfNeeded`.
-    may_be_reinvoked: bool,
+    hooks: HooksOnPath,
 }
 
 /// A review whose answer is to be judged.
@@ -129,7 +129,7 @@ impl Judge {
             .unwrap_or_else(|| self.fallback());
         let hooks = self.cluster.as_ref().map(|cluster| cluster.hooks(path)).unwrap_or_default();
         let policy = if choice.policy == Policy::Inherit && hooks.all_ignore { Policy::Ignore } else { choice.policy };
-        Some(Choice { policy, may_be_reinvoked: hooks.any_reinvoked, ..choice })
+        Some(Choice { policy, hooks, ..choice })
     }
 
     fn check(&self, Classified { request, choice, .. }: &Classified<impl Text>, envelope: Envelope) -> Assessment {
@@ -141,7 +141,7 @@ impl Judge {
             keep: &self.keep,
             repair: choice.policy == Policy::Repair || (self.repair && choice.policy != Policy::Fail),
             cluster: self.cluster.as_deref(),
-            may_be_reinvoked: choice.may_be_reinvoked,
+            may_be_reinvoked: choice.hooks.any_reinvoked,
         };
         match Assessment::of(envelope, (codes, messages), |patch| verdict::judge(request, patch, options)) {
             Assessment::FailedCall(_) if !is_review(request) => Assessment::Sound(Reason::NotReview),
@@ -152,11 +152,20 @@ impl Judge {
 
 impl Choice {
     /// For a review that the rules could not be applied to.
-    pub const FORWARD: Self =
-        Self { policy: Policy::Fail, rule: None, file_rule: None, settings: None, may_be_reinvoked: false };
+    pub const FORWARD: Self = Self {
+        policy: Policy::Fail,
+        rule: None,
+        file_rule: None,
+        settings: None,
+        hooks: HooksOnPath { all_ignore: false, all_fail: false, any_reinvoked: false },
+    };
 
     pub fn margin(&self) -> Option<Duration> {
         self.settings.as_ref()?.margin
+    }
+
+    pub fn skip(&self, action: Action, assessment: &Assessment) -> Option<Skip> {
+        Skip::of(action, assessment, self.hooks)
     }
 
     fn by((index, rule): (usize, &Arc<PolicyRule>)) -> Self {

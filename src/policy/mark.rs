@@ -6,7 +6,7 @@ use crate::verdict::json::{self, Kind};
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::{Reason, pointer};
 
-const LABEL: &str = "failopen/skipped";
+pub(crate) const MARK: &str = "failopen/skipped";
 
 /// The patch that adds it, wherever that cannot be what blocks the request.
 pub(super) fn patch(request: &[u8], reason: Reason) -> Option<String> {
@@ -23,8 +23,8 @@ pub(super) fn patch(request: &[u8], reason: Reason) -> Option<String> {
         return None;
     }
     let (path, value) = match metadata.get("labels").kind() {
-        Kind::Null => ("/metadata/labels".to_owned(), json!({LABEL: reason.label()})),
-        Kind::Map => (pointer::child("/metadata/labels", LABEL), json!(reason.label())),
+        Kind::Null => ("/metadata/labels".to_owned(), json!({MARK: reason.label()})),
+        Kind::Map => (pointer::child("/metadata/labels", MARK), json!(reason.label())),
         _ => return None,
     };
     Some(json!([{"op": "add", "path": path, "value": value}]).to_string())

@@ -9,12 +9,15 @@ mod mark;
 pub(crate) mod reply;
 mod rules;
 mod selector;
+mod skip;
 mod table;
 mod work;
 
 pub(crate) use assessment::Assessment;
 pub(crate) use errors::{Codes, Errors};
 pub(crate) use judge::{Choice, Classified, Judge};
+pub(crate) use mark::MARK;
 pub(crate) use rules::Rules;
+pub(crate) use skip::Skip;
 pub(crate) use table::{Action, Policy};
 pub(crate) use work::Work;

@@ -12,6 +12,7 @@ use crate::verdict::{Fault, Reason, printable};
 /// The apiserver may cut a longer warning short.
 const MAX_WARNING: usize = 256;
 const MAX_QUOTE: usize = 3000;
+const REPAIRED: &str = "repaired the webhook's patch";
 
 /// The parts of a webhook's response that bear on its meaning.
 pub(crate) fn answer<R, B>(response: &Response<R>, body: B) -> Answer<B> {
@@ -34,7 +35,7 @@ pub(crate) enum Patch<'p> {
 pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, patch: Option<Patch<'_>>) -> Response<String> {
     let is_mended = matches!(patch, Some(Patch::Mended(_)));
     let did = match fault.reason {
-        _ if is_mended => "repaired the webhook's patch",
+        _ if is_mended => REPAIRED,
         reason if reason.is_bad_patch() => "dropped the webhook's patch",
         Reason::ErrorCode | Reason::HttpError | Reason::BadEnvelope => "dropped the webhook's answer",
         _ => "allowed without the webhook's answer",
@@ -56,6 +57,11 @@ pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, patch: Option<
         StatusCode::OK,
         &json!({"apiVersion": head.version.api_version(), "kind": "AdmissionReview", "response": response}),
     )
+}
+
+/// Whether a warning is that of an [`allow`] which went without the webhook's patch.
+pub(crate) fn is_skip_warning(warning: &str) -> bool {
+    warning.strip_prefix("failopen: ").is_some_and(|did| !did.starts_with(REPAIRED))
 }
 
 /// A failed call, whose message the apiserver shows word for word. `Retry-After` would make it try again.

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::header::HOST;
 use hyper::{Method, Response};
 use tokio::time::Instant;
 use tower::ServiceExt;
@@ -11,12 +12,13 @@ use tower::ServiceExt;
 use super::body::Body;
 use super::call::{Call, Next, Reply};
 use crate::policy::{Action, Assessment, Choice};
-use crate::telemetry::{About, Faults, Incident, Metrics, review_span};
+use crate::telemetry::{About, Events, Faults, Incident, Metrics, review_span};
 use crate::verdict::{Fault, Reason};
 
 pub(super) struct Observer {
     pub metrics: Arc<Metrics>,
     pub faults: Arc<Faults>,
+    pub events: Option<Arc<Events>>,
     /// What to log as the policy of a request that no rule was applied to.
     pub fallback: Choice,
 }
@@ -29,6 +31,7 @@ pub(super) async fn call<S: Next<Call, Box<Reply>, Infallible>>(
     let _in_flight = observer.metrics.count_request();
     let (path, is_post) = (call.request.uri().path().to_owned(), call.request.method() == Method::POST);
     let (arrived, timeout, hung_up) = (call.arrived, call.timeout, call.hung_up.clone());
+    let host = observer.events.as_ref().and_then(|_| call.request.headers().get(HOST).cloned());
     let mut reply = inner.oneshot(call).await?;
     if hung_up.is_cancelled() {
         // The apiserver rounds its timeout up, so a hang-up in the last second is that timeout.
@@ -38,13 +41,14 @@ pub(super) async fn call<S: Next<Call, Box<Reply>, Infallible>>(
         reply.assessment = if is_timeout { timed_out } else { Assessment::Sound(Reason::Cancelled) };
         reply.action = Action::Abandon;
     }
-    observer.record(&path, is_post, &reply);
+    observer.record((host.as_ref().and_then(|host| host.to_str().ok()).unwrap_or_default(), &path), is_post, &reply);
     Ok(reply.response)
 }
 
 impl Observer {
-    fn record(&self, path: &str, is_post: bool, reply: &Reply) {
-        let (Self { metrics, faults, fallback }, Reply { action, assessment, choice, request, .. }) = (self, reply);
+    fn record(&self, (host, path): (&str, &str), is_post: bool, reply: &Reply) {
+        let (Self { metrics, faults, events, fallback }, Reply { action, assessment, choice, request, .. }) =
+            (self, reply);
         let is_hook =
             is_post && !reply.has_unknown_path && (choice.is_some() || matches!(assessment, Assessment::Unjudged(_)));
         metrics.count(path, is_hook, action.outcome(), assessment.reason());
@@ -58,6 +62,10 @@ impl Observer {
         } else if let Some(fault) = assessment.fault() {
             let incident =
                 Incident::new(About::new(path, request), choice.as_ref().unwrap_or(fallback), *action, fault);
+            // Only a review that was held whole has a choice, and only that shows whether it is a dry run.
+            if let (Some(events), Some(skip)) = (events, choice.as_ref().and_then(|it| it.skip(*action, assessment))) {
+                events.record(&incident, skip, host);
+            }
             review_span(path, request).in_scope(|| faults.report(fault.reason, incident));
         } else if tracing::enabled!(tracing::Level::DEBUG) {
             let _span = review_span(path, request).entered();

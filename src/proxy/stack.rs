@@ -30,12 +30,13 @@ pub(super) struct Stack {
 }
 
 impl Stack {
-    pub fn new(settings: &Settings, judge: Arc<Judge>, Telemetry { metrics, faults, .. }: &Telemetry) -> Self {
+    pub fn new(settings: &Settings, judge: Arc<Judge>, telemetry: &Telemetry) -> Self {
+        let Telemetry { metrics, faults, events, .. } = telemetry.clone();
         let Settings { max_body, max_buffered, max_connections, .. } = *settings;
         let budget = Budget::new(max_body, max_buffered, max_connections, metrics.buffered_bytes.clone());
         let captures = settings.capture_folder.clone().map(Captures::start);
         Self {
-            observer: Observer { metrics: metrics.clone(), faults: faults.clone(), fallback: judge.fallback() }.into(),
+            observer: Observer { metrics, faults, events, fallback: judge.fallback() }.into(),
             examiner: Examiner { judge: judge.clone(), worker: Worker::new(), captures }.into(),
             timing: Timing { deadline: settings.deadline, budget: budget.clone() }.into(),
             budget,

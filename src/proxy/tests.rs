@@ -63,8 +63,8 @@ fn forward(assessment: Assessment, body: Body) -> Result<Box<Reply>, Infallible>
 
 #[tokio::test(start_paused = true)]
 async fn observe_tells_a_caller_that_left_from_one_that_timed_out() {
-    let Telemetry { metrics, faults, .. } = Telemetry::new();
-    let observer = Arc::new(Observer { metrics: metrics.clone(), faults, fallback: ignoring().fallback() });
+    let Telemetry { metrics, faults, events, .. } = Telemetry::new(false);
+    let observer = Arc::new(Observer { metrics: metrics.clone(), faults, events, fallback: ignoring().fallback() });
     for (leaves_after, reason) in [(3, "cancelled"), (10, "timeout")] {
         let inner = service_fn(move |call: Call| async move {
             sleep(seconds(leaves_after)).await;

@@ -51,7 +51,7 @@ pub(crate) struct Server {
 impl Server {
     /// Call this inside a runtime.
     pub fn bind(settings: Settings) -> Result<Self, StartError> {
-        let telemetry = Telemetry::new();
+        let telemetry = Telemetry::new(settings.has_events);
         let cluster = Cluster::new(&settings.judging, &telemetry.metrics);
         let ((certificates, missing), cluster) =
             match (Store::load(settings.tls.clone(), settings.may_splice()), cluster) {
@@ -82,6 +82,9 @@ impl Server {
         let admin = listen("FAILOPEN_ADMIN_ADDR", settings.admin)?;
         // Parse the table now, and not under the first patch.
         Table::embedded();
+        if let Some((cluster, events)) = cluster.as_ref().zip(telemetry.events.clone()) {
+            cluster.start_sending(events);
+        }
         let judge = Judge { cluster: cluster.map(|cluster| Arc::new(cluster) as _), ..settings.judging.judge.clone() };
         let judge = Arc::new(judge);
         let rules_file = settings
@@ -150,8 +153,9 @@ impl Server {
         let settings = self.settings.effective.iter().map(|(name, value)| {
             (name.clone(), if name.ends_with("RULES") { shorten_tokens(value).into() } else { value.clone() })
         });
-        let Telemetry { metrics, faults, splices } = self.telemetry.clone();
-        Admin { phase, health, dial, settings: settings.collect(), metrics, faults, splices }
+        let Telemetry { metrics, faults, splices, .. } = self.telemetry.clone();
+        let is_status_private = self.settings.is_status_private;
+        Admin { phase, is_status_private, health, dial, settings: settings.collect(), metrics, faults, splices }
     }
 
     fn announce(&self) {

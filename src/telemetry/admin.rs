@@ -32,6 +32,7 @@ use super::workloads::Group;
 pub(crate) const MAX_CONNECTIONS: usize = 32;
 const MAX_HEAD: usize = 32 << 10;
 const TEXT: &str = "text/plain; charset=utf-8";
+const PRIVATE: &str = "FAILOPEN_STATUS is loopback: run failopen status in the pod\n";
 
 /// Answers once the drain is over. A webhook's preStop asks for it.
 pub(crate) const DRAINED: &str = "/drained";
@@ -69,10 +70,18 @@ pub(crate) struct Status {
     pub faults: Vec<Incident>,
 }
 
+impl Status {
+    /// Any JSON object reads as a status, since other releases have other fields. Only a real one has a state.
+    pub fn is_whole(&self) -> bool {
+        !self.state.is_empty()
+    }
+}
+
 /// What the admin port reports on.
 pub(crate) struct Admin {
     /// Whoever waits for the drain holds a receiver, until it has been answered.
     pub phase: watch::Sender<Phase>,
+    pub is_status_private: bool,
     pub health: Box<dyn Fn() -> Health + Send + Sync>,
     /// Dials the webhook. The error says why that failed.
     pub dial: Box<dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync>,
@@ -163,6 +172,10 @@ fn close_one(open: &mut Vec<OpenConnection>) {
 type DrainWatch = OnceLock<watch::Receiver<Phase>>;
 
 async fn serve_one(stream: TcpStream, admin: Arc<Admin>, waiting: Arc<DrainWatch>) {
+    // Istio's proxy passes another pod's request on from 127.0.0.6, but to the pod's own address.
+    let is_local = [stream.peer_addr(), stream.local_addr()]
+        .iter()
+        .all(|end| end.as_ref().is_ok_and(|it| it.ip().to_canonical().is_loopback()));
     let service = service_fn(|request: Request<Incoming>| {
         let (admin, waiting) = (&admin, &waiting);
         async move {
@@ -172,6 +185,9 @@ async fn serve_one(stream: TcpStream, admin: Arc<Admin>, waiting: Arc<DrainWatch
                     Ok(()) => respond(StatusCode::OK, TEXT, "ok\n".to_owned()),
                     Err(why) => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
                 },
+                "/status" if admin.is_status_private && !is_local => {
+                    respond(StatusCode::FORBIDDEN, TEXT, PRIVATE.to_owned())
+                }
                 path => answer(admin, path),
             })
         }

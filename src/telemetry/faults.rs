@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 
+use super::eviction::first_to_drop;
 use super::incident::{About, Incident};
 use super::metrics::Metrics;
 use super::workloads::{Group, Workloads};
@@ -18,7 +19,7 @@ const LINES_PER_SECOND: u32 = 10;
 /// A warning with the fields of an [`About`], and then these.
 macro_rules! warn_about {
     ($about:expr, $($rest:tt)*) => {{
-        let About { path, uid, operation, resource, namespace, name, generate_name, owner, user, dry_run } = $about;
+        let About { path, uid, operation, resource, namespace, name, generate_name, owner, user, dry_run, .. } = $about;
         tracing::warn!(uid, operation, resource, namespace, name, generate_name, owner, user, dry_run, path, $($rest)*);
     }};
 }
@@ -56,10 +57,11 @@ impl Faults {
         });
         let mut state = self.state.lock();
         state.workloads.count(&incident);
-        if state.last.len() == KEPT {
-            state.last.pop_front();
-        }
         state.last.push_back(incident);
+        if state.last.len() > KEPT {
+            let entries = state.last.iter().enumerate().map(|(index, it)| (&*it.about.namespace, index, index));
+            first_to_drop(entries).and_then(|index| state.last.remove(index));
+        }
     }
 
     /// No fault, since the patch is forwarded. But the object has lost something, and nobody else will say so.

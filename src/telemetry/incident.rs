@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::redact::shorten_tokens;
 use crate::policy::{Action, Choice};
-use crate::verdict::review::Review;
-use crate::verdict::{Fault, json, printable};
+use crate::verdict::json::{self, Json};
+use crate::verdict::review::{Gvk, Review};
+use crate::verdict::{Fault, printable};
 
 /// The apiserver writes what names a review before the bulk of its object, so this much is enough, and quick to read.
 const DESCRIBED_FROM: usize = 128 * 1024;
@@ -42,6 +43,20 @@ pub(crate) struct About {
     pub owner: String,
     pub user: String,
     pub dry_run: bool,
+    /// What an Event about the request goes on.
+    #[serde(skip)]
+    pub(super) subject: Option<ObjectReference>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ObjectReference {
+    pub api_version: String,
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+    /// Empty for an object that is being created.
+    pub uid: String,
 }
 
 impl Incident {
@@ -64,7 +79,6 @@ impl About {
     pub fn new(path: &str, request: &[u8]) -> Self {
         let text = json::lossy(request.get(..DESCRIBED_FROM).unwrap_or(request));
         let review = Review::read_start(&text);
-        let short = |text: &str| printable(text, 253);
         let field = |name| short(&review.field(name).text());
         let metadata =
             review.field(if review.field("object").exists() { "object" } else { "oldObject" }).get("metadata");
@@ -88,6 +102,7 @@ impl About {
             } else {
                 review.field("dryRun").is_true()
             },
+            subject: ObjectReference::for_event(&review, metadata, controller),
         }
     }
 
@@ -95,4 +110,39 @@ impl About {
     pub fn workload(&self) -> &str {
         [&self.owner, &self.name, &self.generate_name].into_iter().find(|name| !name.is_empty()).map_or("", |name| name)
     }
+}
+
+impl ObjectReference {
+    /// The object's controller, or else the object. `None` if it has no name, or is itself an Event, since an Event about
+    /// that would be reviewed in turn.
+    fn for_event(review: &Review<'_>, metadata: Json<'_>, controller: Option<Json<'_>>) -> Option<Self> {
+        let text = |json: Json<'_>| short(&json.text());
+        let resource = review.field("resource");
+        let (api_version, kind) =
+            match (&*resource.get("group").text(), &*resource.get("resource").text(), review.gvk()) {
+                ("" | "events.k8s.io", "events", _) => return None,
+                // The review of an exec, a binding or an eviction has a kind of its own.
+                ("", "pods", _) => ("v1".to_owned(), "Pod".to_owned()),
+                (.., Gvk { group, version, kind }) => {
+                    (short(format!("{group}/{version}").trim_start_matches('/')), short(&kind))
+                }
+            };
+        // The review of a Namespace gives it as its own namespace.
+        let namespace = if (&*api_version, &*kind) == ("v1", "Namespace") {
+            String::new()
+        } else {
+            text(review.field("namespace"))
+        };
+        if let Some(owner) = controller {
+            let [api_version, kind, name, uid] = ["apiVersion", "kind", "name", "uid"].map(|it| text(owner.get(it)));
+            return Some(Self { api_version, kind, namespace, name, uid });
+        }
+        let name =
+            [review.field("name"), metadata.get("generateName")].map(text).into_iter().find(|it| !it.is_empty())?;
+        Some(Self { api_version, kind, namespace, name, uid: text(metadata.get("uid")) })
+    }
+}
+
+fn short(text: &str) -> String {
+    printable(text, 253)
 }

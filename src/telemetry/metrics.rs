@@ -76,6 +76,7 @@ pub(crate) struct Metrics {
     pub schemas_loaded: Gauge,
     pub watch_current: Family<[(&'static str, &'static str); 1], Gauge>,
     pub watch_failures: ByOneLabel,
+    pub events: ByOneLabel,
     removed: Family<[(&'static str, &'static str); 2], Counter>,
     removed_fields: Mutex<Vec<&'static str>>,
 }
@@ -114,6 +115,7 @@ impl Metrics {
             schemas_loaded: all.add("schemas_loaded", "Group versions whose schema we hold"),
             watch_current: all.add("watch_current", "1 while what we hold of a resource is the cluster's"),
             watch_failures: all.add("watch_failures", "Lists and watches that were refused or broke"),
+            events: all.add("events", "Writes of Events, and Events that the queue had no room for"),
             removed: all.add("removed_fields", "Good patches that removed a field"),
             removed_fields: Mutex::default(),
             registry: all.0,

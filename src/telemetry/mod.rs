@@ -1,7 +1,9 @@
-//! What on-call sees: metrics, the log, the last faults, and the admin port that serves them.
+//! What on-call sees: metrics, the log, the last faults, Events, and the admin port that serves them.
 
 pub(crate) mod admin;
 pub(crate) mod captures;
+mod events;
+mod eviction;
 mod faults;
 mod incident;
 pub(crate) mod log;
@@ -12,13 +14,14 @@ mod workloads;
 
 use std::sync::Arc;
 
+pub(crate) use events::{Event, Events};
 pub(crate) use faults::Faults;
 pub(crate) use incident::{About, Incident};
 pub(crate) use log::{Occasional, review_span};
 pub(crate) use metrics::{Counted, Metrics};
 pub(crate) use redact::shorten_tokens;
 pub(crate) use splices::{Cause, Splices, Splicing};
-pub(crate) use workloads::{Group, Key, Tally};
+pub(crate) use workloads::{Group, Key, Tally, Workloads};
 
 /// Everything that the proxy reports to, and that the admin port reads.
 #[derive(Clone)]
@@ -26,11 +29,13 @@ pub(crate) struct Telemetry {
     pub metrics: Arc<Metrics>,
     pub faults: Arc<Faults>,
     pub splices: Arc<Splices>,
+    pub events: Option<Arc<Events>>,
 }
 
 impl Telemetry {
-    pub fn new() -> Self {
+    pub fn new(has_events: bool) -> Self {
         let metrics = Arc::new(Metrics::new());
-        Self { faults: Faults::new(&metrics).into(), splices: Splices::new(&metrics).into(), metrics }
+        let events = has_events.then(|| Events::new(&metrics).into());
+        Self { faults: Faults::new(&metrics).into(), splices: Splices::new(&metrics).into(), events, metrics }
     }
 }

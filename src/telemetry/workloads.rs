@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::eviction::first_to_drop;
 use super::incident::Incident;
 
 const MAX_GROUPS: usize = 1000;
@@ -20,7 +21,7 @@ pub(crate) struct Key {
     pub outcome: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Group {
     #[serde(flatten)]
@@ -38,7 +39,7 @@ pub(crate) struct Tally {
 }
 
 #[derive(Default)]
-pub(super) struct Workloads {
+pub(crate) struct Workloads {
     groups: HashMap<Key, Tally>,
     /// Groups that made room for newer ones.
     pub dropped: u64,
@@ -53,13 +54,19 @@ impl Workloads {
         let [namespace, owner, resource, path, reason, outcome] =
             [&about.namespace, about.workload(), &about.resource, &about.path, reason, outcome].map(str::to_owned);
         let key = Key { namespace, owner, resource, path, reason, outcome };
-        if self.groups.len() == MAX_GROUPS && !self.groups.contains_key(&key) {
-            let stalest = self.groups.iter().min_by_key(|(_, tally)| &tally.last).map(|(key, _)| key.clone());
-            self.dropped += u64::from(stalest.and_then(|key| self.groups.remove(&key)).is_some());
+        self.add(Group { key, tally: Tally { count: 1, first: time.clone(), last: time.clone() } });
+        if self.groups.len() > MAX_GROUPS {
+            let stalest = first_to_drop(self.groups.iter().map(|(key, tally)| (&*key.namespace, &tally.last, key)));
+            self.dropped += u64::from(stalest.cloned().and_then(|key| self.groups.remove(&key)).is_some());
         }
-        let tally = self.groups.entry(key).or_insert_with(|| Tally { first: time.clone(), ..Tally::default() });
-        tally.count += 1;
-        tally.last.clone_from(time);
+    }
+
+    /// Adds to the group with the same key, with no bound on the number of groups.
+    pub fn add(&mut self, Group { key, tally: Tally { count, first, last } }: Group) {
+        let sum = self.groups.entry(key).or_insert_with(|| Tally { first: first.clone(), ..Tally::default() });
+        sum.count = sum.count.saturating_add(count);
+        sum.first = first.min(std::mem::take(&mut sum.first));
+        sum.last = last.max(std::mem::take(&mut sum.last));
     }
 
     /// The groups, with the largest count first.

@@ -56,11 +56,13 @@ pub(crate) trait ClusterView: Send + Sync {
     }
 }
 
-/// What is known now of the hooks that call one path. Both are false while nothing is.
-#[derive(Clone, Copy, Default)]
+/// What is known now of the hooks that call one path. All are false while nothing is.
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct HooksOnPath {
     /// There is one at least, and each has `failurePolicy: Ignore`.
     pub all_ignore: bool,
+    /// There is one at least, and each has `failurePolicy: Fail`.
+    pub all_fail: bool,
     /// One has `reinvocationPolicy: IfNeeded`.
     pub any_reinvoked: bool,
 }

@@ -14,70 +14,67 @@ fn cut_off(message: &Message) -> Vec<u8> {
     bytes[..bytes.len() - 1].to_vec()
 }
 
+/// What the webhook does, and the outcomes under Ignore, Inherit, Watch and Repair.
+type Row = (&'static str, fn(&Message) -> Act, [&'static str; 4]);
+const FORWARD: [&str; 4] = ["forwarded"; 4];
+const POLICY_TABLE: &[Row] = &[
+    ("redirect", |_| Message::response(307, "").with("location", "/elsewhere").into(), FORWARD),
+    ("retry", |_| Message::response(503, "").with("retry-after", "1").into(), FORWARD),
+    ("compressed", |_| Message::response(200, "x").with("content-encoding", "gzip").into(), FORWARD),
+    ("protobuf", |_| Message::response(200, "k8s\0").into(), FORWARD),
+    ("denial, run on", |request| Message::response(200, review::deny(request, 403).text() + "{}").into(), FORWARD),
+    (
+        "denial by omission, run on",
+        |request| Message::response(200, format!(r#"{{"response":{{"uid":"{}"}}}} x"#, review::uid(request))).into(),
+        FORWARD,
+    ),
+    ("denial, unwrapped", |_| Message::response(200, r#"{"Allowed": false}"#).into(), FORWARD),
+    ("denial, withdrawn", |_| Message::response(200, r#"{"response": {}, "response": null}"#).into(), FORWARD),
+    (
+        "denial, until close",
+        |request| Act::Close([b"HTTP/1.0 200 OK\r\n\r\n", &review::deny(request, 403).body[..]].concat()),
+        FORWARD,
+    ),
+    ("denial, cut off", |request| Act::Close(cut_off(&review::deny(request, 403))), ["errored"; 4]),
+    ("denial, stalled", |request| Act::Hang(cut_off(&review::deny(request, 403))), ["errored"; 4]),
+    (
+        "bad patch",
+        |request| review::patch(request, &bad_patch()).with("retry-after", "1").into(),
+        ["allowed", "errored", "forwarded", "repaired"],
+    ),
+    (
+        "bad patch that cannot be mended",
+        |request| {
+            review::patch(request, &json!([{"op": "copy", "from": "/spec/containers/0", "path": "/spec/containers/-"}]))
+                .into()
+        },
+        ["allowed", "errored", "forwarded", "forwarded"],
+    ),
+    (
+        "method not allowed",
+        |_| Message::response(405, r#"{"error": "not allowed: POST"}"#).into(),
+        ["allowed", "forwarded", "forwarded", "forwarded"],
+    ),
+    (
+        "allow, cut off",
+        |request| Act::Close(cut_off(&review::allow(request))),
+        ["allowed", "errored", "errored", "errored"],
+    ),
+    ("not HTTP, which Go might read", |_| Act::Close(b"SSH-2.0\r\n".to_vec()), ["errored"; 4]),
+    (
+        "an answer that could not be encoded",
+        |_| Message::response(500, "could not encode response: json: unsupported value").into(),
+        ["allowed", "forwarded", "forwarded", "forwarded"],
+    ),
+    ("hang", |_| Act::Hang(Vec::new()), ["allowed", "errored", "errored", "errored"]),
+];
+
 #[test]
 fn the_policy_table() {
-    const FORWARD: [&str; 4] = ["forwarded"; 4];
-    type Row = (&'static str, fn(&Message) -> Act, [&'static str; 4]);
-    let rows: &[Row] = &[
-        ("redirect", |_| Message::response(307, "").with("location", "/elsewhere").into(), FORWARD),
-        ("retry", |_| Message::response(503, "").with("retry-after", "1").into(), FORWARD),
-        ("compressed", |_| Message::response(200, "x").with("content-encoding", "gzip").into(), FORWARD),
-        ("protobuf", |_| Message::response(200, "k8s\0").into(), FORWARD),
-        ("denial, run on", |request| Message::response(200, review::deny(request, 403).text() + "{}").into(), FORWARD),
-        (
-            "denial by omission, run on",
-            |request| {
-                Message::response(200, format!(r#"{{"response":{{"uid":"{}"}}}} x"#, review::uid(request))).into()
-            },
-            FORWARD,
-        ),
-        ("denial, unwrapped", |_| Message::response(200, r#"{"Allowed": false}"#).into(), FORWARD),
-        ("denial, withdrawn", |_| Message::response(200, r#"{"response": {}, "response": null}"#).into(), FORWARD),
-        (
-            "denial, until close",
-            |request| Act::Close([b"HTTP/1.0 200 OK\r\n\r\n", &review::deny(request, 403).body[..]].concat()),
-            FORWARD,
-        ),
-        ("denial, cut off", |request| Act::Close(cut_off(&review::deny(request, 403))), ["errored"; 4]),
-        ("denial, stalled", |request| Act::Hang(cut_off(&review::deny(request, 403))), ["errored"; 4]),
-        (
-            "bad patch",
-            |request| review::patch(request, &bad_patch()).with("retry-after", "1").into(),
-            ["allowed", "errored", "forwarded", "repaired"],
-        ),
-        (
-            "bad patch that cannot be mended",
-            |request| {
-                review::patch(
-                    request,
-                    &json!([{"op": "copy", "from": "/spec/containers/0", "path": "/spec/containers/-"}]),
-                )
-                .into()
-            },
-            ["allowed", "errored", "forwarded", "forwarded"],
-        ),
-        (
-            "method not allowed",
-            |_| Message::response(405, r#"{"error": "not allowed: POST"}"#).into(),
-            ["allowed", "forwarded", "forwarded", "forwarded"],
-        ),
-        (
-            "allow, cut off",
-            |request| Act::Close(cut_off(&review::allow(request))),
-            ["allowed", "errored", "errored", "errored"],
-        ),
-        ("not HTTP, which Go might read", |_| Act::Close(b"SSH-2.0\r\n".to_vec()), ["errored"; 4]),
-        (
-            "an answer that could not be encoded",
-            |_| Message::response(500, "could not encode response: json: unsupported value").into(),
-            ["allowed", "forwarded", "forwarded", "forwarded"],
-        ),
-        ("hang", |_| Act::Hang(Vec::new()), ["allowed", "errored", "errored", "errored"]),
-    ];
     let webhook = Webhook::start();
     let sidecars = ["Ignore", "Inherit", "Fail", "Repair"]
         .map(|policy| Sidecar::start(&webhook, &[("POLICY", policy), ("TIMEOUT", "2s")]));
-    for (name, script, expected) in rows {
+    for (name, script, expected) in POLICY_TABLE {
         webhook.script(*script);
         let replies = std::thread::scope(|scope| {
             sidecars

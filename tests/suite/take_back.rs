@@ -28,7 +28,7 @@ fn every_option_can_be_taken_back_with_all_that_it_added() {
     unlabelled[0]["spec"]["selector"] = json!({"ready": "yes"});
     let (with_guard, with_unlabelled) = (text(&plain(), &guard), text(&plain(), &unlabelled));
     let unnamed = text(&chart("hook", json!({"ports": null}), json!({})), &[]);
-    let table: [(&str, &[&str], &[&str]); 27] = [
+    let table: [(&str, &[&str], &[&str]); 30] = [
         (&operator, &["--mark"], &["--policy", "Ignore"]),
         (&operator, &["--policy", "Ignore"], &["--rules", &rules.path("rules")]),
         (&operator, &["--policy", "Ignore"], &["--set", "REPAIR=true"]),
@@ -38,6 +38,9 @@ fn every_option_can_be_taken_back_with_all_that_it_added() {
         (&operator, &["--mark"], &["--capture"]),
         (&operator, &["--capture"], &["--cluster"]),
         (&operator, &["--standalone"], &["--cluster"]),
+        (&operator, &[], &["--events"]),
+        (&operator, &["--standalone"], &["--events"]),
+        (&operator, &["--events"], &["--cluster"]),
         (&operator, &[], &["--native"]),
         (&operator, &[], &["--image-pull-secret", "pull"]),
         (&operator, &[], &["--requests", "cpu=1"]),

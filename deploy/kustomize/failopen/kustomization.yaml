@@ -28,6 +28,8 @@ patches:
           value: ":19443"
         - name: FAILOPEN_ADMIN_ADDR
           value: ":19090"
+        - name: FAILOPEN_STATUS
+          value: loopback
         - name: FAILOPEN_SHUTDOWN_DELAY
           value: "2s"
         - name: FAILOPEN_SHUTDOWN_TIMEOUT

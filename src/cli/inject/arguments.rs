@@ -47,6 +47,9 @@ pub(in crate::cli) struct Arguments {
     /// Label what is let through with failopen/skipped, while a mutating hook is Ignore. Implies --cluster
     #[arg(long)]
     mark: bool,
+    /// Write a WebhookSkipped Event for what goes on without the webhook. Adds a role that may write Events
+    #[arg(long)]
+    events: bool,
     /// Keep the last bad patches with their reviews, for `failopen status --capture`. They hold objects' values
     #[arg(long)]
     capture: bool,
@@ -126,7 +129,9 @@ impl Arguments {
             ..Options::default()
         };
         let policy = self.policy.iter().map(|policy| format!("POLICY={policy}"));
-        let assignments = policy.chain(rules.map(|rules| format!("RULES={rules}"))).chain(self.set.clone());
+        let events = self.events.then(|| "EVENTS=true".to_owned());
+        let assignments =
+            policy.chain(events).chain(rules.map(|rules| format!("RULES={rules}"))).chain(self.set.clone());
         let mut errors: Vec<_> = assignments.filter_map(|assignment| options.set(&assignment).err()).collect();
         errors.extend(options.check().err().into_iter().flatten());
         for given in [&self.tls_secret, &self.ca_secret] {

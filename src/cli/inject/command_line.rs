@@ -7,6 +7,7 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use super::arguments::Arguments;
 use crate::inject::{Change, Flag};
+use crate::shell::to_shell;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct CommandLine {
@@ -88,22 +89,4 @@ fn words(Flag { name, value }: &Flag) -> Vec<String> {
         Some(value) if name == "keep-port" || value.starts_with('-') => vec![format!("--{name}={value}")],
         Some(value) => vec![format!("--{name}"), value.clone()],
     }
-}
-
-/// One line that a POSIX shell splits into these words.
-pub(super) fn to_shell(words: &[String]) -> String {
-    let quote = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
-    let word = |word: &String| {
-        if !word.contains(char::is_control) {
-            return quote(word);
-        }
-        // No portable quoting keeps a line break on one line, so the shell has printf write it.
-        let escape = |letter: char| match letter {
-            '\\' => r"\\".to_owned(),
-            _ if letter.is_control() => letter.to_string().bytes().map(|byte| format!(r"\0{byte:03o}")).collect(),
-            _ => letter.to_string(),
-        };
-        format!("\"$(printf %b {})\"", quote(&word.chars().map(escape).collect::<String>()))
-    };
-    words.iter().map(word).collect::<Vec<_>>().join(" ")
 }

@@ -1,20 +1,25 @@
-//! Paged lists and discovery, with errors that name what is missing.
+//! Paged lists, discovery and dry runs, with errors that name what is missing.
 
 use std::path::Path;
 use std::time::Duration;
 
-use hyper::Request;
+use bytes::Bytes;
+use hyper::header::{HeaderValue, WARNING};
+use hyper::{Request, Response};
 use kube::Client;
-use kube::api::ListParams;
+use kube::api::{ListParams, PostParams};
 use serde_json::Value;
 
 use crate::cluster::{client_as_kubectl, minor_of, without_secrets};
 use crate::manifest::Object;
 use crate::manifest::value::{at, list, set, text};
+use crate::missed::DryRun;
 
 /// A page is held whole until it has been filtered, and each Secret in it may have a mebibyte.
 const PAGE: u32 = 100;
-const TIMEOUT: Duration = Duration::from_secs(30);
+/// The apiserver's own limit on a request. It covers kube's retries too, which back off after a 429.
+const TIMEOUT: Duration = Duration::from_secs(60);
+const NO_APISERVER: &str = "the kubeconfig's server is not a Kubernetes apiserver";
 
 pub(super) struct Api {
     client: Client,
@@ -61,20 +66,20 @@ impl Api {
         }
     }
 
-    /// The objects that `keep` wants, a page at a time. A resource that the cluster lacks has none.
+    /// Hands over each object, a page at a time. A resource that the cluster lacks has none.
     ///
     /// `namespace` is empty for a resource that has no namespaces.
-    pub async fn list(
+    pub async fn for_each(
         &self,
         Resource { group, plural }: Resource,
         namespace: &str,
         selectors: ListParams,
-        keep: impl Fn(&Value) -> bool,
-    ) -> Result<Vec<Value>, Error> {
+        mut take: impl FnMut(Value),
+    ) -> Result<(), Error> {
         let (root, version) = match self.groups.iter().find(|it| it.split('/').next() == Some(group)) {
             _ if group.is_empty() => ("api", "v1"),
             Some(version) => ("apis", version.as_str()),
-            None => return Ok(Vec::new()),
+            None => return Ok(()),
         };
         let (within, place) = match namespace {
             "" => Default::default(),
@@ -82,47 +87,95 @@ impl Api {
         };
         let what = format!("list {}{place}", format!("{plural}.{group}").trim_end_matches('.'));
         let collection = kube::core::Request::new(format!("/{root}/{version}{within}/{plural}"));
-        let (mut kept, mut next) = (Vec::new(), selectors.limit(PAGE));
+        let mut next = selectors.limit(PAGE);
         loop {
             let request = collection.list(&next).map_err(|error| Error::Other(format!("cannot {what}: {error}")))?;
-            let mut page = match self.send(request, &what).await {
-                Err(Error::NotFound) => return Ok(kept),
+            let mut page = match self.read(request, &what).await.and_then(|body| parse(&body)) {
+                Err(Error::NotFound) => return Ok(()),
                 page => page?,
             };
             next.continue_token = at(&page, "/metadata/continue").as_str().filter(|it| !it.is_empty()).map(Into::into);
             let kind = Object(&page).kind_name().trim_end_matches("List").to_owned();
             let items = page.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
-            kept.extend(items.into_iter().map(|item| as_manifest(version, &kind, item)).filter(&keep));
+            items.into_iter().for_each(|item| take(as_manifest(version, &kind, item)));
             if next.continue_token.is_none() {
-                return Ok(kept);
+                return Ok(());
             }
         }
     }
 
-    async fn get(&self, path: &str) -> Result<Value, Error> {
-        let request = Request::get(path).body(Vec::new()).map_err(|error| Error::Other(error.to_string()))?;
-        self.send(request, &format!("get {path}")).await
+    /// Has the apiserver admit a pod, and not store it.
+    pub async fn dry_run(&self, namespace: &str, pod: &Value) -> DryRun {
+        let answer = async {
+            let pods = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
+            let request = pods.create(&PostParams { dry_run: true, ..PostParams::default() }, pod.to_string().into());
+            self.send(request.map_err(|error| Error::Other(error.to_string()))?, "get a dry run").await
+        };
+        let (head, body) = match answer.await {
+            Ok(answer) => answer.into_parts(),
+            Err(error) => return DryRun::Unanswered(error.into()),
+        };
+        // Each is a code, an agent and a quoted text: `299 - "text"`.
+        let warning =
+            |header: &HeaderValue| serde_json::from_slice(header.as_bytes().splitn(3, |it| *it == b' ').last()?).ok();
+        let warnings = head.headers.get_all(WARNING).iter().filter_map(warning).collect();
+        match parse(&body) {
+            Ok(pod) if head.status.is_success() => DryRun::Admitted { pod, warnings },
+            Ok(status) => DryRun::Refused(status),
+            Err(_) => DryRun::Unanswered(format!("the dry run was answered {}, with no JSON", head.status)),
+        }
     }
 
-    /// `what` completes "cannot".
-    async fn send(&self, request: Request<Vec<u8>>, what: &str) -> Result<Value, Error> {
-        let cause = match tokio::time::timeout(TIMEOUT, self.client.request(request)).await {
-            Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(kube::Error::Api(status))) => match status.code {
-                403 => return Err(Error::Forbidden(format!("you lack the permission to {what}"))),
-                404 => return Err(Error::NotFound),
-                401 => "it does not accept the credentials".to_owned(),
-                code => format!("it answered {code}: {}", status.message),
-            },
+    pub async fn metrics(&self) -> Result<String, String> {
+        Ok(String::from_utf8_lossy(&self.fetch("/metrics").await?).into_owned())
+    }
+
+    async fn get(&self, path: &str) -> Result<Value, Error> {
+        parse(&self.fetch(path).await?)
+    }
+
+    async fn fetch(&self, path: &str) -> Result<Bytes, Error> {
+        let request = Request::get(path).body(Vec::new()).map_err(|error| Error::Other(error.to_string()))?;
+        self.read(request, &format!("get {path}")).await
+    }
+
+    /// The body of a successful answer.
+    async fn read(&self, request: Request<Vec<u8>>, what: &str) -> Result<Bytes, Error> {
+        let (head, body) = self.send(request, what).await?.into_parts();
+        match head.status.as_u16() {
+            200 => Ok(body),
+            403 => Err(Error::Forbidden(format!("you lack the permission to {what}"))),
+            404 => Err(Error::NotFound),
+            401 => Err(self.error(what, "it does not accept the credentials")),
+            code => Err(self
+                .error(what, &format!("it answered {code}: {}", text(&parse(&body).unwrap_or_default(), "/message")))),
+        }
+    }
+
+    async fn send(&self, request: Request<Vec<u8>>, what: &str) -> Result<Response<Bytes>, Error> {
+        let exchange = async {
+            let (head, body) = self.client.send(request.map(Into::into)).await?.into_parts();
+            Ok(Response::from_parts(head, body.collect_bytes().await?))
+        };
+        match tokio::time::timeout(TIMEOUT, exchange).await {
+            Ok(Ok(answer)) => Ok(answer),
             Ok(Err(error)) => {
                 let error = without_secrets(error);
                 let causes = std::iter::successors(Some::<&dyn std::error::Error>(&*error), |cause| cause.source());
-                causes.last().map(ToString::to_string).unwrap_or_default()
+                Err(self.error(what, &causes.last().map(ToString::to_string).unwrap_or_default()))
             }
-            Err(_) => format!("it did not answer in {} s", TIMEOUT.as_secs()),
-        };
-        Err(Error::Other(format!("cannot {what} from the cluster at {}: {cause}", self.server)))
+            Err(_) => Err(self.error(what, &format!("it was silent or too busy for {} s", TIMEOUT.as_secs()))),
+        }
     }
+
+    /// `what` completes "cannot".
+    fn error(&self, what: &str, cause: &str) -> Error {
+        Error::Other(format!("cannot {what} from the cluster at {}: {cause}", self.server))
+    }
+}
+
+fn parse(body: &[u8]) -> Result<Value, Error> {
+    serde_json::from_slice(body).map_err(|_| Error::Other(NO_APISERVER.to_owned()))
 }
 
 /// The items of a list lack their kind.
@@ -131,7 +184,6 @@ fn as_manifest(api_version: &str, kind: &str, item: Value) -> Value {
     if let Value::Object(fields) = item {
         fields.into_iter().for_each(|(key, value)| set(&mut object, &key, value));
     }
-    object.get_mut("metadata").into_iter().for_each(|metadata| set(metadata, "managedFields", Value::Null));
     object
 }
 
@@ -139,7 +191,7 @@ impl From<Error> for String {
     fn from(error: Error) -> Self {
         match error {
             Error::Forbidden(message) | Error::Other(message) => message,
-            Error::NotFound => "the kubeconfig's server is not a Kubernetes apiserver".to_owned(),
+            Error::NotFound => NO_APISERVER.to_owned(),
         }
     }
 }

@@ -1,6 +1,7 @@
-//! `--live`: reads a cluster as kubectl does, and gives the documents that a file would hold.
+//! Reads a cluster as kubectl does, for `--live` and for `missed`.
 
 mod api;
+mod pods;
 mod reader;
 mod webhooks;
 
@@ -10,6 +11,7 @@ use clap::Args;
 
 use super::process::{Failure, runtime};
 use crate::inject::object_name;
+use crate::missed::Missed;
 use api::Api;
 use reader::Reader;
 pub(super) use reader::Snapshot;
@@ -25,7 +27,7 @@ pub(super) struct Flags {
     /// The kubeconfig's context [default: its current one]
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
-    /// Only the webhooks whose Service is in this namespace [default: all]
+    /// Only this namespace: its pods for missed, and otherwise the webhooks whose Service is there [default: all]
     #[arg(long, short, value_name = "NAME", value_parser = object_name)]
     namespace: Option<String>,
 }
@@ -39,6 +41,12 @@ pub(super) struct Cluster {
 impl Flags {
     pub fn is_any_given(&self) -> bool {
         self.kubeconfig.is_some() || self.context.is_some() || self.namespace.is_some()
+    }
+
+    /// What makes a kubectl command reach the same cluster.
+    pub fn for_kubectl(&self) -> Vec<String> {
+        let kubeconfig = self.kubeconfig.iter().map(|path| ["--kubeconfig".to_owned(), path.display().to_string()]);
+        kubeconfig.chain(self.context.iter().map(|name| ["--context".to_owned(), name.clone()])).flatten().collect()
     }
 
     pub fn connect(&self) -> Result<Cluster, Failure> {
@@ -56,6 +64,12 @@ impl Cluster {
     /// Whether the apiserver has a resource, such as `deployments` in `apps/v1`.
     pub fn serves(&self, group_version: &str, resource: &str) -> Result<bool, Failure> {
         self.runtime.block_on(self.api.serves(group_version, resource)).map_err(Failure::unusable)
+    }
+
+    /// `flags` are [`Flags::for_kubectl`].
+    pub fn find_missed(&self, flags: &[String]) -> Result<Missed, Failure> {
+        let namespace = self.namespace.as_deref().unwrap_or_default();
+        self.runtime.block_on(pods::missed(Reader::new(&self.api), namespace, flags)).map_err(Failure::unusable)
     }
 
     /// The webhook configurations, and what their hooks lead to.

@@ -7,6 +7,7 @@ use kube::api::ListParams;
 use serde_json::Value;
 
 use super::api::{Api, Error, Resource};
+use crate::manifest::value::set;
 
 pub(super) struct Reader<'a> {
     pub api: &'a Api,
@@ -18,6 +19,14 @@ pub(super) struct Reader<'a> {
 pub(super) enum Need {
     Required,
     Optional,
+}
+
+pub(super) const fn required(group: &'static str, plural: &'static str) -> (Resource, Need) {
+    (Resource { group, plural }, Need::Required)
+}
+
+pub(super) const fn optional(group: &'static str, plural: &'static str) -> (Resource, Need) {
+    (Resource { group, plural }, Need::Optional)
 }
 
 /// What was read.
@@ -32,21 +41,38 @@ impl<'a> Reader<'a> {
         Self { api, lacking: RefCell::default() }
     }
 
-    /// The objects that `keep` wants. What is forbidden reads as empty.
-    pub async fn list(
+    /// Hands over each object, a page at a time. False if RBAC forbids the list.
+    pub async fn for_each(
         &self,
         (resource, need): (Resource, Need),
         namespace: &str,
         selectors: ListParams,
-        keep: impl Fn(&Value) -> bool,
-    ) -> Result<Vec<Value>, String> {
-        match self.api.list(resource, namespace, selectors, keep).await {
+        take: impl FnMut(Value),
+    ) -> Result<bool, String> {
+        match self.api.for_each(resource, namespace, selectors, take).await {
             Err(Error::Forbidden(permission)) => {
                 self.lacking.borrow_mut().insert((need, permission));
-                Ok(Vec::new())
+                Ok(false)
             }
-            listed => Ok(listed?),
+            listed => Ok(listed.map(|()| true)?),
         }
+    }
+
+    /// The objects that `keep` wants, less their `managedFields`. What is forbidden reads as empty.
+    pub async fn list(
+        &self,
+        resource: (Resource, Need),
+        namespace: &str,
+        selectors: ListParams,
+        keep: impl Fn(&Value) -> bool,
+    ) -> Result<Vec<Value>, String> {
+        let mut kept = Vec::new();
+        let take = |mut object: Value| {
+            object.get_mut("metadata").into_iter().for_each(|metadata| set(metadata, "managedFields", Value::Null));
+            kept.extend(Some(object).filter(&keep));
+        };
+        self.for_each(resource, namespace, selectors, take).await?;
+        Ok(kept)
     }
 
     /// The same for several resources, with no selector.
@@ -63,9 +89,15 @@ impl<'a> Reader<'a> {
         Ok(objects)
     }
 
+    /// A line for each missing permission.
+    pub fn into_unknowns(self) -> Vec<String> {
+        self.lacking.into_inner().into_iter().map(|(_, permission)| permission).collect()
+    }
+
     /// If anything that is required was forbidden, the error has a line for each missing permission.
     pub fn finish(self, objects: Vec<Value>) -> Result<Snapshot, Vec<String>> {
-        let (needs, unknowns): (Vec<_>, _) = self.lacking.into_inner().into_iter().unzip();
-        if needs.contains(&Need::Required) { Err(unknowns) } else { Ok(Snapshot { objects, unknowns }) }
+        let lacks_required = self.lacking.borrow().iter().any(|(need, _)| *need == Need::Required);
+        let unknowns = self.into_unknowns();
+        if lacks_required { Err(unknowns) } else { Ok(Snapshot { objects, unknowns }) }
     }
 }

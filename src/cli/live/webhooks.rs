@@ -7,7 +7,7 @@ use kube::api::ListParams;
 use serde_json::Value;
 
 use super::api::Resource;
-use super::reader::{Need, Reader};
+use super::reader::{Need, Reader, optional, required};
 use crate::config::ServiceName;
 use crate::inject::generated_for;
 use crate::manifest::value::set;
@@ -17,14 +17,6 @@ use crate::verdict::Selector;
 use crate::verdict::names::is_dns_label;
 
 const NAMESPACES_AT_ONCE: usize = 8;
-
-const fn required(group: &'static str, plural: &'static str) -> (Resource, Need) {
-    (Resource { group, plural }, Need::Required)
-}
-
-const fn optional(group: &'static str, plural: &'static str) -> (Resource, Need) {
-    (Resource { group, plural }, Need::Optional)
-}
 
 const CONFIGURATIONS: [(Resource, Need); 2] = [
     required("admissionregistration.k8s.io", "mutatingwebhookconfigurations"),

@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::policy::Policy;
 use super::workload::Covered;
-use crate::inject::kubectl;
 use crate::manifest::Object;
+use crate::shell::kubectl;
 
 /// Commands that a shell joins with pipes, each as its words.
 pub(crate) type Pipeline = Vec<Vec<String>>;
@@ -24,9 +24,7 @@ pub(super) fn new(policies: &[Policy], workloads: &[Covered<'_>], others: &[Valu
     let on_pods = policies.iter().filter(|policy| policy.service().is_none());
     let each_workload = |verb: &[&str], rest: &[&str]| -> Vec<Pipeline> {
         let rolling = workloads.iter().filter(|workload| workload.injected.rolls_by_itself());
-        rolling
-            .map(|it| vec![kubectl::command(it.namespace, &[verb, &[&it.object().reference()], rest].concat())])
-            .collect()
+        rolling.map(|it| vec![kubectl(it.namespace, &[verb, &[&it.object().reference()], rest].concat())]).collect()
     };
     let restart = [each_workload(&["rollout", "restart"], &[]), each_workload(&["rollout", "status"], &[])].concat();
 
@@ -35,9 +33,8 @@ pub(super) fn new(policies: &[Policy], workloads: &[Covered<'_>], others: &[Valu
         activate.extend(restart.clone());
     }
     // Even a write that changes nothing passes through the Service's policy.
-    let write = |(policy, name): (&Policy, &str)| {
-        vec![kubectl::command(&policy.namespace, &["patch", "service", name, "-p", "{}"])]
-    };
+    let write =
+        |(policy, name): (&Policy, &str)| vec![kubectl(&policy.namespace, &["patch", "service", name, "-p", "{}"])];
     activate.extend(on_services().map(write));
     // The apiserver stays on its connections, so only pods that start after that write get its calls through failopen.
     activate.extend(restart.clone());
@@ -45,20 +42,18 @@ pub(super) fn new(policies: &[Policy], workloads: &[Covered<'_>], others: &[Valu
 
     let mut undo = delete(on_services().map(|(policy, _)| policy));
     undo.extend(on_services().map(|(policy, name)| {
-        let get = kubectl::command(&policy.namespace, &["get", "service", name, "-o", "yaml"]);
-        vec![get, ["failopen", "uninject"].map(str::to_owned).into(), kubectl::command("", &["replace", "-f", "-"])]
+        let get = kubectl(&policy.namespace, &["get", "service", name, "-o", "yaml"]);
+        vec![get, ["failopen", "uninject"].map(str::to_owned).into(), kubectl("", &["replace", "-f", "-"])]
     }));
     undo.extend(delete(on_pods).into_iter().chain(restart));
-    undo.extend(
-        others.iter().map(Object).map(|it| vec![kubectl::command(it.namespace(), &["delete", &it.reference()])]),
-    );
+    undo.extend(others.iter().map(Object).map(|it| vec![kubectl(it.namespace(), &["delete", &it.reference()])]));
     Steps { activate, undo }
 }
 
 fn delete<'p>(policies: impl Iterator<Item = &'p Policy>) -> Vec<Pipeline> {
     let names: Vec<_> = policies.map(|policy| policy.name.as_str()).collect();
     let verb = ["delete", "mutatingadmissionpolicybinding,mutatingadmissionpolicy"];
-    if names.is_empty() { Vec::new() } else { vec![vec![kubectl::command("", &[&verb, &names[..]].concat())], pause()] }
+    if names.is_empty() { Vec::new() } else { vec![vec![kubectl("", &[&verb, &names[..]].concat())], pause()] }
 }
 
 /// An apiserver takes up changes to policies once a second, and says nothing when it has.

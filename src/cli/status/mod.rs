@@ -1,10 +1,14 @@
-//! `failopen status`: `/status` for a person, or the newest capture.
+//! `failopen status`: `/status` for a person, of one replica or of several, or the newest capture.
 
-use std::path::Path;
+mod merge;
+
+use std::path::{Path, PathBuf};
 
 use clap::Args;
+use serde::Deserialize;
 
 use super::admin;
+use super::input::Input;
 use super::output::{Output, table};
 use super::process::{Failure, environment, print};
 use crate::telemetry::admin::Status;
@@ -12,6 +16,9 @@ use crate::telemetry::{About, Group, Incident, Key, Splicing, Tally, captures};
 
 #[derive(Args)]
 pub(super) struct Arguments {
+    /// Ask no server, and merge what `failopen status -o json` printed for several replicas. - is standard input
+    #[arg(conflicts_with_all = ["capture", "dial"])]
+    files: Vec<PathBuf>,
     /// Print the newest bad patch in FAILOPEN_CAPTURE_DIR with its review, for `failopen check --review`
     #[arg(long)]
     capture: bool,
@@ -31,9 +38,32 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         let line = describe_dial(&dialled);
         return if dialled.is_ok() { print(format!("{line}\n").as_bytes()) } else { Err(Failure::failed(line)) };
     }
+    if !arguments.files.is_empty() {
+        let all: Vec<_> = arguments.files.iter().map(|path| read(path)).collect::<Result<_, _>>()?;
+        let all: Vec<_> = all.into_iter().flatten().collect();
+        let status = merge::merge(&all);
+        return arguments
+            .output
+            .print(&status, || [vec![format!("Replicas: {}", all.len())], render(&status, None)].concat());
+    }
     let status = admin::status()?;
     // An older failopen cannot be asked to dial, and its status is still worth reading.
     arguments.output.print(&status, || render(&status, admin::dial().ok()))
+}
+
+/// One status after another, or a list of them.
+fn read(path: &Path) -> Result<Vec<Status>, Failure> {
+    let (input, mut all) = (Input::read(path)?, Vec::new());
+    for document in input.documents()?.into_iter().filter(|document| !document.value.is_null()) {
+        for value in document.value.as_array().map_or(std::slice::from_ref(&document.value), Vec::as_slice) {
+            let status = Status::deserialize(value).ok().filter(Status::is_whole);
+            let problem =
+                || input.unusable(format!("line {}: this is not from failopen status -o json", document.line));
+            all.push(status.ok_or_else(problem)?);
+        }
+    }
+    // An empty pipe means that no replica answered, which must not read as "No faults".
+    if all.is_empty() { Err(input.unusable("there is no status here")) } else { Ok(all) }
 }
 
 fn describe_dial(dialled: &Result<(), String>) -> String {
@@ -76,7 +106,10 @@ pub(crate) fn render(status: &Status, dialled: Option<Result<(), String>>) -> Ve
     section("Settings", status.settings.iter().flat_map(setting).collect());
     section("Last faults, oldest first", status.faults.iter().flat_map(fault).collect());
     if status.faults.is_empty() {
-        lines.extend([String::new(), "No faults".to_owned()]);
+        lines.extend([
+            String::new(),
+            "No faults since failopen started. For older pods, run failopen missed".to_owned(),
+        ]);
     }
     lines
 }

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 
-use crate::manifest::{Kind, Manifests, Object, Resource, Webhook};
+use super::hook::{Resource, Webhook};
+use super::object::{Kind, Object};
+use super::set::Manifests;
 
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Match {
+pub(crate) enum Match {
     No,
     /// The input does not show it. The text says what it depends on.
     Unknown(String),
@@ -15,9 +17,9 @@ pub(super) enum Match {
 }
 
 /// A label's value, or `Some(None)` if it is known to be absent.
-pub(super) type Label<'v> = Option<Option<&'v str>>;
+type Label<'v> = Option<Option<&'v str>>;
 
-pub(super) struct Request<'r> {
+pub(crate) struct Request<'r> {
     pub resource: Resource<'r>,
     pub operation: &'r str,
     /// `None` for a resource that is not namespaced.
@@ -25,7 +27,7 @@ pub(super) struct Request<'r> {
     pub label: &'r dyn Fn(&str) -> Label<'r>,
 }
 
-pub(super) struct Namespaces<'m>(HashMap<&'m str, Object<'m>>);
+pub(crate) struct Namespaces<'m>(HashMap<&'m str, Object<'m>>);
 
 impl<'m> Namespaces<'m> {
     pub fn of(manifests: &'m Manifests) -> Self {

@@ -1,0 +1,54 @@
+//! One status from those of several replicas.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::telemetry::admin::Status;
+use crate::telemetry::{Splicing, Workloads};
+
+/// Counts are added. What only some replicas say is followed by how many do.
+pub(super) fn merge(all: &[Status]) -> Status {
+    let said =
+        |field: &dyn Fn(&Status) -> Option<&String>| distinct(all.iter().filter_map(field), all.len()).join(", ");
+    let names: BTreeSet<_> = all.iter().flat_map(|it| it.settings.keys()).collect();
+    let mut workloads = Workloads::default();
+    all.iter().flat_map(|it| &it.workloads).for_each(|group| workloads.add(group.clone()));
+    let mut faults: Vec<_> = all.iter().flat_map(|it| it.faults.clone()).collect();
+    faults.sort_by(|a, b| a.time.cmp(&b.time));
+    Status {
+        version: said(&|it| Some(&it.version)),
+        pid: 0,
+        state: said(&|it| Some(&it.state)),
+        webhook_unreachable: all.iter().any(|it| it.webhook_unreachable),
+        workloads: workloads.groups(),
+        workloads_dropped: all.iter().map(|it| it.workloads_dropped).fold(0, u64::saturating_add),
+        splicing: by_cause(all.iter().flat_map(|it| &it.splicing)),
+        file_rules: distinct(all.iter().flat_map(|it| &it.file_rules), all.len()),
+        rules_file_error: Some(said(&|it| it.rules_file_error.as_ref())).filter(|errors| !errors.is_empty()),
+        settings: names.into_iter().map(|name| (name.clone(), said(&|it| it.settings.get(name)))).collect(),
+        faults,
+    }
+}
+
+/// Each text once, in the order in which they first come.
+fn distinct<'t>(texts: impl Iterator<Item = &'t String>, replicas: usize) -> Vec<String> {
+    let mut seen = BTreeMap::<_, (usize, usize)>::new();
+    for (position, text) in texts.enumerate() {
+        seen.entry(text).or_insert((position, 0)).1 += 1;
+    }
+    let mut seen: Vec<_> = seen.into_iter().collect();
+    seen.sort_by_key(|(_, (position, _))| *position);
+    let show = |(text, (_, count)): (&String, (usize, usize))| {
+        if count < replicas { format!("{text} (on {count} of {replicas})") } else { text.clone() }
+    };
+    seen.into_iter().map(show).collect()
+}
+
+fn by_cause<'s>(all: impl Iterator<Item = &'s Splicing>) -> Vec<Splicing> {
+    let mut causes = BTreeMap::new();
+    for Splicing { cause, open, total, advice } in all {
+        let fresh = || Splicing { cause: cause.clone(), open: 0, total: 0, advice: advice.clone() };
+        let sum = causes.entry(cause).or_insert_with(fresh);
+        (sum.open, sum.total) = (sum.open.saturating_add(*open), sum.total.saturating_add(*total));
+    }
+    causes.into_values().collect()
+}

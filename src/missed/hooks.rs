@@ -1,0 +1,82 @@
+//! The hooks that cannot have answered a dry run. An Ignore hook's failure leaves no trace in the apiserver's answer.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::compare::Comparison;
+use super::parts::Part;
+use crate::manifest::value::{at, list, text};
+use crate::manifest::{Manifests, Match, Namespaces, Object, PODS, Request, Webhook};
+
+/// The apiserver's count of the failed calls that it has ignored, for each mutating hook.
+pub(crate) struct FailedCalls {
+    /// When the process started, which tells one apiserver of a cluster from another.
+    started: Option<String>,
+    counts: BTreeMap<String, String>,
+}
+
+impl FailedCalls {
+    /// From the text of `/metrics`.
+    pub fn read(metrics: &str) -> Self {
+        let count = |line: &str| {
+            let rest = line.strip_prefix(r#"apiserver_admission_webhook_fail_open_count{name=""#)?;
+            rest.split_once(r#"",type="admit"} "#).map(|(name, count)| (name.to_owned(), count.to_owned()))
+        };
+        Self {
+            started: metrics.lines().find_map(|line| line.strip_prefix("process_start_time_seconds ")).map(Into::into),
+            counts: metrics.lines().filter_map(count).collect(),
+        }
+    }
+
+    /// The names of the hooks that have failed since `earlier`.
+    pub fn since(mut self, earlier: &Self) -> Vec<String> {
+        self.counts.retain(|name, count| self.started == earlier.started && earlier.counts.get(name) != Some(count));
+        self.counts.into_keys().collect()
+    }
+}
+
+pub(crate) struct FailingHooks<'m> {
+    /// Each with what is wrong with it.
+    hooks: Vec<(Webhook<'m>, String)>,
+    namespaces: Namespaces<'m>,
+}
+
+impl<'m> FailingHooks<'m> {
+    /// `manifests` has the configurations, their Services and the namespaces. `slices` is `None` if it is not known.
+    pub fn find(manifests: &'m Manifests, slices: Option<&[Value]>, failed: &[String]) -> Self {
+        let problem = |hook: Webhook<'m>| {
+            let has_failed = hook.ignores() && failed.iter().any(|name| name == hook.name());
+            let problem = slices.and_then(|slices| no_backend(manifests, slices, hook));
+            let problem = problem.or(has_failed.then(|| "failed a call while the dry runs were made".to_owned()))?;
+            Some((hook, format!("the hook {} {problem}", hook.name())))
+        };
+        Self { hooks: manifests.webhooks().filter_map(problem).collect(), namespaces: Namespaces::of(manifests) }
+    }
+
+    /// What is wrong with each hook that the dry run may have matched.
+    pub(super) fn doubts(&self, Comparison { group, added, .. }: &Comparison) -> Vec<String> {
+        let pod = group.pod(1);
+        // An earlier webhook's label may be what selects the pod.
+        let label = |key: &str| (!added.0.contains(&Part::Label(key.to_owned()))).then(|| Object(&pod).label(key));
+        let request = Request { resource: PODS, operation: "CREATE", namespace: Some(&group.namespace), label: &label };
+        let matching = self.hooks.iter().filter(|(hook, _)| self.namespaces.matches(*hook, &request) != Match::No);
+        matching.map(|(_, problem)| problem.clone()).collect()
+    }
+}
+
+fn no_backend(manifests: &Manifests, slices: &[Value], hook: Webhook<'_>) -> Option<String> {
+    let called = hook.called_service()?;
+    let who = format!("the Service {}/{}", called.namespace, called.name);
+    let Some(service) = manifests.services_named(&called).first().map(|&id| manifests.service(id)) else {
+        return Some(format!("calls {who}, which does not exist"));
+    };
+    let port = service.ports().find(|port| port.tcp_number() == Some(called.port.unwrap_or(443)));
+    let is_ready = |slice: &Value| {
+        let belongs_to = (Object(slice).namespace(), Object(slice).label("kubernetes.io/service-name"));
+        belongs_to == (&called.namespace, Some(&called.name))
+            && list(slice, "/ports").any(|it| port.is_some_and(|port| port.name() == text(it, "/name")))
+            && list(slice, "/endpoints").any(|endpoint| at(endpoint, "/conditions/ready") != false)
+    };
+    (!service.is_external_name() && !slices.iter().any(is_ready)).then(|| format!("has no ready endpoint behind {who}"))
+}
