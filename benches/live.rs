@@ -9,10 +9,7 @@ mod process;
 #[path = "../tests/suite/support/mod.rs"]
 mod support;
 
-use std::io::Read;
-use std::process::Stdio;
 use std::thread;
-use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -20,7 +17,7 @@ use serde_json::{Value, json};
 use plane::Plane;
 use support::chart::{secret, unmounted};
 use support::pki::{self, Pair};
-use support::sidecar::{Process, command};
+use support::sidecar::command;
 
 const HOOKS: usize = 50;
 const WRITERS: usize = 8;
@@ -75,13 +72,7 @@ fn fill(plane: &Plane, stem: &str, namespaces: usize) {
 fn measure(plane: &Plane) -> (f64, f64) {
     let mut inject = command(&[]);
     inject.args(["inject", "--live", "--strict", "--image", "failopen:1", "--output", "admission-policy"]);
-    inject.env("KUBECONFIG", plane.admin_kubeconfig()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let (start, mut process) = (Instant::now(), Process(inject.spawn().unwrap()));
-    let (mut pipe, mut output) = (process.0.stdout.take().unwrap(), String::new());
-    // The output comes last, and is more than a pipe holds, so the process is still there to be asked.
-    pipe.read_exact(&mut [0]).unwrap();
-    let measured = (start.elapsed().as_secs_f64(), process::memory(&process, "VmHWM"));
-    pipe.read_to_string(&mut output).unwrap();
+    let (measured, output) = process::time_and_peak(inject.env("KUBECONFIG", plane.admin_kubeconfig()));
     assert_eq!(output.matches("FAILOPEN_UPSTREAM").count(), HOOKS);
     measured
 }

@@ -1,5 +1,9 @@
 //! What Linux says about a process.
 
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
 use crate::support::sidecar::Process;
 
 fn read(process: &Process, file: &str) -> String {
@@ -29,4 +33,16 @@ pub fn cpu_time(process: &Process) -> f64 {
 
 pub fn descriptors(process: &Process) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", process.0.id())).unwrap().count()
+}
+
+/// A command's seconds and peak MiB, and its output. That must come last and be more than a pipe holds, so that the
+/// process is still there to be asked.
+pub fn time_and_peak(command: &mut Command) -> ((f64, f64), String) {
+    let start = Instant::now();
+    let mut process = Process(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let (mut pipe, mut output) = (process.0.stdout.take().unwrap(), vec![0]);
+    pipe.read_exact(&mut output).unwrap();
+    let measured = (start.elapsed().as_secs_f64(), memory(&process, "VmHWM"));
+    pipe.read_to_end(&mut output).unwrap();
+    (measured, String::from_utf8(output).unwrap())
 }

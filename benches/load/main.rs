@@ -3,6 +3,7 @@
 //! `SOAK` sets the number of requests in the soak, and `ONLY` picks the overloads whose name has that text.
 //! With `KEEP_GOING`, one that takes too much memory does not end the run.
 
+mod events;
 mod h2;
 mod neighbours;
 mod overload;
@@ -19,4 +20,5 @@ fn main() {
     soak::run(support::count("SOAK", 100_000));
     overload::run();
     neighbours::run();
+    events::run();
 }

@@ -172,10 +172,8 @@ fn close_one(open: &mut Vec<OpenConnection>) {
 type DrainWatch = OnceLock<watch::Receiver<Phase>>;
 
 async fn serve_one(stream: TcpStream, admin: Arc<Admin>, waiting: Arc<DrainWatch>) {
-    // Istio's proxy passes another pod's request on from 127.0.0.6, but to the pod's own address.
-    let is_local = [stream.peer_addr(), stream.local_addr()]
-        .iter()
-        .all(|end| end.as_ref().is_ok_and(|it| it.ip().to_canonical().is_loopback()));
+    let is_local =
+        matches!((stream.peer_addr(), stream.local_addr()), (Ok(from), Ok(to)) if is_local(from.ip(), to.ip()));
     let service = service_fn(|request: Request<Incoming>| {
         let (admin, waiting) = (&admin, &waiting);
         async move {
@@ -195,6 +193,11 @@ async fn serve_one(stream: TcpStream, admin: Arc<Admin>, waiting: Arc<DrainWatch
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10)).max_buf_size(MAX_HEAD);
     let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+}
+
+/// Both ends count, since Istio's proxy passes another pod's request on from 127.0.0.6, to the pod's own address.
+fn is_local(from: IpAddr, to: IpAddr) -> bool {
+    [from, to].iter().all(|end| end.to_canonical().is_loopback())
 }
 
 async fn drained(mut phase: watch::Receiver<Phase>) -> Response<String> {
@@ -223,4 +226,22 @@ fn respond(status: StatusCode, content_type: &'static str, body: String) -> Resp
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_connection_from_loopback_to_loopback_is_local() {
+        let is_local = |(from, to): (&str, &str)| super::is_local(from.parse().unwrap(), to.parse().unwrap());
+        assert!(
+            [("127.0.0.1", "127.0.0.1"), ("::1", "::1"), ("::ffff:127.0.0.1", "::ffff:127.0.0.1")]
+                .into_iter()
+                .all(is_local)
+        );
+        assert!(
+            ![("192.0.2.1", "192.0.2.2"), ("127.0.0.6", "192.0.2.2"), ("192.0.2.1", "127.0.0.1")]
+                .into_iter()
+                .any(is_local)
+        );
+    }
 }

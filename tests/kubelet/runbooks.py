@@ -32,7 +32,7 @@ def incident(stage: Stage) -> None:
     stage.apply(stage.inject(stage.manifests(), "--capture", "--rules-configmap=failopen-rules"))
     stage.expect("bad-patch", "failopen: the webhook sent a bad patch")
     follow(stage, "Open a hook for an hour")
-    wait_for(lambda: follow(stage, "FailopenIntervening").count("Rules from the file") == 2, "the rule", 30)
+    wait_for(lambda: re.search(r"Rules from the file\n.*}\n", follow(stage, "FailopenIntervening")), "the rule in both replicas", 30)
     assert "denied on request" in stage.write("deny")
 
     template = json.loads(stage.manifests().splitlines()[2])["spec"]["template"]
@@ -42,6 +42,7 @@ def incident(stage: Stage) -> None:
     stage.settle("web")
     shows(stage, "FailopenIntervening", "ReplicaSet/web-")
     shows(stage, "FailopenIntervening", "/metadata/annotations/webhook-test", 1)
+    shows(stage, "FailopenIntervening", "a webhook was skipped in the dry run", 2)
     shows(stage, "FailopenIntervening", "patch_apply", 2)
     stage.node.kubectl("delete", "deployment/web")
 

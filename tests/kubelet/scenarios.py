@@ -10,6 +10,7 @@ import time
 from fleet import fleet
 from node import isolate, load_image, node
 from plane import wait_for
+from recovery import recovery
 from runbooks import runbooks
 from stage import Stage
 
@@ -112,7 +113,7 @@ def standalone(stage: Stage) -> None:
     stage.node.kubectl("delete", "deployment/hook-failopen")
 
 
-SCENARIOS = [sidecar, native, keep_port, in_cluster, fleet, runbooks, host_network, standalone]
+SCENARIOS = [sidecar, native, keep_port, in_cluster, fleet, recovery, runbooks, host_network, standalone]
 
 
 def main(binary: str, webhook: str, *prefixes: str) -> None:

@@ -128,6 +128,16 @@ fn inject_cures_what_it_can() {
 }
 
 #[test]
+fn repair_has_a_margin_and_is_named() {
+    let leases =
+        input(&[hook("a", json!({"failurePolicy": "Ignore", "rules": on("coordination.k8s.io", "leases")}))], &[]);
+    let [watching, repairing] = ["Watch", "Repair"].map(|policy| inject(&leases, &["--policy", policy]).stdout);
+    assert_eq!([ids(&watching), ids(&repairing)], ["control-plane", ""]);
+    let audit = |flags: &[&str]| run(command(&[]).arg("audit").args(flags), &repairing).stdout;
+    assert!(audit(&[]).contains("yes (Repair)\n") && audit(&["-o", "json"]).contains(r#""policy": "Repair""#));
+}
+
+#[test]
 fn the_text_has_a_row_for_each_hook_and_nothing_is_misread() {
     let audit = |input: &str| run(command(&[]).arg("audit"), input);
     let text = audit(&manifest("operator")).stdout;

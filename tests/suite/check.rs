@@ -45,6 +45,21 @@ fn a_fault_is_explained_to_people_and_to_programs() {
 }
 
 #[test]
+fn repair_mends_a_patch_or_forwards_it() {
+    let twice = json!([{"op": "copy", "from": "/spec/containers/0", "path": "/spec/containers/-"}]);
+    for (patch, outcome) in [(bad_patch(), "repaired"), (twice, "forwarded")] {
+        let output = check(
+            &[("POLICY", "Repair")],
+            &[("object", POD)],
+            ("patch", patch.to_string().as_bytes()),
+            &["-o", "json"],
+        );
+        let report: Value = serde_json::from_str(&output.stdout).unwrap();
+        assert_eq!(json!([output.code, report["policy"], report["outcome"]]), json!([1, "Repair", outcome]));
+    }
+}
+
+#[test]
 fn a_misspelt_kind_does_not_pass_in_silence() {
     assert_eq!(check(&[], &[("object", POD)], ("patch", b"[]"), &[]).stderr, "");
     assert!(

@@ -147,6 +147,18 @@ fn only_the_operators_own_rules_open_a_fail_hook() {
 }
 
 #[test]
+fn under_repair_a_validating_hook_keeps_its_whole_timeout() {
+    let once = inject(&manifest("operator"), &["--policy", "repair", "--mark"]);
+    assert!(once.stderr.contains("--mark marks nothing under --policy Repair"), "{}", once.stderr);
+    let again = inject(&object(&once.stdout, "Deployment", "operator").to_string(), &[]);
+    for output in [once, again] {
+        let sidecar = &pod(&output.stdout, "Deployment", "operator")["containers"][1];
+        let rules = r#"[{"paths":["/shared"],"policy":"Repair","timeoutMargin":"0"}]"#;
+        assert_eq!((setting(sidecar, "POLICY"), setting(sidecar, "RULES")), ("Repair", rules));
+    }
+}
+
+#[test]
 fn a_port_with_no_name_takes_two_steps() {
     let first = inject(&manifest("chart"), &["--no-keep-port"]);
     assert!(

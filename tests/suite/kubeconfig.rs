@@ -9,23 +9,22 @@ use serde_json::{Value, json};
 use crate::support::http::Message;
 use crate::support::sidecar::{Sidecar, Volume};
 use crate::support::webhook::Webhook;
-use crate::support::{pki, wait_for, wait_until};
+use crate::support::{kubeconfig, review, wait_for, wait_until};
 
 const EMPTY_LIST: &str = r#"{"metadata": {"resourceVersion": "1"}, "items": []}"#;
 
 /// `plugin` is a shell script beside the kubeconfig.
 fn start(server: &Webhook, user: Value, plugin: &str) -> (Sidecar, Volume) {
-    let cluster = json!({"server": format!("https://127.0.0.1:{}", server.port), "certificate-authority": "ca.crt"});
-    let config = json!({
-        "current-context": "a",
-        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
-        "clusters": [{"name": "a", "cluster": cluster}],
-        "users": [{"name": "a", "user": user}],
-    });
     let script = format!("#!/bin/sh\n{plugin}");
-    let files = Volume::with(&[("config", &config.to_string()), ("ca.crt", &pki::CA.pem()), ("plugin", &script)]);
+    let files = Volume::with(&[("config", &kubeconfig(server.port, user)), ("plugin", &script)]);
     std::fs::set_permissions(files.file("plugin"), PermissionsExt::from_mode(0o755)).unwrap();
-    (Sidecar::start(server, &[("KUBECONFIG", &files.path("config")), ("SERVICE", "default/hook")]), files)
+    (
+        Sidecar::start(
+            server,
+            &[("KUBECONFIG", &files.path("config")), ("SERVICE", "default/hook"), ("EVENTS", "true")],
+        ),
+        files,
+    )
 }
 
 fn with_plugin() -> Value {
@@ -46,6 +45,37 @@ fn what_a_failing_plugin_prints_stays_out_of_the_log() {
         let line = sidecar.wait_for_log("cannot watch the cluster").to_string();
         assert!(line.contains("the credential plugin") && !line.contains("hunter2"), "{line}");
     }
+}
+
+#[test]
+fn an_event_is_tried_again_after_a_429_and_not_after_a_403() {
+    let (server, writes) = (Webhook::start(), Arc::new(Mutex::new(Vec::new())));
+    let seen = writes.clone();
+    // The same server is the webhook, whose every call fails.
+    server.script(move |request| {
+        let mut writes = seen.lock().unwrap();
+        writes.extend(
+            request
+                .target()
+                .contains("/events")
+                .then(|| (Instant::now(), request.json()["involvedObject"]["name"].take())),
+        );
+        let code = if writes.len() < 3 { 429 } else { 403 };
+        Message::response(
+            code,
+            json!({"kind": "Status", "status": "Failure", "code": code, "message": "hunter2"}).to_string(),
+        )
+    });
+    let (sidecar, _files) = start(&server, json!({"token": "abc"}), "");
+    for (name, failures) in [("first", 3.0), ("second", 4.0)] {
+        let mut named = review::review("u");
+        named["request"]["name"] = name.into();
+        sidecar.call(&review::post(&named));
+        sidecar.wait_for_metric("events_total", "failed", failures);
+    }
+    let writes = writes.lock().unwrap();
+    assert!(writes[2].0 - writes[0].0 >= Duration::from_secs(3) && writes[3].1 == "second");
+    assert!(!sidecar.wait_for_log("cannot write an Event").to_string().contains("hunter2"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::support::manifest::{inject, manifest, named, pod, setting};
+use crate::support::manifest::{inject, manifest, named, object, pod, setting};
 use crate::support::review::{self, bad_patch, outcome, padded, post, post_to, review};
 use crate::support::sidecar::{Settings, Sidecar, Volume, command, run};
 use crate::support::webhook::Webhook;
@@ -52,6 +52,69 @@ fn faults_are_grouped_by_workload_whatever_the_log_drops() {
         connection.call(&post(&named)).unwrap();
     }
     assert!(status(&[]).contains("6 older groups have been dropped"));
+}
+
+#[test]
+fn a_busy_namespace_pushes_only_its_own_faults_out_of_the_status() {
+    let (_webhook, sidecar) = start(&[("STATUS", "loopback")]);
+    let mut connection = sidecar.connect();
+    for (namespace, index) in [("quiet", 0), ("quiet", 1)].into_iter().chain((0..1100).map(|index| ("busy", index))) {
+        let mut named = review("u");
+        (named["request"]["namespace"], named["request"]["name"]) = (namespace.into(), format!("web-{index}").into());
+        connection.call(&post(&named)).unwrap();
+    }
+    let status = sidecar.get("/status").json();
+    for (list, bound) in [("workloads", 1000), ("faults", 50)] {
+        let all = status[list].as_array().unwrap();
+        assert_eq!((all.len(), all.iter().filter(|it| it["namespace"] == "quiet").count()), (bound, 2), "{list}");
+        assert!(status[list].to_string().contains("web-1099"), "{list}");
+    }
+}
+
+#[test]
+fn the_statuses_of_several_replicas_are_merged() {
+    let rules = Volume::with(&[("rules", "- {policy: Inherit}")]);
+    let replicas = [start(&[("RULES_FILE", &rules.path("rules"))]), start(&[])];
+    for index in [0, 1, 1] {
+        replicas[index].1.call(&post(&from_controller(0, false)));
+    }
+    wait_until("the rule", || replicas[0].1.get("/status").json()["file_rules"] != json!([]));
+    let [first, second] = replicas.each_ref().map(|(_, sidecar)| sidecar.get("/status").text());
+    let merge = |arguments: &[&str], input: &str| run(command(&[]).arg("status").args(arguments), input);
+
+    let text = merge(&["-"], &format!("{first}\n{second}\n")).stdout;
+    assert!(text.starts_with("Replicas: 2\nfailopen 0.1.0: serving\n"), "{text}");
+    for once in ["3      shop       ReplicaSet/web-5d4f", r#"{"policy":"Inherit"} (on 1 of 2)"#, "FAILOPEN_CHECKS"] {
+        assert_eq!(text.matches(once).count(), 1, "{once}: {text}");
+    }
+    let file = Volume::with(&[("second", &second)]);
+    let merged: Value =
+        serde_json::from_str(&merge(&[&file.path("second"), "-", "-o", "json"], &first).stdout).unwrap();
+    let (group, faults) = (&merged["workloads"][0], &merged["faults"]);
+    assert_eq!([&group["first"], &group["last"]], [&faults[0]["time"], &faults[2]["time"]]);
+    for (input, problem) in
+        [("", "there is no status here"), (&format!("{first}\n{{}}"), "is not from failopen status")]
+    {
+        let output = merge(&["-"], input);
+        assert!(output.code == 2 && output.stderr.contains(problem), "{}", output.stderr);
+    }
+}
+
+#[test]
+fn events_get_a_role_for_just_that_and_the_status_is_private() {
+    let output = inject(&manifest("operator"), &["--events"]).stdout;
+    let sidecar = &pod(&output, "Deployment", "operator")["containers"][1];
+    let settings = ["EVENTS", "KUBECONFIG", "SERVICE", "STATUS"].map(|name| setting(sidecar, name));
+    assert_eq!(settings, ["true", "in-cluster", "", "loopback"]);
+    let rules = json!([{"apiGroups": [""], "resources": ["events"], "verbs": ["create", "patch"]}]);
+    assert_eq!(object(&output, "ClusterRole", "failopen-default-operator")["rules"], rules);
+    assert_eq!(inject(&output, &["--no-set"]).stdout, output);
+    let refused =
+        run(&mut command(&[("EVENTS", "true"), ("STATUS", "loopback"), ("ADMIN_ADDR", "192.0.2.1:1")]), "").stderr;
+    assert!(
+        refused.contains("EVENTS: needs FAILOPEN_KUBECONFIG") && refused.contains("STATUS: is loopback"),
+        "{refused}"
+    );
 }
 
 #[test]

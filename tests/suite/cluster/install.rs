@@ -1,7 +1,6 @@
 //! What `inject` writes, and `deploy/`, under the real kubectl, controller manager, Helm and Kustomize.
 
 use std::path::Path;
-use std::process::Stdio;
 
 use serde_json::{Value, json};
 
@@ -10,9 +9,9 @@ use super::subject::collection;
 use crate::support::chart::{chart, text};
 use crate::support::manifest::{inject, manifest, named, object, objects, sorted, uninject};
 use crate::support::review::{self, bad_patch, pod};
-use crate::support::sidecar::{self, Process, Sidecar, Volume, run, succeed};
+use crate::support::sidecar::{self, Sidecar, Volume, run, succeed};
 use crate::support::webhook::Webhook;
-use crate::support::{free_port, pki, repository, wait_for};
+use crate::support::{free_port, manual_block, pki, repository, wait_for};
 
 const OPERATOR: &str = "/apis/apps/v1/namespaces/default/deployments/operator";
 
@@ -110,16 +109,7 @@ fn the_container_as_stored_rescues_a_bad_patch() {
 #[ignore = "needs KUBEBUILDER_ASSETS"]
 fn during_a_rollout_the_service_reaches_the_webhook_in_old_pods_and_failopen_in_new_ones() {
     let plane = empty_plane();
-    let mut manager = plane.tool("kube-controller-manager");
-    manager.args([
-        "--kubeconfig",
-        &plane.admin_kubeconfig(),
-        "--controllers=endpointslice",
-        "--leader-elect=false",
-        "--secure-port=0",
-    ]);
-    let _manager = Process(manager.stderr(Stdio::null()).spawn().unwrap());
-    plane.must("POST", "/api/v1/nodes", &json!({"metadata": {"name": "node"}}));
+    let _controllers = plane.start_controllers("endpointslice");
     // Nothing dials these addresses, which are reserved for documentation.
     let start_pod = |address: &str| {
         let mut pod = plane.get(OPERATOR).json()["spec"]["template"].take();
@@ -195,13 +185,42 @@ fn the_manuals_command_gives_the_monitoring_objects_their_release_label() {
     assert_eq!(releases, ["kube-prometheus-stack"; 3]);
 }
 
+fn write_chart(home: &Volume) {
+    std::fs::create_dir_all(home.file("chart/templates")).unwrap();
+    std::fs::write(home.file("chart/Chart.yaml"), "apiVersion: v2\nname: operator\nversion: 1.0.0\n").unwrap();
+    std::fs::write(home.file("chart/templates/all.yaml"), manifest("operator")).unwrap();
+}
+
+#[test]
+#[ignore = "needs Helm 4 in KUBEBUILDER_ASSETS"]
+fn the_next_helm_upgrade_undoes_the_runbooks_reinject() {
+    let plane = empty_plane();
+    write_chart(&plane.files);
+    plane.shell(&format!("helm plugin install {}", repository("deploy/helm").display()));
+    let (plain, flags) =
+        ("helm upgrade --install operator chart", "--post-renderer-args=--image=f:1 --post-renderer-args=--mark");
+    let injected = &format!("{plain} --post-renderer failopen {flags}");
+    let variables = "NS=default WORKLOAD=deployment/operator IMAGE=f:1";
+    let function = manual_block("runbooks", "reinject()");
+    let reinject = &format!("{variables}\n{function}\nreinject --set MAX_BUFFERED=128Mi --tls-secret other");
+    let state_after = |script: &str| {
+        plane.shell(script);
+        let role = plane.get("/apis/rbac.authorization.k8s.io/v1/clusterroles/failopen-default-operator").json();
+        (plane.get(OPERATOR).json()["spec"].take(), role["metadata"]["labels"].clone())
+    };
+    let (without, with) = (state_after(plain), state_after(injected));
+    for (upgrade, expected) in [(&**injected, &with), (plain, &without)] {
+        let (spec, role) = state_after(reinject);
+        assert!(spec.to_string().contains("FAILOPEN_MAX_BUFFERED") && role == with.1, "{spec}");
+        assert_eq!(state_after(upgrade), *expected, "{upgrade}");
+    }
+}
+
 #[test]
 #[ignore = "needs Helm 4 in KUBEBUILDER_ASSETS"]
 fn helm_runs_the_post_renderer() {
     let (assets, home) = (assets("KUBEBUILDER_ASSETS"), Volume::empty());
-    std::fs::create_dir_all(home.file("chart/templates")).unwrap();
-    std::fs::write(home.file("chart/Chart.yaml"), "apiVersion: v2\nname: operator\nversion: 1.0.0\n").unwrap();
-    std::fs::write(home.file("chart/templates/all.yaml"), manifest("operator")).unwrap();
+    write_chart(&home);
     let helm = |arguments: &[&str]| {
         let path = Path::new(env!("CARGO_BIN_EXE_failopen")).parent().unwrap();
         run(plane::tool(&assets, &home, "helm").env("PATH", path).args(arguments), "")

@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::support::http::{Connection, Message};
 use crate::support::sidecar::{Output, Process, Volume, succeed};
-use crate::support::{free_port, pki, wait_until};
+use crate::support::{free_port, kubeconfig, pki, wait_until};
 
 const TOKEN: &str = "test-admin";
 
@@ -214,27 +214,34 @@ impl Plane {
 
     /// For a service account that is bound to no role.
     pub fn unprivileged_kubeconfig(&self) -> String {
-        let (accounts, name) = ("/api/v1/namespaces/default/serviceaccounts", self.unique_name("nobody"));
+        self.account_kubeconfig(&self.unique_name("nobody"))
+    }
+
+    /// Creates a ClusterRole, and an account that has only that.
+    pub fn kubeconfig_with(&self, role: &Value) -> String {
+        let (rbac, name) = ("/apis/rbac.authorization.k8s.io/v1", role["metadata"]["name"].as_str().unwrap());
+        let binding = json!({
+            "metadata": {"name": name},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": name}],
+        });
+        self.must("POST", &format!("{rbac}/clusterroles"), role);
+        self.must("POST", &format!("{rbac}/clusterrolebindings"), &binding);
+        self.account_kubeconfig(name)
+    }
+
+    fn account_kubeconfig(&self, name: &str) -> String {
+        let accounts = "/api/v1/namespaces/default/serviceaccounts";
         self.must("POST", accounts, &json!({"metadata": {"name": name}}));
         let token = self.must("POST", &format!("{accounts}/{name}/token"), &json!({"spec": {}}));
         self.kubeconfig(token["status"]["token"].as_str().unwrap())
     }
 
     fn kubeconfig(&self, token: &str) -> String {
-        let (server, ca) = (format!("https://127.0.0.1:{}", self.port), BASE64_STANDARD.encode(pki::CA.pem()));
-        let cluster = json!({"server": server, "certificate-authority-data": ca});
         let token_file = self.unique_name("token");
         std::fs::write(self.files.path(&token_file), token).unwrap();
-        let config = json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "test",
-            "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "test", "user": {"tokenFile": token_file}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        });
         let path = self.files.path(&self.unique_name("kubeconfig"));
-        std::fs::write(&path, config.to_string()).unwrap();
+        std::fs::write(&path, kubeconfig(self.port, json!({"tokenFile": token_file}))).unwrap();
         path
     }
 
@@ -243,6 +250,25 @@ impl Plane {
     pub fn kubectl(&self, arguments: &[&str], manifests: &str) -> Output {
         let mut kubectl = self.tool("kubectl");
         succeed(kubectl.args(["--kubeconfig", &self.admin_kubeconfig()]).args(arguments).args(["-f", "-"]), manifests)
+    }
+
+    /// Runs a script that must succeed, with an administrator's kubectl and with failopen.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> Output {
+        let own = Path::new(env!("CARGO_BIN_EXE_failopen")).parent().unwrap();
+        let path = std::env::join_paths([own, &self.assets, Path::new("/usr/bin"), Path::new("/bin")]).unwrap();
+        let mut bash = tool(Path::new("/bin"), &self.files, "bash");
+        bash.env("PATH", path).env("KUBECONFIG", self.admin_kubeconfig());
+        succeed(bash.args(["-e", "-o", "pipefail", "-c", script]), "")
+    }
+
+    /// Starts these controllers, with commas between, and adds a node that no kubelet serves.
+    pub fn start_controllers(&self, names: &str) -> Process {
+        self.must("POST", "/api/v1/nodes", &json!({"metadata": {"name": "node"}}));
+        self.must("PATCH", "/api/v1/nodes/node", &json!({"spec": {"taints": null}}));
+        let mut manager = self.tool("kube-controller-manager");
+        manager.args(["--kubeconfig", &self.admin_kubeconfig(), "--controllers", names]);
+        Process(manager.args(["--leader-elect=false", "--secure-port=0"]).stderr(Stdio::null()).spawn().unwrap())
     }
 
     /// A program from the same folder as the apiserver, with no environment but a home of its own.

@@ -13,6 +13,9 @@ pub mod webhook;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
 /// Polls until `probe` gives a value, for at most a minute.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
@@ -34,6 +37,27 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 /// A file of the repository.
 pub fn repository(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The first code block that has this text, from a page of the manual.
+pub fn manual_block(page: &str, text: &str) -> String {
+    let page = std::fs::read_to_string(repository(&format!("docs/{page}.md"))).unwrap();
+    let block = page.split("```").skip(1).step_by(2).find(|block| block.contains(text)).expect(text);
+    block.split_once('\n').unwrap().1.to_owned()
+}
+
+/// The text of a kubeconfig for a server on loopback, whose certificate is from the test CA.
+pub fn kubeconfig(port: u16, user: Value) -> String {
+    let (server, ca) = (format!("https://127.0.0.1:{port}"), BASE64_STANDARD.encode(pki::CA.pem()));
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority-data": ca}}],
+        "users": [{"name": "test", "user": user}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    });
+    config.to_string()
 }
 
 /// A count that a long run raises through the environment.

@@ -1,0 +1,336 @@
+//! `failopen missed` on a real apiserver, with the real controllers and no kubelet.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::plane::{Hook, Plane};
+use super::subject::collection;
+use crate::support::chart::object;
+use crate::support::http::Message;
+use crate::support::manifest::objects;
+use crate::support::review::{self, bad_patch};
+use crate::support::sidecar::{Output, Sidecar, command, run};
+use crate::support::webhook::Webhook;
+use crate::support::{repository, wait_until};
+
+const HOOKS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+
+/// A namespace with an Ignore hook on it, and an account that has the role in `deploy/`.
+struct Tenant {
+    plane: Plane,
+    webhook: Webhook,
+    namespace: String,
+    kubeconfig: String,
+}
+
+impl Tenant {
+    fn start() -> Self {
+        let (plane, webhook) = (Plane::start(), Webhook::start());
+        let role = objects(&std::fs::read_to_string(repository("deploy/missed/role.yaml")).unwrap()).remove(0);
+        let (namespace, kubeconfig) = (plane.register(Hook::new(webhook.port, "Ignore")), plane.kubeconfig_with(&role));
+        Self { plane, webhook, namespace, kubeconfig }
+    }
+
+    fn create(&self, mut object: Value) -> Value {
+        object["metadata"]["namespace"] = (&*self.namespace).into();
+        self.plane.must("POST", &collection(&object, &self.namespace), &object)
+    }
+
+    fn patch(&self, object: &Value, subresource: &str, patch: Value) {
+        let name = object["metadata"]["name"].as_str().unwrap();
+        self.plane.must("PATCH", &format!("{}/{name}{subresource}", collection(object, &self.namespace)), &patch);
+    }
+
+    fn wait_for_pods(&self, count: usize) {
+        let pods = || self.plane.get(&collection(&review::pod(), &self.namespace)).json()["items"].take();
+        wait_until(&format!("{count} pods"), || pods().as_array().unwrap().len() == count);
+    }
+
+    fn run(&self, flags: &[&str]) -> Output {
+        run(command(&[]).env("KUBECONFIG", &self.kubeconfig).arg("missed").args(flags), "")
+    }
+
+    /// The workloads by their owner, and a line for each unknown.
+    #[track_caller]
+    fn missed(&self) -> (Value, Vec<String>) {
+        let output = self.run(&["-o", "json"]);
+        let report: Value = serde_json::from_str(&output.stdout).expect(&output.stderr);
+        let [workloads, unknowns] = ["workloads", "unknowns"].map(|list| report[list].as_array().unwrap());
+        assert_eq!(output.code, if workloads.is_empty() { 2 * i32::from(!unknowns.is_empty()) } else { 1 });
+        assert!(!output.stdout.contains("hunter2") && output.stderr.is_empty(), "{}", output.stdout);
+        let text = |it: &Value| it.as_str().unwrap_or_default().to_owned();
+        let workloads = workloads.iter().map(|it| (text(&it["owner"]), it.clone())).collect();
+        (workloads, unknowns.iter().map(|it| format!("{}: {}", text(&it["owner"]), text(&it["message"]))).collect())
+    }
+
+    #[track_caller]
+    fn assert_nothing_missed(&self) {
+        assert_eq!(self.missed(), (json!({}), vec![]));
+    }
+
+    #[track_caller]
+    fn assert_unknown(&self, start: &str) {
+        let (workloads, unknowns) = self.missed();
+        assert!(workloads == json!({}) && unknowns.iter().any(|it| it.starts_with(start)), "{unknowns:?}");
+    }
+}
+
+/// Injects the pods that ask for it. It never looks before it adds, and one of its annotations is new each time.
+fn injector(request: &Message) -> Message {
+    let object = request.json()["request"]["object"].take();
+    let is_new_pod = object["kind"] == "Pod" && request.json()["request"]["operation"] == "CREATE";
+    if !is_new_pod || object["metadata"]["labels"]["inject"] != "yes" {
+        return review::allow(request);
+    }
+    let variables = json!([{"name": "TOKEN", "value": "hunter2"}]);
+    let add = |path: &str, value: Value| json!({"op": "add", "path": path, "value": value});
+    let in_each = (0..object["spec"]["containers"].as_array().unwrap().len())
+        .map(|index| add(&format!("/spec/containers/{index}/env"), variables.clone()));
+    let others = [
+        add("/spec/containers/-", json!({"name": "proxy", "image": "proxy:1", "env": [{"name": "A", "value": "b"}]})),
+        add(&format!("/metadata/labels/{}", review::uid(request)), json!("hunter2")),
+    ];
+    review::patch(request, &in_each.chain(others).collect::<Value>())
+}
+
+fn crash(_: &Message) -> Message {
+    Message::response(500, "")
+}
+
+fn template(name: &str, inject: &str) -> Value {
+    let spec = json!({"containers": [{"name": "app", "image": "app:1"}]});
+    json!({"metadata": {"labels": {"app": name, "inject": inject}}, "spec": spec})
+}
+
+fn pod(name: &str, inject: &str) -> Value {
+    let mut pod = object("v1", "Pod", name, json!({"spec": template(name, inject)["spec"]}));
+    pod["metadata"]["labels"] = json!({"inject": inject});
+    pod
+}
+
+/// With one pod, which no rollout replaces while it is not ready.
+fn workload(kind: &str, name: &str, inject: &str) -> Value {
+    let mut spec = json!({"selector": {"matchLabels": {"app": name}}, "template": template(name, inject)});
+    match kind {
+        "Deployment" => spec["strategy"] = json!({"rollingUpdate": {"maxUnavailable": 0}}),
+        "DaemonSet" => spec["updateStrategy"] = json!({"type": "OnDelete"}),
+        "StatefulSet" => {
+            let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+            spec["volumeClaimTemplates"] = json!([{"metadata": {"name": "data"}, "spec": claim}]);
+            spec["template"]["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+            spec["serviceName"] = name.into();
+        }
+        "Job" => {
+            spec = json!({"template": template(name, inject)});
+            spec["template"]["spec"]["restartPolicy"] = "Never".into();
+        }
+        _ => {}
+    }
+    object(if kind == "Job" { "batch/v1" } else { "apps/v1" }, kind, name, json!({"spec": spec}))
+}
+
+fn owned(mut object: Value, kind: &str, name: &str) -> Value {
+    let owner = json!({"apiVersion": "batch/v1", "kind": kind, "name": name, "uid": "1", "controller": true});
+    object["metadata"]["ownerReferences"] = json!([owner]);
+    object
+}
+
+const CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job";
+const ROLLED: [&str; 4] = ["Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"];
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn every_kind_of_owner_is_found_with_its_cure() {
+    let tenant = Tenant::start();
+    let _controllers = tenant.plane.start_controllers(CONTROLLERS);
+    for (name, script, pods) in [("skipped", crash as fn(&Message) -> _, 8), ("fine", injector, 16)] {
+        tenant.webhook.script(script);
+        for kind in ROLLED.into_iter().chain(["Job"]) {
+            tenant.create(workload(kind, &format!("{name}-{}", kind.to_lowercase()), "yes"));
+        }
+        let mut nightly = owned(workload("Job", &format!("{name}-29000"), "yes"), "CronJob", name);
+        nightly["spec"]["backoffLimit"] = 0.into();
+        tenant.create(nightly);
+        tenant.create(pod(name, "yes"));
+        tenant.create(owned(pod(&format!("{name}-step"), "yes"), "Workflow", name));
+        tenant.wait_for_pods(pods);
+    }
+    let (found, unknowns) = tenant.missed();
+    assert_eq!((found.as_object().unwrap().len(), unknowns), (8, vec![]), "{found:#}");
+    for (owner, cure) in [
+        ("Deployment/skipped-deployment", "rollout restart deployment/skipped-deployment"),
+        ("StatefulSet/skipped-statefulset", "rollout restart statefulset/skipped-statefulset"),
+        ("DaemonSet/skipped-daemonset", "delete pod skipped-daemonset-"),
+        ("ReplicaSet/skipped-replicaset", "delete pod skipped-replicaset-"),
+        ("Job/skipped-job", "delete pod skipped-job-"),
+        ("CronJob/skipped", r#"patch job/skipped-29000 -p '{"spec":{"suspend":true}}' && "#),
+        ("Workflow/skipped", "delete pod skipped-step"),
+        ("Pod/skipped", "get pod skipped -o yaml > "),
+    ] {
+        let row = &found[owner];
+        assert_eq!(row["missing"], json!(["container proxy", "variable TOKEN in app"]), "{owner}");
+        assert!(row["pods"].as_array().unwrap().len() == 1 && row["namespace"] == *tenant.namespace, "{row}");
+        assert!(row["cure"].as_str().unwrap().starts_with(&format!("kubectl -n {} {cure}", tenant.namespace)), "{row}");
+    }
+    let text = tenant.run(&["--context", "test"]).stdout;
+    assert!(text.contains("skipped-deployment --context test\n") && text.ends_with(": 8 of 16\n"), "{text}");
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_pod_is_compared_with_the_template_that_it_came_from() {
+    let tenant = Tenant::start();
+    let _controllers = tenant.plane.start_controllers(CONTROLLERS);
+    let create = |stem: &str, inject: &str| {
+        ROLLED.map(|kind| tenant.create(workload(kind, &format!("{stem}-{}", kind.to_lowercase()), inject)))
+    };
+    let relabel = |workloads: &[Value], inject: &str| {
+        let patch = json!({"spec": {"template": {"metadata": {"labels": {"inject": inject, "new": "label"}}}}});
+        workloads.iter().for_each(|workload| tenant.patch(workload, "", patch.clone()));
+    };
+    tenant.webhook.script(injector);
+    let opting_in = create("in", "no");
+    tenant.wait_for_pods(4);
+    relabel(&opting_in, "yes");
+    tenant.wait_for_pods(5);
+    tenant.assert_nothing_missed();
+
+    tenant.webhook.script(crash);
+    let opting_out = create("out", "yes");
+    tenant.wait_for_pods(9);
+    relabel(&opting_out, "no");
+    tenant.wait_for_pods(10);
+    tenant.webhook.script(injector);
+    let (found, _) = tenant.missed();
+    let pods: Vec<_> = found.as_object().unwrap().values().flat_map(|it| it["pods"].as_array().unwrap()).collect();
+    assert!(pods.len() == 4 && pods.iter().all(|pod| pod.as_str().unwrap().starts_with("out-")), "{found:#}");
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn what_befell_a_pod_since_its_creation_is_no_alarm_and_a_bare_pod_can_be_cured() {
+    let tenant = Tenant::start();
+    tenant.webhook.script(crash);
+    let finished = tenant.create(pod("finished", "yes"));
+    tenant.patch(&finished, "/status", json!({"status": {"phase": "Failed"}}));
+    let mut others = [pod("ending", "yes"), pod("static", "yes")];
+    others[0]["metadata"]["finalizers"] = json!(["example.test/hold"]);
+    others[1]["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": "1"});
+    others[1]["spec"]["nodeName"] = "node".into();
+    others.into_iter().for_each(|pod| drop(tenant.create(pod)));
+    tenant.webhook.script(injector);
+    let injected = tenant.create(pod("injected", "yes"));
+    let mut applied = pod("applied", "yes");
+    applied["metadata"]["namespace"] = (&*tenant.namespace).into();
+    tenant.plane.kubectl(&["apply", "--server-side"], &applied.to_string());
+    let debug = json!({"spec": {"ephemeralContainers": [{"name": "debug", "image": "debug:1"}]}});
+    tenant.patch(&injected, "/ephemeralcontainers", debug.clone());
+    tenant.plane.shell(&format!(
+        "kubectl -n {0} set image pod/injected proxy=proxy:2 && kubectl -n {0} delete pod ending --wait=false",
+        tenant.namespace
+    ));
+    let limits = json!({"spec": {"limits": [{"type": "Container", "default": {"cpu": "1"}}]}});
+    tenant.create(object("v1", "LimitRange", "later", limits));
+    tenant.assert_nothing_missed();
+
+    tenant.webhook.script(crash);
+    let mut marked = pod("marked", "yes");
+    marked["metadata"]["labels"]["failopen/skipped"] = "http_error".into();
+    tenant.patch(&tenant.create(marked), "/ephemeralcontainers", debug);
+    tenant.create(pod("plain", "yes"));
+    tenant.webhook.script(injector);
+    let (found, _) = tenant.missed();
+    ["Pod/marked", "Pod/plain"]
+        .iter()
+        .for_each(|owner| drop(tenant.plane.shell(found[owner]["cure"].as_str().unwrap())));
+    tenant.assert_nothing_missed();
+    let cured = tenant.plane.get(&format!("/api/v1/namespaces/{}/pods/marked", tenant.namespace)).json();
+    assert!(
+        cured["spec"]["containers"][1]["name"] == "proxy"
+            && !cured["metadata"]["labels"].to_string().contains("failopen")
+    );
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_dry_run_that_proves_nothing_is_an_unknown() {
+    let tenant = Tenant::start();
+    tenant.create(pod("web", "yes"));
+    tenant.webhook.script(crash);
+    tenant.assert_unknown("Pod/web: the hook hook-1.example.test failed a call");
+    tenant.webhook.script(|request| review::deny(request, 403));
+    tenant.assert_unknown("Pod/web: the dry run was refused: admission webhook");
+    let invalid = json!([{"op": "add", "path": "/metadata/labels/key", "value": "hunter2!"}]);
+    tenant.webhook.script(move |request| review::patch(request, &invalid));
+    tenant.assert_unknown("Pod/web: the dry run was refused: the pod is invalid at metadata.labels");
+
+    tenant.webhook.script(review::allow);
+    let (broken, full) = (Webhook::start(), json!({"pods": "1"}));
+    let sidecar = Sidecar::start(&broken, &[("POLICY", "Ignore")]);
+    tenant.plane.register_in(&tenant.namespace, Hook::new(sidecar.port, "Ignore"));
+    broken.script(|request| review::patch(request, &bad_patch()));
+    tenant.assert_unknown("Pod/web: a webhook was skipped in the dry run: failopen: dropped the webhook's patch");
+    broken.script(review::allow);
+    tenant.assert_nothing_missed();
+
+    let quota = tenant.create(object("v1", "ResourceQuota", "full", json!({"spec": {"hard": full}})));
+    tenant.patch(&quota, "/status", json!({"status": {"hard": full, "used": full}}));
+    tenant.assert_unknown("Pod/web: the dry run was refused: exceeded quota");
+    assert!(!tenant.run(&[]).stdout.contains("Nothing is missing"));
+
+    let misspelt = tenant.run(&["-n", "absent"]);
+    assert!(misspelt.code == 2 && misspelt.stderr.contains("no namespace absent"), "{}", misspelt.stderr);
+    Tenant { kubeconfig: tenant.plane.unprivileged_kubeconfig(), ..tenant }
+        .assert_unknown(": you lack the permission to list pods");
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_hook_with_no_ready_endpoint_is_an_unknown_for_the_pods_that_it_matches() {
+    let tenant = Tenant::start();
+    [pod("in", "yes"), pod("out", "no")].into_iter().for_each(|pod| drop(tenant.create(pod)));
+    let mut hooks = tenant.plane.get(&format!("{HOOKS}/hook-1.example.test")).json();
+    hooks["webhooks"][0]["objectSelector"] = json!({"matchLabels": {"inject": "yes"}});
+    hooks["webhooks"][0]["clientConfig"]["service"]["namespace"] = (&*tenant.namespace).into();
+    tenant.plane.must("PUT", &format!("{HOOKS}/hook-1.example.test"), &hooks);
+    let problem = || {
+        let (_, unknowns) = tenant.missed();
+        assert!(unknowns.len() == 1 && unknowns[0].starts_with("Pod/in: "), "{unknowns:?}");
+        unknowns[0].clone()
+    };
+    assert!(problem().ends_with("/hook, which does not exist"));
+    // The Service's address is on loopback, and nothing listens there.
+    let port = json!([{"name": "https", "port": tenant.webhook.port}]);
+    tenant.create(object("v1", "Service", "hook", json!({"spec": {"ports": port}})));
+    let endpoints = |ready: bool| json!([{"addresses": ["192.0.2.1"], "conditions": {"ready": ready}}]);
+    let fields = json!({"addressType": "IPv4", "ports": port, "endpoints": endpoints(false)});
+    let mut slice = object("discovery.k8s.io/v1", "EndpointSlice", "hook", fields);
+    slice["metadata"]["labels"] = json!({"kubernetes.io/service-name": "hook"});
+    let slice = tenant.create(slice);
+    assert!(problem().contains("has no ready endpoint"));
+    tenant.patch(&slice, "", json!({"endpoints": endpoints(true)}));
+    assert!(problem().contains("failed a call"));
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn dry_runs_are_few_at_once_and_are_tried_again_after_a_429() {
+    let tenant = Tenant::start();
+    (0..30).for_each(|index| drop(tenant.create(pod(&format!("web-{index}"), "yes"))));
+    let counts = Arc::new([0; 3].map(AtomicUsize::new));
+    let shared = counts.clone();
+    tenant.webhook.script(move |request| {
+        let [calls, in_flight, most] = &*shared;
+        most.fetch_max(in_flight.fetch_add(1, SeqCst) + 1, SeqCst);
+        std::thread::sleep(Duration::from_millis(50));
+        in_flight.fetch_sub(1, SeqCst);
+        // The apiserver answers with a denial's own code.
+        if calls.fetch_add(1, SeqCst) < 20 { review::deny(request, 429) } else { injector(request) }
+    });
+    let (found, unknowns) = tenant.missed();
+    assert_eq!((found.as_object().unwrap().len(), unknowns, counts[0].load(SeqCst)), (30, vec![], 80));
+    assert!((2..=8).contains(&counts[2].load(SeqCst)));
+}
