@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::process::{Failure, environment, runtime};
 use crate::client::admin::{AdminError, get};
 use crate::config;
-use crate::telemetry::admin::{DIAL, Status};
+use crate::telemetry::admin::{DIAL, PRIVATE, Status};
 
 const NOT_FAILOPEN: &str = "what listens there is not failopen";
 
@@ -46,7 +46,10 @@ pub(super) fn drain() -> Result<(), Failure> {
 }
 
 pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, AdminError> {
-    let (_, body) = get(address, "/status").await?;
+    let (code, body) = get(address, "/status").await?;
+    if code == StatusCode::FORBIDDEN && body == PRIVATE {
+        return Err(PRIVATE.trim_end().into());
+    }
     let status = serde_json::from_slice::<Status>(&body).ok().filter(Status::is_whole);
     status.ok_or_else(|| NOT_FAILOPEN.into())
 }

@@ -13,7 +13,7 @@ use crate::manifest::{Manifests, Match, Namespaces, Object, PODS, Request, Webho
 pub(crate) struct FailedCalls {
     /// When the process started, which tells one apiserver of a cluster from another.
     started: Option<String>,
-    counts: BTreeMap<String, String>,
+    counts: BTreeMap<String, u64>,
 }
 
 impl FailedCalls {
@@ -21,7 +21,9 @@ impl FailedCalls {
     pub fn read(metrics: &str) -> Self {
         let count = |line: &str| {
             let rest = line.strip_prefix(r#"apiserver_admission_webhook_fail_open_count{name=""#)?;
-            rest.split_once(r#"",type="admit"} "#).map(|(name, count)| (name.to_owned(), count.to_owned()))
+            let (name, count) = rest.split_once(r#"",type="admit"} "#)?;
+            // Past a million, it has an exponent.
+            Some((name.to_owned(), count.parse::<f64>().ok()? as u64))
         };
         Self {
             started: metrics.lines().find_map(|line| line.strip_prefix("process_start_time_seconds ")).map(Into::into),
@@ -29,10 +31,13 @@ impl FailedCalls {
         }
     }
 
-    /// The names of the hooks that have failed since `earlier`.
-    pub fn since(mut self, earlier: &Self) -> Vec<String> {
-        self.counts.retain(|name, count| self.started == earlier.started && earlier.counts.get(name) != Some(count));
-        self.counts.into_keys().collect()
+    /// The calls that have failed since `earlier`, by the name of their hook. Two apiservers cannot be compared.
+    pub fn since(self, earlier: &Self) -> BTreeMap<String, u64> {
+        let since = |(name, count): (String, u64)| {
+            let more = count.saturating_sub(earlier.counts.get(&name).copied().unwrap_or(0));
+            (more > 0 && self.started == earlier.started).then_some((name, more))
+        };
+        self.counts.into_iter().filter_map(since).collect()
     }
 }
 
@@ -44,11 +49,12 @@ pub(crate) struct FailingHooks<'m> {
 
 impl<'m> FailingHooks<'m> {
     /// `manifests` has the configurations, their Services and the namespaces. `slices` is `None` if it is not known.
-    pub fn find(manifests: &'m Manifests, slices: Option<&[Value]>, failed: &[String]) -> Self {
+    pub fn find(manifests: &'m Manifests, slices: Option<&[Value]>, failed: &BTreeMap<String, u64>) -> Self {
         let problem = |hook: Webhook<'m>| {
-            let has_failed = hook.ignores() && failed.iter().any(|name| name == hook.name());
+            let failures = failed.get(hook.name()).filter(|_| hook.ignores());
             let problem = slices.and_then(|slices| no_backend(manifests, slices, hook));
-            let problem = problem.or(has_failed.then(|| "failed a call while the dry runs were made".to_owned()))?;
+            let problem =
+                problem.or(failures.map(|count| format!("failed {count} of its calls while the dry runs were made")))?;
             Some((hook, format!("the hook {} {problem}", hook.name())))
         };
         Self { hooks: manifests.webhooks().filter_map(problem).collect(), namespaces: Namespaces::of(manifests) }

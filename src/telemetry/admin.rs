@@ -32,7 +32,7 @@ use super::workloads::Group;
 pub(crate) const MAX_CONNECTIONS: usize = 32;
 const MAX_HEAD: usize = 32 << 10;
 const TEXT: &str = "text/plain; charset=utf-8";
-const PRIVATE: &str = "FAILOPEN_STATUS is loopback: run failopen status in the pod\n";
+pub(crate) const PRIVATE: &str = "FAILOPEN_STATUS is loopback: run failopen status in the pod\n";
 
 /// Answers once the drain is over. A webhook's preStop asks for it.
 pub(crate) const DRAINED: &str = "/drained";

@@ -7,16 +7,17 @@ use bytes::Bytes;
 use hyper::header::{HeaderValue, WARNING};
 use hyper::{Request, Response};
 use kube::Client;
-use kube::api::{ListParams, PostParams};
+use kube::api::{ListMeta, ListParams, PostParams};
+use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::cluster::{client_as_kubectl, minor_of, without_secrets};
-use crate::manifest::Object;
 use crate::manifest::value::{at, list, set, text};
 use crate::missed::DryRun;
 
-/// A page is held whole until it has been filtered, and each Secret in it may have a mebibyte.
-const PAGE: u32 = 100;
+/// As for kubectl.
+const PAGE: u32 = 500;
 /// The apiserver's own limit on a request. It covers kube's retries too, which back off after a 429.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const NO_APISERVER: &str = "the kubeconfig's server is not a Kubernetes apiserver";
@@ -33,6 +34,15 @@ pub(super) struct Api {
 pub(super) struct Resource {
     pub group: &'static str,
     pub plural: &'static str,
+}
+
+/// The items are parsed one at a time, since a parsed object is many times the size of its text.
+#[derive(Deserialize)]
+struct Page<'b> {
+    kind: String,
+    metadata: ListMeta,
+    #[serde(borrow)]
+    items: Option<Vec<&'b RawValue>>,
 }
 
 pub(super) enum Error {
@@ -87,17 +97,18 @@ impl Api {
         };
         let what = format!("list {}{place}", format!("{plural}.{group}").trim_end_matches('.'));
         let collection = kube::core::Request::new(format!("/{root}/{version}{within}/{plural}"));
-        let mut next = selectors.limit(PAGE);
+        let mut next = ListParams { limit: selectors.limit.or(Some(PAGE)), ..selectors };
         loop {
             let request = collection.list(&next).map_err(|error| Error::Other(format!("cannot {what}: {error}")))?;
-            let mut page = match self.read(request, &what).await.and_then(|body| parse(&body)) {
+            let body = match self.read(request, &what).await {
                 Err(Error::NotFound) => return Ok(()),
-                page => page?,
+                body => body?,
             };
-            next.continue_token = at(&page, "/metadata/continue").as_str().filter(|it| !it.is_empty()).map(Into::into);
-            let kind = Object(&page).kind_name().trim_end_matches("List").to_owned();
-            let items = page.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
-            items.into_iter().for_each(|item| take(as_manifest(version, &kind, item)));
+            let Page { kind, metadata, items } = parse(&body)?;
+            next.continue_token = metadata.continue_.filter(|token| !token.is_empty());
+            for item in items.into_iter().flatten() {
+                take(as_manifest(version, kind.trim_end_matches("List"), parse(item.get().as_bytes())?));
+            }
             if next.continue_token.is_none() {
                 return Ok(());
             }
@@ -174,7 +185,7 @@ impl Api {
     }
 }
 
-fn parse(body: &[u8]) -> Result<Value, Error> {
+fn parse<'b, T: Deserialize<'b>>(body: &'b [u8]) -> Result<T, Error> {
     serde_json::from_slice(body).map_err(|_| Error::Other(NO_APISERVER.to_owned()))
 }
 

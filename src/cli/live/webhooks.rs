@@ -17,6 +17,8 @@ use crate::verdict::Selector;
 use crate::verdict::names::is_dns_label;
 
 const NAMESPACES_AT_ONCE: usize = 8;
+/// The text of a page is held whole, and each Secret in it may have a mebibyte.
+const SECRETS_PER_PAGE: u32 = 100;
 
 const CONFIGURATIONS: [(Resource, Need); 2] = [
     required("admissionregistration.k8s.io", "mutatingwebhookconfigurations"),
@@ -175,7 +177,7 @@ impl Namespace<'_> {
                 |bundle: &CaBundle| bundle.accepted_since(&chains).is_some() || bundle.has_signer_in(&chains);
             mentions.contains(name) || self.scope.names.contains(&name) || bundles.iter().any(is_trusted)
         };
-        let selectors = ListParams::default().fields(OTHER_SECRETS);
+        let selectors = ListParams::default().fields(OTHER_SECRETS).limit(SECRETS_PER_PAGE);
         let mut secrets = self.reader.list(optional("", "secrets"), self.name, selectors, keep).await?;
         // An object with a record of ours is written out, and a Secret must never be.
         let metadata = secrets.iter_mut().filter_map(|secret| secret.get_mut("metadata"));

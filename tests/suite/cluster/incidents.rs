@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 use super::plane::{Hook, Plane};
 use super::subject::{admitted, collection};
 use crate::support::http::Message;
+use crate::support::manifest::objects;
 use crate::support::review::{self, bad_patch, pod};
 use crate::support::sidecar::{Process, Sidecar, Volume};
 use crate::support::webhook::Webhook;
-use crate::support::{pki, repository, wait_until};
+use crate::support::{manual_block, pki, repository, wait_until};
 
 fn create(plane: &Plane, lane: &str, object: &Value) -> Message {
     plane.call("POST", &collection(object, lane), object)
@@ -100,9 +101,8 @@ fn an_empty_500_breaks_attach() {
 fn a_fail_hook_on_all_pods_is_scaled_to_zero() {
     let (plane, webhook) = (Plane::start(), Webhook::start());
     let (upstream, ca) = (format!("https://localhost:{}", webhook.port), Volume::with(&[("ca.crt", &pki::CA.pem())]));
-    let rules = from_recipes(
-        "[{objectSelector: {matchExpressions: [{key: apps.example.test/managed, operator: DoesNotExist}]}, policy: Ignore}]",
-    );
+    let variables = objects(&manual_block("recipes", "apps.example.test/managed")).remove(0);
+    let rules = variables[0]["value"].as_str().unwrap();
     let settings = [
         ("UPSTREAM", &*upstream),
         ("UPSTREAM_CA", &ca.path("ca.crt")),
@@ -111,6 +111,7 @@ fn a_fail_hook_on_all_pods_is_scaled_to_zero() {
     ];
     let standalone = Sidecar::start(&webhook, &settings);
     let [without, with] = [webhook.port, standalone.port].map(|port| plane.register(Hook::new(port, "Fail")));
+    let elsewhere = plane.register(Hook { path: "/other", ..Hook::new(standalone.port, "Fail") });
     let mut managed = pod();
     managed["metadata"] = json!({"generateName": "managed-", "labels": {"apps.example.test/managed": "true"}});
     assert_eq!(create(&plane, &with, &managed).status(), 201);
@@ -119,6 +120,11 @@ fn a_fail_hook_on_all_pods_is_scaled_to_zero() {
     assert!(admitted(create(&plane, &without, &pod())).unwrap_err().contains("failed calling webhook"));
     assert_eq!(create(&plane, &with, &pod()).status(), 201);
     assert!(admitted(create(&plane, &with, &managed)).unwrap_err().contains("failopen: the webhook is unreachable"));
+    let others = [
+        create(&plane, &with, &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a"}})),
+        create(&plane, &elsewhere, &pod()),
+    ];
+    assert_eq!(others.map(|reply| reply.status()), [500; 2]);
 }
 
 #[test]

@@ -260,7 +260,7 @@ fn a_dry_run_that_proves_nothing_is_an_unknown() {
     let tenant = Tenant::start();
     tenant.create(pod("web", "yes"));
     tenant.webhook.script(crash);
-    tenant.assert_unknown("Pod/web: the hook hook-1.example.test failed a call");
+    tenant.assert_unknown("Pod/web: the hook hook-1.example.test failed 1 of its calls");
     tenant.webhook.script(|request| review::deny(request, 403));
     tenant.assert_unknown("Pod/web: the dry run was refused: admission webhook");
     let invalid = json!([{"op": "add", "path": "/metadata/labels/key", "value": "hunter2!"}]);
@@ -312,7 +312,7 @@ fn a_hook_with_no_ready_endpoint_is_an_unknown_for_the_pods_that_it_matches() {
     let slice = tenant.create(slice);
     assert!(problem().contains("has no ready endpoint"));
     tenant.patch(&slice, "", json!({"endpoints": endpoints(true)}));
-    assert!(problem().contains("failed a call"));
+    assert!(problem().contains("failed 1 of its calls"));
 }
 
 #[test]
