@@ -29,4 +29,6 @@ pub(crate) use secret::{Content, IssuedCertificate, Secret};
 pub(crate) use service::{PortRef, SERVICE_PORTS, Service, ServicePort};
 pub(crate) use set::{Id, Manifests, Place, items};
 pub(crate) use volume::{Mount, Volume};
-pub(crate) use workload::{GENERATED_LABELS, POD, Pod, REVISION_LABEL, TEMPLATE_ANNOTATIONS, Workload};
+pub(crate) use workload::{
+    GENERATED_LABELS, POD, POD_INDEX_LABEL, POD_NAME_LABEL, Pod, REVISION_LABEL, TEMPLATE_ANNOTATIONS, Workload,
+};

@@ -12,14 +12,11 @@ pub(crate) const POD: &str = "/spec/template/spec";
 pub(crate) const TEMPLATE_ANNOTATIONS: &str = "/spec/template/metadata/annotations";
 /// Says which template a pod of a StatefulSet or a DaemonSet came from.
 pub(crate) const REVISION_LABEL: &str = "controller-revision-hash";
+pub(crate) const POD_NAME_LABEL: &str = "statefulset.kubernetes.io/pod-name";
+pub(crate) const POD_INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
 /// A controller adds these to its pods, beside its template's.
-pub(crate) const GENERATED_LABELS: [&str; 5] = [
-    "pod-template-hash",
-    REVISION_LABEL,
-    "pod-template-generation",
-    "statefulset.kubernetes.io/pod-name",
-    "apps.kubernetes.io/pod-index",
-];
+pub(crate) const GENERATED_LABELS: [&str; 5] =
+    ["pod-template-hash", REVISION_LABEL, "pod-template-generation", POD_NAME_LABEL, POD_INDEX_LABEL];
 
 views! {
     Workload;

@@ -1,6 +1,7 @@
 //! The running pods, in groups that one dry run can speak for.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use serde_json::{Value, json};
 
@@ -9,7 +10,10 @@ use super::owners::{Origin, Owners};
 use super::parts::Parts;
 use super::submitted;
 use crate::manifest::value::{at, list, set, text};
-use crate::manifest::{ANNOTATIONS, GENERATED_LABELS, LABELS, Object, REVISION_LABEL, Volume};
+use crate::manifest::{
+    ANNOTATIONS, GENERATED_LABELS, LABELS, Object, POD_INDEX_LABEL, POD_NAME_LABEL, REVISION_LABEL, Volume,
+};
+use crate::verdict::pointer;
 
 #[derive(Default)]
 pub(crate) struct Groups(BTreeMap<Key, Group>);
@@ -28,7 +32,7 @@ enum Source {
         revision: Option<String>,
     },
     /// The whole text of a copy, with its controller.
-    Copy(String),
+    Copy(Rc<str>),
 }
 
 pub(crate) struct Group {
@@ -36,7 +40,7 @@ pub(crate) struct Group {
     pub(super) owner: String,
     pub(super) cure: Cure,
     /// The pod to dry-run, as text and with no name.
-    pod: String,
+    pod: Rc<str>,
     /// What its name starts with, unless the apiserver is to generate one.
     name: Option<String>,
     /// The names of the pods, by what they have.
@@ -57,7 +61,7 @@ impl Groups {
             Some(it) => {
                 Source::Template { controller: it.uid().into(), revision: pod.label(REVISION_LABEL).map(Into::into) }
             }
-            None => Source::Copy(new_pod(&submitted::copy(value), pod).to_string()),
+            None => Source::Copy(new_pod(&submitted::copy(value), pod).to_string().into()),
         };
         let key = Key { namespace: pod.namespace().to_owned(), owner, source };
         let group = self.0.entry(key).or_insert_with_key(|Key { namespace, owner, source }| Group {
@@ -66,7 +70,7 @@ impl Groups {
             cure,
             pod: match source {
                 Source::Copy(copy) => copy.clone(),
-                Source::Template { .. } => from_template(template.unwrap_or_default(), claims, pod).to_string(),
+                Source::Template { .. } => from_template(template.unwrap_or_default(), claims, pod).to_string().into(),
             },
             name: name_stem(pod),
             pods: BTreeMap::new(),
@@ -83,8 +87,19 @@ impl Group {
     /// A name that is in use is refused even in a dry run. Each run has its own, so that what is made of it is noise.
     pub(super) fn pod(&self, run: u8) -> Value {
         let mut pod: Value = serde_json::from_str(&self.pod).unwrap_or_default();
-        let name = self.name.as_ref().map(|stem| format!("{stem}-9990{run}"));
+        let Some(stem) = &self.name else { return pod };
+        let index = format!("9990{run}");
+        let name = format!("{stem}-{index}");
         pod.get_mut("metadata").into_iter().for_each(|metadata| set(metadata, "name", name.clone()));
+        // The dry run speaks for every replica, so it must not get what a webhook gives only to the first.
+        if is_of_stateful_set(Object(&pod)) {
+            let label = |key| pointer::child(LABELS, key);
+            for (field, value) in
+                [(label(POD_NAME_LABEL), &name), (label(POD_INDEX_LABEL), &index), ("/spec/hostname".to_owned(), &name)]
+            {
+                pod.pointer_mut(&field).into_iter().for_each(|slot| *slot = value.as_str().into());
+            }
+        }
         pod
     }
 

@@ -59,7 +59,7 @@ def outage(stage: Stage) -> None:
     code, report = missed(stage)
     assert code == 1 and {pod for row in report["workloads"] for pod in row["pods"]} == skipped and not report["unknowns"], report
     on_terminal = stage.shell("script -qec 'failopen missed' /dev/null").stdout
-    assert "Reading pods" in on_terminal and "Pods that lack something: 8 of 11" in on_terminal, on_terminal
+    assert "Reading deployments" in on_terminal and "Pods that lack something: 8 of 11" in on_terminal, on_terminal
     for row in report["workloads"]:
         ran = stage.shell(row["cure"])
         assert ran.returncode == 0 and row["cure"] in on_terminal, ran.stdout

@@ -158,8 +158,10 @@ impl Api {
             403 => Err(Error::Forbidden(format!("you lack the permission to {what}"))),
             404 => Err(Error::NotFound),
             401 => Err(self.error(what, "it does not accept the credentials")),
-            code => Err(self
-                .error(what, &format!("it answered {code}: {}", text(&parse(&body).unwrap_or_default(), "/message")))),
+            code => {
+                let status = parse(&body).unwrap_or_default();
+                Err(self.error(what, &format!("it answered {code}: {}", text(&status, "/message"))))
+            }
         }
     }
 

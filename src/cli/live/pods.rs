@@ -62,25 +62,17 @@ async fn read_namespaces(reader: &Reader<'_>, only: &str) -> Result<Vec<Value>, 
 
 async fn read_pods(reader: &Reader<'_>, namespace: &str, progress: &Progress) -> Result<Groups, String> {
     let (mut owners, mut groups, mut count) = (Owners::default(), Groups::default(), 0);
-    let mut tick = || {
-        count += 1;
-        progress.show(format_args!("Reading pods and their owners: {count}"));
-    };
     for resource in OWNERS {
-        reader
-            .for_each(resource, namespace, ListParams::default(), |owner| {
-                owners.add(&owner);
-                tick();
-            })
-            .await?;
+        progress.show(format_args!("Reading {}", resource.0.plural));
+        reader.for_each(resource, namespace, ListParams::default(), |owner| owners.add(&owner)).await?;
     }
+    let take = |pod| {
+        groups.add(&owners, &pod);
+        count += 1;
+        progress.show(format_args!("Reading pods: {count}"));
+    };
     let unfinished = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
-    reader
-        .for_each(optional("", "pods"), namespace, unfinished, |pod| {
-            groups.add(&owners, &pod);
-            tick();
-        })
-        .await?;
+    reader.for_each(optional("", "pods"), namespace, unfinished, take).await?;
     Ok(groups)
 }
 

@@ -211,6 +211,24 @@ fn a_pod_is_compared_with_the_template_that_it_came_from() {
 
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
+fn what_only_the_first_replica_gets_is_not_missing_from_the_others() {
+    let tenant = Tenant::start();
+    let _controllers = tenant.plane.start_controllers(CONTROLLERS);
+    tenant.webhook.script(|request| {
+        let pod = request.json()["request"]["object"].take();
+        let is_first =
+            pod["metadata"]["labels"]["apps.kubernetes.io/pod-index"] == "0" || pod["spec"]["hostname"] == "db-0";
+        if is_first { injector(request) } else { review::allow(request) }
+    });
+    let mut database = workload("StatefulSet", "db", "yes");
+    (database["spec"]["replicas"], database["spec"]["podManagementPolicy"]) = (3.into(), "Parallel".into());
+    tenant.create(database);
+    tenant.wait_for_pods(3);
+    tenant.assert_nothing_missed();
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
 fn what_befell_a_pod_since_its_creation_is_no_alarm_and_a_bare_pod_can_be_cured() {
     let tenant = Tenant::start();
     tenant.webhook.script(crash);
