@@ -2,6 +2,7 @@
 
 mod merge;
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -56,10 +57,11 @@ fn read(path: &Path) -> Result<Vec<Status>, Failure> {
     let (input, mut all) = (Input::read(path)?, Vec::new());
     for document in input.documents()?.into_iter().filter(|document| !document.value.is_null()) {
         for value in document.value.as_array().map_or(std::slice::from_ref(&document.value), Vec::as_slice) {
-            let status = Status::deserialize(value).ok().filter(Status::is_whole);
-            let problem =
-                || input.unusable(format!("line {}: this is not from failopen status -o json", document.line));
-            all.push(status.ok_or_else(problem)?);
+            let problem = |cause: &dyn Display| {
+                input.unusable(format!("line {}: this is not from failopen status -o json: {cause}", document.line))
+            };
+            let status = Status::deserialize(value).map_err(|error| problem(&error))?;
+            all.push(Some(status).filter(Status::is_whole).ok_or_else(|| problem(&"it has no state"))?);
         }
     }
     // An empty pipe means that no replica answered, which must not read as "No faults".
