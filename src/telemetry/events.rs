@@ -1,32 +1,40 @@
 //! `EVENTS`: the bounded queue of `WebhookSkipped` Events. Repeats are counted here, and `cluster/` sends them.
 
-use std::collections::HashMap;
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use jiff::Timestamp;
+use lru::LruCache;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::eviction::first_to_drop;
+use super::fair_map::FairMap;
 use super::incident::{Incident, ObjectReference};
 use super::metrics::Metrics;
 use crate::policy::Skip;
 use crate::verdict::names::is_dns_label;
 use crate::verdict::printable;
 
-const MAX_EVENTS: usize = 1000;
+const MAX_EVENTS: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
 /// The most that the `events.k8s.io` API allows.
 const MAX_MESSAGE: usize = 1024;
 
 pub(crate) struct Events {
-    series: Mutex<HashMap<Key, Series>>,
+    state: Mutex<State>,
     /// Wakes the sender.
     recorded: Notify,
     dropped: Counter,
     /// This pod's name.
     instance: String,
+}
+
+struct State {
+    /// Those whose count the apiserver does not have yet.
+    due: FairMap<Key, Series>,
+    /// Forgetting one of these costs only that a repeat starts a new Event.
+    settled: LruCache<Key, Series>,
 }
 
 /// Skips that have all of this in common are counted on one Event.
@@ -43,8 +51,6 @@ struct Series {
     first: Timestamp,
     last: Timestamp,
     count: u32,
-    /// The count that the apiserver has taken, or has refused for good.
-    settled: u32,
     last_attempt: Option<Instant>,
 }
 
@@ -61,7 +67,8 @@ impl Events {
     pub fn new(metrics: &Metrics) -> Self {
         let dropped = metrics.events.get_or_create_owned(&[("result", "dropped")]);
         let instance = std::env::var("HOSTNAME").unwrap_or_default();
-        Self { series: Mutex::default(), recorded: Notify::new(), dropped, instance }
+        let state = Mutex::new(State { due: FairMap::new(MAX_EVENTS.get()), settled: LruCache::new(MAX_EVENTS) });
+        Self { state, recorded: Notify::new(), dropped, instance }
     }
 
     /// `host` is the name that the apiserver called the webhook by.
@@ -77,54 +84,45 @@ impl Events {
                 "{request} may have gone on without {webhook}: the call failed, and the hook's failurePolicy decides"
             ),
         };
-        let (key, now) =
-            (Key { object, summary: printable(&summary, MAX_MESSAGE), reason: reason.clone() }, Timestamp::now());
-        let mut all = self.series.lock();
-        let fresh = || Series { cause: String::new(), first: now, last: now, count: 0, settled: 0, last_attempt: None };
-        let series = all.entry(key).or_insert_with(fresh);
-        (series.cause, series.last, series.count) =
-            (printable(message, MAX_MESSAGE), now, series.count.saturating_add(1));
-        if all.len() > MAX_EVENTS {
-            self.make_room(&mut all);
+        let (namespace, now) = (object.namespace.clone(), Timestamp::now());
+        let key = Key { object, summary: printable(&summary, MAX_MESSAGE), reason: reason.clone() };
+        let mut series =
+            Series { cause: printable(message, MAX_MESSAGE), first: now, last: now, count: 1, last_attempt: None };
+        let mut state = self.state.lock();
+        if let Some(Series { first, count, last_attempt, .. }) =
+            state.due.remove(&namespace, &key).or_else(|| state.settled.pop(&key))
+        {
+            series = Series { first, count: count.saturating_add(1), last_attempt, ..series };
         }
+        self.dropped.inc_by(state.due.insert(&namespace, key, series).into());
         self.recorded.notify_one();
     }
 
-    /// Forgetting an Event that has been sent costs only that a repeat starts a new one.
-    fn make_room(&self, all: &mut HashMap<Key, Series>) {
-        let sent = all.iter().filter(|(_, it)| !it.is_due()).min_by_key(|(_, it)| it.last).map(|(key, _)| key);
-        let unsent = || {
-            self.dropped.inc();
-            first_to_drop(all.iter().map(|(key, series)| (&*key.object.namespace, series.last, key)))
-        };
-        if let Some(key) = sent.or_else(unsent).cloned() {
-            all.remove(&key);
-        }
-    }
-
-    /// Waits for an Event with news. They take turns, and one that has never been tried goes first.
+    /// Waits for an Event with news.
     pub async fn next(&self) -> Event {
         loop {
-            let due = {
-                let mut all = self.series.lock();
-                let due =
-                    all.iter_mut().filter(|(_, it)| it.is_due()).min_by_key(|(_, it)| (it.last_attempt, it.first));
-                due.map(|(key, series)| {
-                    series.last_attempt = Some(Instant::now());
-                    self.event(key, series)
-                })
-            };
-            match due {
+            match self.take_turn() {
                 Some(event) => return event,
                 None => self.recorded.notified().await,
             }
         }
     }
 
-    /// The Event is not offered again until it has a repeat.
-    pub fn settle(&self, event: &Event) {
-        if let Some(series) = self.series.lock().get_mut(&event.key) {
-            series.settled = event.count;
+    /// The Event that was tried longest ago. One that has never been tried goes first.
+    fn take_turn(&self) -> Option<Event> {
+        let mut state = self.state.lock();
+        let (key, series) = state.due.iter_mut().min_by_key(|(_, series)| (series.last_attempt, series.first))?;
+        series.last_attempt = Some(Instant::now());
+        Some(self.event(key, series))
+    }
+
+    /// The apiserver has taken the Event, or has refused it for good. It is not offered again until it has a repeat.
+    pub fn settle(&self, Event { key, count, .. }: &Event) {
+        let mut state = self.state.lock();
+        match state.due.remove(&key.object.namespace, key) {
+            Some(series) if series.count == *count => _ = state.settled.put(key.clone(), series),
+            Some(series) => _ = state.due.insert(&key.object.namespace, key.clone(), series),
+            None => {}
         }
     }
 
@@ -149,12 +147,6 @@ impl Events {
         // The apiserver keeps the Events of objects that have no namespace in `default`.
         let namespace = if key.object.namespace.is_empty() { "default" } else { &key.object.namespace };
         Event { namespace: namespace.to_owned(), name, body, key: key.clone(), count: series.count }
-    }
-}
-
-impl Series {
-    fn is_due(&self) -> bool {
-        self.count != self.settled
     }
 }
 
@@ -187,14 +179,17 @@ mod tests {
     }
 
     #[test]
-    fn a_full_queue_forgets_what_was_sent_and_then_drops_from_the_busiest_namespace() {
+    fn a_full_queue_drops_from_the_busiest_namespace() {
         let events = Events::new(&Metrics::new());
         skip(&events, "done", "web");
         send_all(&events);
         skip(&events, "quiet", "web");
         skip(&events, "../up", "web");
-        (0..MAX_EVENTS + 9).for_each(|index| skip(&events, "busy", &index.to_string()));
+        (0..MAX_EVENTS.get() + 9).for_each(|index| skip(&events, "busy", &index.to_string()));
         let sent = send_all(&events);
-        assert_eq!((sent.len(), &*sent.first().unwrap().namespace, events.dropped.get()), (MAX_EVENTS, "quiet", 10));
+        assert_eq!(
+            (sent.len(), &*sent.first().unwrap().namespace, events.dropped.get()),
+            (MAX_EVENTS.get(), "quiet", 10)
+        );
     }
 }

@@ -1,18 +1,19 @@
 //! One rate-limited log line per fault, and what `/status` keeps of them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 
-use super::eviction::first_to_drop;
+use super::fair_map::FairMap;
 use super::incident::{About, Incident};
 use super::metrics::Metrics;
 use super::workloads::{Group, Workloads};
 use crate::verdict::{Reason, Removed};
 
 const KEPT: usize = 50;
+const MAX_GROUPS: usize = 1000;
 /// Per reason, so that a flood of one does not hide another.
 const LINES_PER_SECOND: u32 = 10;
 
@@ -29,9 +30,10 @@ pub(crate) struct Faults {
     suppressed: Counter,
 }
 
-#[derive(Default)]
 struct State {
-    last: VecDeque<Incident>,
+    /// By their number, which `reported` counts.
+    last: FairMap<u64, Incident>,
+    reported: u64,
     workloads: Workloads,
     windows: HashMap<Reason, Window>,
 }
@@ -45,7 +47,12 @@ struct Window {
 impl Faults {
     pub fn new(metrics: &Metrics) -> Self {
         Self {
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                last: FairMap::new(KEPT),
+                reported: 0,
+                workloads: Workloads::new(MAX_GROUPS),
+                windows: HashMap::new(),
+            }),
             suppressed: metrics.dropped_lines.get_or_create_owned(&[("cause", "rate_limit")]),
         }
     }
@@ -57,11 +64,9 @@ impl Faults {
         });
         let mut state = self.state.lock();
         state.workloads.count(&incident);
-        state.last.push_back(incident);
-        if state.last.len() > KEPT {
-            let entries = state.last.iter().enumerate().map(|(index, it)| (&*it.about.namespace, index, index));
-            first_to_drop(entries).and_then(|index| state.last.remove(index));
-        }
+        state.reported += 1;
+        let number = state.reported;
+        state.last.insert(&incident.about.namespace.clone(), number, incident);
     }
 
     /// No fault, since the patch is forwarded. But the object has lost something, and nobody else will say so.
@@ -74,7 +79,8 @@ impl Faults {
 
     /// The last faults, oldest first.
     pub fn last(&self) -> Vec<Incident> {
-        self.state.lock().last.iter().cloned().collect()
+        let state = self.state.lock();
+        state.last.iter().collect::<BTreeMap<_, _>>().into_values().cloned().collect()
     }
 
     /// The faults by workload, and the number of groups that have been dropped.

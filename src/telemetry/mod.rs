@@ -3,7 +3,7 @@
 pub(crate) mod admin;
 pub(crate) mod captures;
 mod events;
-mod eviction;
+mod fair_map;
 mod faults;
 mod incident;
 pub(crate) mod log;

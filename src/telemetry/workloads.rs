@@ -1,13 +1,9 @@
 //! Faults by workload, which say after an incident what is running without its mutation.
 
-use std::collections::HashMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::eviction::first_to_drop;
+use super::fair_map::FairMap;
 use super::incident::Incident;
-
-const MAX_GROUPS: usize = 1000;
 
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -38,14 +34,17 @@ pub(crate) struct Tally {
     pub last: String,
 }
 
-#[derive(Default)]
 pub(crate) struct Workloads {
-    groups: HashMap<Key, Tally>,
+    groups: FairMap<Key, Tally>,
     /// Groups that made room for newer ones.
     pub dropped: u64,
 }
 
 impl Workloads {
+    pub fn new(max_groups: usize) -> Self {
+        Self { groups: FairMap::new(max_groups), dropped: 0 }
+    }
+
     /// A dry run leaves nothing behind.
     pub fn count(&mut self, Incident { about, reason, outcome, time, .. }: &Incident) {
         if about.dry_run {
@@ -55,18 +54,18 @@ impl Workloads {
             [&about.namespace, about.workload(), &about.resource, &about.path, reason, outcome].map(str::to_owned);
         let key = Key { namespace, owner, resource, path, reason, outcome };
         self.add(Group { key, tally: Tally { count: 1, first: time.clone(), last: time.clone() } });
-        if self.groups.len() > MAX_GROUPS {
-            let stalest = first_to_drop(self.groups.iter().map(|(key, tally)| (&*key.namespace, &tally.last, key)));
-            self.dropped += u64::from(stalest.cloned().and_then(|key| self.groups.remove(&key)).is_some());
-        }
     }
 
-    /// Adds to the group with the same key, with no bound on the number of groups.
-    pub fn add(&mut self, Group { key, tally: Tally { count, first, last } }: Group) {
-        let sum = self.groups.entry(key).or_insert_with(|| Tally { first: first.clone(), ..Tally::default() });
-        sum.count = sum.count.saturating_add(count);
-        sum.first = first.min(std::mem::take(&mut sum.first));
-        sum.last = last.max(std::mem::take(&mut sum.last));
+    /// Adds to the group with the same key.
+    pub fn add(&mut self, Group { key, mut tally }: Group) {
+        if let Some(Tally { count, first, last }) = self.groups.remove(&key.namespace, &key) {
+            tally = Tally {
+                count: count.saturating_add(tally.count),
+                first: first.min(tally.first),
+                last: last.max(tally.last),
+            };
+        }
+        self.dropped += u64::from(self.groups.insert(&key.namespace.clone(), key, tally));
     }
 
     /// The groups, with the largest count first.

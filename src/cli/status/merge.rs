@@ -10,7 +10,7 @@ pub(super) fn merge(all: &[Status]) -> Status {
     let said =
         |field: &dyn Fn(&Status) -> Option<&String>| distinct(all.iter().filter_map(field), all.len()).join(", ");
     let names: BTreeSet<_> = all.iter().flat_map(|it| it.settings.keys()).collect();
-    let mut workloads = Workloads::default();
+    let mut workloads = Workloads::new(usize::MAX);
     all.iter().flat_map(|it| &it.workloads).for_each(|group| workloads.add(group.clone()));
     let mut faults: Vec<_> = all.iter().flat_map(|it| it.faults.clone()).collect();
     faults.sort_by(|a, b| a.time.cmp(&b.time));

@@ -203,6 +203,9 @@ fn a_pod_is_compared_with_the_template_that_it_came_from() {
     tenant.wait_for_pods(9);
     relabel(&opting_out, "no");
     tenant.wait_for_pods(10);
+    // A copy of these pods would now show nothing, so only their old templates can.
+    let pods = "app in (out-deployment, out-statefulset, out-daemonset)";
+    tenant.plane.shell(&format!("kubectl -n {} label pods -l '{pods}' --overwrite inject=no", tenant.namespace));
     tenant.webhook.script(injector);
     let (found, _) = tenant.missed();
     let pods: Vec<_> = found.as_object().unwrap().values().flat_map(|it| it["pods"].as_array().unwrap()).collect();
