@@ -83,9 +83,9 @@ fn the_alerts_the_dashboard_and_the_manual_name_real_metrics() {
     sidecar.call(&post(&review("u")));
     let served = names(&sidecar.get("/metrics").text());
 
-    // These have no series until a resource is watched, or a field removed.
-    let later =
-        ["watch_current", "watch_failures_total", "removed_fields_total"].map(|name| format!("failopen_{name}"));
+    // These have no series until a resource is watched, a field removed, or Events turned on.
+    let later = ["watch_current", "watch_failures_total", "removed_fields_total", "events_total"]
+        .map(|name| format!("failopen_{name}"));
     let served: BTreeSet<_> = served.into_iter().chain(later).collect();
     assert_eq!(in_file("docs/metrics.md"), served);
     for file in ["deploy/monitoring/alerts.yaml", "deploy/monitoring/dashboard.json"] {
