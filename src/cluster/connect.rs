@@ -11,8 +11,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig as File, KubeconfigError};
 use kube::{Client, Config};
 use tokio::sync::Mutex;
 
-use crate::config::Kubeconfig;
 use crate::config::values::Origin;
+use crate::config::{Kubeconfig, TOKEN_FOLDER};
 
 pub(crate) type ClusterError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -122,7 +122,7 @@ fn in_cluster() -> Result<File, ClusterError> {
     let variable = |name| std::env::var(name).map_err(|_| format!("{name} is not set: this is not a pod"));
     let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?.parse()?);
     let server = format!("https://{}", Origin { tls: true, host, port }.authority());
-    let file = |name| format!("/var/run/secrets/kubernetes.io/serviceaccount/{name}");
+    let file = |name| format!("{TOKEN_FOLDER}/{name}");
     Ok(serde_json::from_value(serde_json::json!({
         "current-context": "pod",
         "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],

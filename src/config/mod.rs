@@ -23,6 +23,9 @@ use values::{Listen, Origin};
 /// The TLS and HTTP buffers of a caller's connection and of its connection to the webhook.
 pub(crate) const CONNECTION_BYTES: usize = 80 << 10;
 
+/// Where a container has its service account's token.
+pub(crate) const TOKEN_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
 pub(crate) struct Settings {
     pub judging: Judging,
     pub upstream: Origin,

@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use super::options::Options;
 use super::report::Notes;
+use crate::config::TOKEN_FOLDER;
 use crate::manifest::value::set;
 use crate::telemetry::captures;
 
-const TOKEN_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const RULES_FOLDER: &str = "/etc/failopen/rules";
 const CAPTURE_FOLDER: &str = "/var/lib/failopen/captures";
 

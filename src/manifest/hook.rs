@@ -30,6 +30,10 @@ impl<'v> Webhook<'v> {
         list(configuration.0, "/webhooks").map(move |entry| Self { configuration, entry })
     }
 
+    pub fn all_in_each(configurations: &'v [Value]) -> impl Iterator<Item = Self> + Clone {
+        configurations.iter().flat_map(|configuration| Self::all_in(Object(configuration)))
+    }
+
     pub(super) fn check_all_in(configuration: Object<'v>) -> Result<(), String> {
         let is_known = |(key, value): (&String, &Value)| match key.as_str() {
             "webhooks" => value.is_array() || value.is_null(),

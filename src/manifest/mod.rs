@@ -26,7 +26,7 @@ pub(crate) use network_policy::{NetworkPolicy, PodPort, TrafficRule};
 pub(crate) use object::{ANNOTATIONS, Kind, LABELS, Object};
 pub(crate) use route::{Hook, ServicePortId, Target};
 pub(crate) use secret::{Content, IssuedCertificate, Secret};
-pub(crate) use service::{PortRef, SERVICE_PORTS, Service, ServicePort};
+pub(crate) use service::{PortRef, SERVICE_LABEL, SERVICE_PORTS, Service, ServicePort};
 pub(crate) use set::{Id, Manifests, Place, items};
 pub(crate) use volume::{Mount, Volume};
 pub(crate) use workload::{

@@ -6,6 +6,8 @@ use super::value::{at, is_tcp, list, port, text, views};
 use crate::verdict::Selector;
 
 pub(crate) const SERVICE_PORTS: &str = "/spec/ports";
+/// On an EndpointSlice, the name of its Service.
+pub(crate) const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
 views! {
     Service;
@@ -42,8 +44,12 @@ impl<'v> Service<'v> {
         self.ports().filter_map(ServicePort::tcp_number)
     }
 
+    pub fn tcp_port(self, number: u16) -> Option<ServicePort<'v>> {
+        self.ports().find(|port| port.tcp_number() == Some(number))
+    }
+
     pub fn target_port(self, number: u16) -> Option<PortRef<'v>> {
-        self.ports().find(|port| port.tcp_number() == Some(number))?.target()
+        self.tcp_port(number)?.target()
     }
 }
 

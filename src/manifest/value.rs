@@ -55,3 +55,10 @@ pub(crate) fn set(map: &mut Value, key: &str, value: impl Into<Value>) {
         (None, _) => {}
     }
 }
+
+/// The same for a member of an object's `metadata`, if it has that.
+pub(crate) fn set_metadata(object: &mut Value, key: &str, value: impl Into<Value>) {
+    if let Some(metadata) = object.get_mut("metadata") {
+        set(metadata, key, value);
+    }
+}

@@ -9,7 +9,7 @@ use super::cure::Cure;
 use super::owners::{Origin, Owners};
 use super::parts::Parts;
 use super::submitted;
-use crate::manifest::value::{at, list, set, text};
+use crate::manifest::value::{at, list, set, set_metadata, text};
 use crate::manifest::{
     ANNOTATIONS, GENERATED_LABELS, LABELS, Object, POD_INDEX_LABEL, POD_NAME_LABEL, REVISION_LABEL, Volume,
 };
@@ -90,7 +90,7 @@ impl Group {
         let Some(stem) = &self.name else { return pod };
         let index = format!("9990{run}");
         let name = format!("{stem}-{index}");
-        pod.get_mut("metadata").into_iter().for_each(|metadata| set(metadata, "name", name.clone()));
+        set_metadata(&mut pod, "name", name.as_str());
         // The dry run speaks for every replica, so it must not get what a webhook gives only to the first.
         if is_of_stateful_set(Object(&pod)) {
             let label = |key| pointer::child(LABELS, key);
@@ -132,7 +132,7 @@ fn from_template(template: &str, claims: &[String], live: Object<'_>) -> Value {
     let mut template: Value = serde_json::from_str(template).unwrap_or_default();
     let mut labels = at(&template, LABELS).as_object().cloned().unwrap_or_default();
     labels.extend(GENERATED_LABELS.iter().filter_map(|&key| Some((key.to_owned(), live.label(key)?.into()))));
-    template.get_mut("metadata").into_iter().for_each(|metadata| set(metadata, "labels", labels.clone()));
+    set_metadata(&mut template, "labels", labels);
     if let Some(spec) = template.get_mut("spec").filter(|_| is_of_stateful_set(live)) {
         let is_claim = |volume: &&Value| claims.iter().any(|claim| claim == Volume(volume).name());
         let volumes =

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::compare::Comparison;
 use super::parts::Part;
 use crate::manifest::value::{at, list, text};
-use crate::manifest::{Manifests, Match, Namespaces, Object, PODS, Request, Webhook};
+use crate::manifest::{Manifests, Match, Namespaces, Object, PODS, Request, SERVICE_LABEL, Webhook};
 
 /// The apiserver's count of the failed calls that it has ignored, for each mutating hook.
 pub(crate) struct FailedCalls {
@@ -57,11 +57,15 @@ impl<'m> FailingHooks<'m> {
                 problem.or(failures.map(|count| format!("failed {count} of its calls while the dry runs were made")))?;
             Some((hook, format!("the hook {} {problem}", hook.name())))
         };
-        Self { hooks: manifests.webhooks().filter_map(problem).collect(), namespaces: Namespaces::of(manifests) }
+        let on_new_pods = manifests.webhooks().filter(|hook| hook.has_rule_for(PODS, "CREATE", true));
+        Self { hooks: on_new_pods.filter_map(problem).collect(), namespaces: Namespaces::of(manifests) }
     }
 
     /// What is wrong with each hook that the dry run may have matched.
     pub(super) fn doubts(&self, Comparison { group, added, .. }: &Comparison) -> Vec<String> {
+        if self.hooks.is_empty() {
+            return Vec::new();
+        }
         let pod = group.pod(1);
         // An earlier webhook's label may be what selects the pod.
         let label = |key: &str| (!added.0.contains(&Part::Label(key.to_owned()))).then(|| Object(&pod).label(key));
@@ -77,9 +81,9 @@ fn no_backend(manifests: &Manifests, slices: &[Value], hook: Webhook<'_>) -> Opt
     let Some(service) = manifests.services_named(&called).first().map(|&id| manifests.service(id)) else {
         return Some(format!("calls {who}, which does not exist"));
     };
-    let port = service.ports().find(|port| port.tcp_number() == Some(called.port.unwrap_or(443)));
+    let port = service.tcp_port(called.port.unwrap_or(443));
     let is_ready = |slice: &Value| {
-        let belongs_to = (Object(slice).namespace(), Object(slice).label("kubernetes.io/service-name"));
+        let belongs_to = (Object(slice).namespace(), Object(slice).label(SERVICE_LABEL));
         belongs_to == (&called.namespace, Some(&called.name))
             && list(slice, "/ports").any(|it| port.is_some_and(|port| port.name() == text(it, "/name")))
             && list(slice, "/endpoints").any(|endpoint| at(endpoint, "/conditions/ready") != false)

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde_json::Value;
 
+use crate::config::TOKEN_FOLDER;
 use crate::manifest::value::{at, list};
 use crate::manifest::{ANNOTATIONS, Container, LABELS};
 use crate::policy::MARK;
@@ -69,7 +70,7 @@ impl Part {
     /// The ServiceAccount and LimitRanger plugins add these, as objects in the namespace say today; and so does failopen.
     fn is_from_no_webhook(&self) -> bool {
         match self {
-            Self::Mount { path, .. } => path == "/var/run/secrets/kubernetes.io/serviceaccount",
+            Self::Mount { path, .. } => path == TOKEN_FOLDER,
             Self::Annotation(key) => key == "kubernetes.io/limit-ranger",
             Self::Label(key) => key == MARK,
             _ => false,

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::api::Resource;
 use super::reader::{Need, Reader, optional};
 use crate::cli::progress::Progress;
-use crate::manifest::{Manifests, Object, PODS, Webhook};
+use crate::manifest::{Manifests, PODS, SERVICE_LABEL, Webhook};
 use crate::missed::{FailedCalls, FailingHooks, Groups, Missed, Owners, compare};
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 
@@ -32,7 +32,8 @@ pub(super) async fn missed(reader: Reader<'_>, namespace: &str, flags: &[String]
     let groups = read_pods(&reader, namespace, &progress).await?.into_vec();
     let (configurations, services, slices) = read_hooks(&reader).await?;
 
-    let (total, before) = (groups.len(), api.metrics().await.map(|text| FailedCalls::read(&text)));
+    let count_failed_calls = async || api.metrics().await.map(|text| FailedCalls::read(&text));
+    let (total, before) = (groups.len(), count_failed_calls().await);
     let runs =
         stream::iter(groups).map(|group| compare(group, async |namespace, pod| api.dry_run(namespace, pod).await));
     let shown = runs.buffer_unordered(DRY_RUNS_AT_ONCE).enumerate().map(|(done, comparison)| {
@@ -40,7 +41,10 @@ pub(super) async fn missed(reader: Reader<'_>, namespace: &str, flags: &[String]
         comparison
     });
     let comparisons = shown.collect().await;
-    let failed = async { Ok::<_, String>(FailedCalls::read(&api.metrics().await?).since(&before?)) }.await;
+    let failed = match before {
+        Ok(before) => count_failed_calls().await.map(|after| after.since(&before)),
+        Err(error) => Err(error),
+    };
 
     let mut unread = reader.into_unknowns();
     unread.extend(failed.as_ref().err().map(|error| format!("a webhook may have failed unnoticed: {error}")));
@@ -80,7 +84,7 @@ async fn read_pods(reader: &Reader<'_>, namespace: &str, progress: &Progress) ->
 async fn read_hooks(reader: &Reader<'_>) -> Result<(Vec<Value>, Vec<Value>, Option<Vec<Value>>), String> {
     let resource = optional("admissionregistration.k8s.io", "mutatingwebhookconfigurations");
     let configurations = reader.list_all(&[resource], "", |_| true).await?;
-    let hooks = configurations.iter().flat_map(|configuration| Webhook::all_in(Object(configuration)));
+    let hooks = Webhook::all_in_each(&configurations);
     let called = hooks.filter(|hook| hook.has_rule_for(PODS, "CREATE", true)).filter_map(Webhook::called_service);
     // The apiserver does not check these names, and they go into a URL.
     let called = called.filter(|it| is_dns_label(&it.namespace) && is_dns_subdomain(&it.name));
@@ -88,7 +92,7 @@ async fn read_hooks(reader: &Reader<'_>) -> Result<(Vec<Value>, Vec<Value>, Opti
     for (namespace, name) in called.map(|it| (it.namespace, it.name)).collect::<BTreeSet<_>>() {
         let named = ListParams::default().fields(&format!("metadata.name={name}"));
         is_read &= reader.for_each(optional("", "services"), &namespace, named, |it| services.push(it)).await?;
-        let labelled = ListParams::default().labels(&format!("kubernetes.io/service-name={name}"));
+        let labelled = ListParams::default().labels(&format!("{SERVICE_LABEL}={name}"));
         let resource = optional("discovery.k8s.io", "endpointslices");
         is_read &= reader.for_each(resource, &namespace, labelled, |it| slices.push(it)).await?;
     }

@@ -7,7 +7,7 @@ use kube::api::ListParams;
 use serde_json::Value;
 
 use super::api::{Api, Error, Resource};
-use crate::manifest::value::set;
+use crate::manifest::value::set_metadata;
 
 pub(super) struct Reader<'a> {
     pub api: &'a Api,
@@ -68,7 +68,7 @@ impl<'a> Reader<'a> {
     ) -> Result<Vec<Value>, String> {
         let mut kept = Vec::new();
         let take = |mut object: Value| {
-            object.get_mut("metadata").into_iter().for_each(|metadata| set(metadata, "managedFields", Value::Null));
+            set_metadata(&mut object, "managedFields", Value::Null);
             kept.extend(Some(object).filter(&keep));
         };
         self.for_each(resource, namespace, selectors, take).await?;

@@ -10,7 +10,7 @@ use super::api::Resource;
 use super::reader::{Need, Reader, optional, required};
 use crate::config::ServiceName;
 use crate::inject::generated_for;
-use crate::manifest::value::set;
+use crate::manifest::value::set_metadata;
 use crate::manifest::{Object, Secret, Service, Webhook, Workload};
 use crate::tls::CaBundle;
 use crate::verdict::Selector;
@@ -83,10 +83,6 @@ pub(super) async fn read(reader: &Reader<'_>, only: Option<&str>, scope: &Scope<
     Ok(objects)
 }
 
-fn hooks(configurations: &[Value]) -> impl Iterator<Item = Webhook<'_>> + Clone {
-    configurations.iter().flat_map(|configuration| Webhook::all_in(Object(configuration)))
-}
-
 /// Their names, by namespace.
 fn services_to_follow(
     configurations: &[Value],
@@ -94,11 +90,12 @@ fn services_to_follow(
     only: Option<&str>,
     default_namespace: &str,
 ) -> BTreeMap<String, BTreeSet<String>> {
-    let mutating = hooks(configurations).filter(|hook| scope.services.is_empty() && hook.is_mutating());
+    let mutating = Webhook::all_in_each(configurations).filter(|hook| scope.services.is_empty() && hook.is_mutating());
     let mut services: Vec<_> = mutating.filter_map(Webhook::service).collect();
     services.retain(|service| only.is_none_or(|only| only == service.namespace));
     for given in scope.services {
-        let called = hooks(configurations).filter_map(Webhook::service).filter(|it| it.name == given.name);
+        let called =
+            Webhook::all_in_each(configurations).filter_map(Webhook::service).filter(|it| it.name == given.name);
         let namespaces = match Some(&*given.namespace).filter(|it| !it.is_empty()).or(only) {
             Some(namespace) => vec![namespace.to_owned()],
             None if called.clone().next().is_some() => called.map(|it| it.namespace).collect(),
@@ -169,7 +166,7 @@ impl Namespace<'_> {
     /// Those that a hook's `caBundle` trusts, and those that a workload or the command line speaks of.
     async fn secrets(&self, workloads: &[Value]) -> Result<Vec<Value>, String> {
         let is_here = |hook: &Webhook<'_>| hook.service().is_some_and(|service| service.namespace == self.name);
-        let bundles = Webhook::ca_bundles(hooks(self.configurations).filter(is_here));
+        let bundles = Webhook::ca_bundles(Webhook::all_in_each(self.configurations).filter(is_here));
         let mentions: String = workloads.iter().map(|workload| Workload(workload).pod().0.to_string()).collect();
         let keep = |secret: &Value| {
             let (name, chains) = (Object(secret).name(), Secret(secret).certificates());
@@ -180,8 +177,7 @@ impl Namespace<'_> {
         let selectors = ListParams::default().fields(OTHER_SECRETS).limit(SECRETS_PER_PAGE);
         let mut secrets = self.reader.list(optional("", "secrets"), self.name, selectors, keep).await?;
         // An object with a record of ours is written out, and a Secret must never be.
-        let metadata = secrets.iter_mut().filter_map(|secret| secret.get_mut("metadata"));
-        metadata.for_each(|metadata| set(metadata, "annotations", Value::Null));
+        secrets.iter_mut().for_each(|secret| set_metadata(secret, "annotations", Value::Null));
         Ok(secrets)
     }
 }
