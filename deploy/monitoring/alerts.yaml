@@ -23,6 +23,18 @@ spec:
       annotations:
         summary: A webhook sends bad patches or fails its calls, and objects may be admitted without its mutation.
         runbook_url: docs/runbooks.md#failopenintervening
+    # It has no `for`, since one such patch can make a ReplicaSet every few hundred milliseconds.
+    - alert: FailopenHazard
+      expr: |
+        sum by (namespace, path, hazard) (
+          increase(failopen_hazards_total[15m]) > 0
+          or (failopen_hazards_total > 0 unless failopen_hazards_total offset 15m)
+        )
+      labels:
+        severity: warning
+      annotations:
+        summary: A webhook sends patches that the apiserver accepts, and that do harm afterwards.
+        runbook_url: docs/runbooks.md#failopenhazard
     # A sidecar that has gone exports nothing, so this compares the workloads that have one with those of the last day.
     # A workload's name is its pod's, less what a ReplicaSet, a DaemonSet or a StatefulSet appends.
     - alert: FailopenCoverEnded

@@ -86,9 +86,9 @@ impl Schemas {
     }
 
     fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Schema>> {
+        let (group, version) = gvk.published_in();
         // A group has 253 characters at most, and a version 63.
-        let key =
-            (gvk.group.len() + gvk.version.len() < 320).then(|| (gvk.group.to_string(), gvk.version.to_string()))?;
+        let key = (group.len() + version.len() < 320).then(|| (group.to_owned(), version.to_owned()))?;
         let fetch =
             |schema, key| AbortOnDropHandle::new(self.runtime.spawn(keep_current(self.fetcher.clone(), schema, key)));
         self.cache.lock().get_or_start(key, fetch)

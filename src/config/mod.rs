@@ -13,7 +13,7 @@ use tracing_subscriber::filter::Targets;
 
 use crate::policy::deadline::Deadline;
 use crate::policy::{Codes, Errors, Judge, Policy, Rules, duration};
-use crate::verdict::{Checks, Keep};
+use crate::verdict::{Checks, Forbidden, Hazard, Keep};
 use reader::{Lookup, Reader};
 pub(crate) use service::ServiceName;
 use table::{PREFIX, SETTINGS};
@@ -174,7 +174,11 @@ impl Judging {
         let rules = rules.map_err(|errors| errors.iter().for_each(|error| reader.error("RULES", error))).ok();
         let codes = reader.get("ERROR_CODES", Codes::parse).unwrap_or_default();
         let errors = Errors { codes, messages: reader.get("ERROR_MESSAGES", Errors::parse_messages) };
-        let (checks, keep) = (reader.get("CHECKS", Checks::parse), reader.get("KEEP", Keep::parse).unwrap_or_default());
+        let checks = reader.get("CHECKS", Checks::parse);
+        let forbidden = Forbidden {
+            keep: reader.get("KEEP", Keep::parse).unwrap_or_default(),
+            hazards: reader.get("DROP_HAZARDS", Hazard::parse_list).unwrap_or_default(),
+        };
         let service = reader.get("SERVICE", ServiceName::parse_in_full);
         let repair = reader.get("REPAIR", values::boolean);
         let kubeconfig = reader.text("KUBECONFIG").map(|text| {
@@ -187,7 +191,7 @@ impl Judging {
             rules,
             file_rules: Default::default(),
             checks: checks?,
-            keep,
+            forbidden,
             repair: repair?,
             cluster,
         };

@@ -27,6 +27,7 @@ pub(crate) const SETTINGS: &[Setting] = &[
     setting("ERROR_MESSAGES", "", "So do denials whose message matches this regular expression"),
     setting("CHECKS", "validate", "How deep to look at a patch: apply, decode, validate or admit"),
     setting("KEEP", "", "A patch that removes one of these pointers is bad; * is any one segment"),
+    setting("DROP_HAZARDS", "", "These hazards count as a bad patch: replica_set_template, finalizer_restored, root_under_non_root"),
     setting("REPAIR", "false", "Mend a patch that fails only on missing parents or on removing what is absent"),
     setting("KUBECONFIG", "", "A file, or in-cluster: read schemas, and what admit and SERVICE need, from the cluster"),
     setting("SERVICE", "", "As namespace/name[:port]: act as Ignore where its hooks are Ignore now"),

@@ -13,7 +13,7 @@ use crate::manifest::value::{at, list, set, set_metadata, text};
 use crate::manifest::{
     ANNOTATIONS, GENERATED_LABELS, LABELS, Object, POD_INDEX_LABEL, POD_NAME_LABEL, REVISION_LABEL, Volume,
 };
-use crate::verdict::pointer;
+use crate::verdict::{MIRROR_ANNOTATION, pointer};
 
 #[derive(Default)]
 pub(crate) struct Groups(BTreeMap<Key, Group>);
@@ -51,7 +51,7 @@ impl Groups {
     pub fn add(&mut self, owners: &Owners, value: &Value) {
         let pod = Object(value);
         // The kubelet runs a static pod from a file, whatever admission makes of its mirror.
-        let is_static = pod.annotation("kubernetes.io/config.mirror").is_some();
+        let is_static = pod.annotation(MIRROR_ANNOTATION).is_some();
         let is_ending = !at(value, "/metadata/deletionTimestamp").is_null();
         if is_static || is_ending {
             return;

@@ -4,14 +4,14 @@ use regex_lite::Regex;
 
 use super::errors::Codes;
 use crate::verdict::envelope::Envelope;
-use crate::verdict::{Fault, Reason, Removed, Verdict};
+use crate::verdict::{Effects, Fault, Reason, Removed, Verdict};
 
 #[derive(Debug)]
 pub(crate) enum Assessment {
     /// A good answer, a denial, or something that is not ours to judge.
     Sound(Reason),
-    /// A good patch that takes fields away.
-    Lossy(Vec<Removed>),
+    /// A patch that the apiserver accepts, and that takes fields away or is a hazard.
+    Notable(Effects),
     /// We could not judge the answer.
     Unjudged(Fault),
     /// A bad patch or a listed error code, which would block the request whatever its `failurePolicy`.
@@ -54,8 +54,10 @@ impl Assessment {
 
     fn of_verdict(verdict: Verdict) -> Self {
         match verdict {
-            Verdict::Good { removed } if removed.is_empty() => Self::Sound(Reason::Ok),
-            Verdict::Good { removed } => Self::Lossy(removed),
+            Verdict::Good(effects) if effects.removed.is_empty() && effects.hazards.is_empty() => {
+                Self::Sound(Reason::Ok)
+            }
+            Verdict::Good(effects) => Self::Notable(effects),
             Verdict::Bad { fault, mended } => Self::BadAnswer { fault: *fault, mended },
             Verdict::Limit => Self::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")),
         }
@@ -63,7 +65,7 @@ impl Assessment {
 
     pub fn fault(&self) -> Option<&Fault> {
         match self {
-            Self::Sound(_) | Self::Lossy(_) => None,
+            Self::Sound(_) | Self::Notable(_) => None,
             Self::Unjudged(fault)
             | Self::BadAnswer { fault, .. }
             | Self::FailedCall(fault)
@@ -73,7 +75,15 @@ impl Assessment {
     }
 
     pub fn removed(&self) -> &[Removed] {
-        if let Self::Lossy(removed) = self { removed } else { &[] }
+        if let Self::Notable(effects) = self { &effects.removed } else { &[] }
+    }
+
+    /// Its fault, or else its hazards.
+    pub fn problems(&self) -> &[Fault] {
+        match self {
+            Self::Notable(effects) => &effects.hazards,
+            _ => self.fault().map_or(&[], std::slice::from_ref),
+        }
     }
 
     pub fn mended(&self) -> Option<&str> {
@@ -86,7 +96,7 @@ impl Assessment {
     pub fn reason(&self) -> Reason {
         match self {
             Self::Sound(reason) => *reason,
-            Self::Lossy(_) => Reason::Ok,
+            Self::Notable(_) => Reason::Ok,
             other => other.fault().map_or(Reason::Internal, |fault| fault.reason),
         }
     }

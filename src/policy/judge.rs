@@ -15,7 +15,7 @@ use super::table::{Action, Policy};
 use super::work::{Work, is_large};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::review::{Head, Reach, Review};
-use crate::verdict::{self, Checks, ClusterView, Fault, HooksOnPath, Keep, Options, Reason, json};
+use crate::verdict::{self, Checks, ClusterView, Fault, Forbidden, HooksOnPath, Options, Reason, json};
 
 /// The settings that say how to treat a request, and what the cluster tells us.
 #[derive(Clone)]
@@ -26,7 +26,7 @@ pub(crate) struct Judge {
     /// The rules of `RULES_FILE`, which come before those of `RULES`.
     pub file_rules: Arc<ArcSwap<Rules>>,
     pub checks: Checks,
-    pub keep: Keep,
+    pub forbidden: Forbidden,
     pub repair: bool,
     pub cluster: Option<Arc<dyn ClusterView>>,
 }
@@ -138,7 +138,7 @@ impl Judge {
         let messages = rule.and_then(|rule| rule.error_messages.as_ref()).or(self.errors.messages.as_ref());
         let options = Options {
             checks: rule.and_then(|rule| rule.checks).unwrap_or(self.checks),
-            keep: &self.keep,
+            forbidden: &self.forbidden,
             repair: choice.policy == Policy::Repair || (self.repair && choice.policy != Policy::Fail),
             cluster: self.cluster.as_deref(),
             may_be_reinvoked: choice.hooks.any_reinvoked,
@@ -188,9 +188,10 @@ mod tests {
 
     #[test]
     fn a_denial_of_any_size_is_never_left_for_later_and_a_large_patch_is() {
-        let (rules, errors, keep, file_rules) = Default::default();
+        let (rules, errors, forbidden, file_rules) = Default::default();
         let (default, checks) = (Policy::Ignore, Checks::Validate);
-        let judge = Arc::new(Judge { default, errors, rules, file_rules, checks, keep, repair: false, cluster: None });
+        let judge =
+            Arc::new(Judge { default, errors, rules, file_rules, checks, forbidden, repair: false, cluster: None });
         let start = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"u""#;
         let unclosed = format!(r#"{start},"object":["{}"]}}"#, "x".repeat(200_000));
         let request = format!("{unclosed}}}");

@@ -32,7 +32,7 @@ impl Policy {
 
     pub fn action(self, assessment: &Assessment) -> Action {
         match (assessment, self) {
-            (Assessment::Sound(_) | Assessment::Lossy(_) | Assessment::Unjudged(_), _) => Action::Forward,
+            (Assessment::Sound(_) | Assessment::Notable(_) | Assessment::Unjudged(_), _) => Action::Forward,
             (Assessment::BadAnswer { .. }, Self::Fail) => Action::Forward,
             // An error would do for an Ignore hook what an allow does.
             (Assessment::BadAnswer { mended: None, .. }, Self::Repair) => Action::Forward,

@@ -59,15 +59,20 @@ impl Observer {
         if let removed @ [_, ..] = assessment.removed() {
             metrics.count_removed(path, removed);
             review_span(path, request).in_scope(|| faults.report_removed(|| About::new(path, request), removed));
-        } else if let Some(fault) = assessment.fault() {
-            let incident =
-                Incident::new(About::new(path, request), choice.as_ref().unwrap_or(fallback), *action, fault);
+        }
+        for fault in assessment.problems() {
+            fault.hazard().into_iter().for_each(|hazard| metrics.count_hazard(path, hazard));
+            let (about, choice_made) = (About::new(path, request), choice.as_ref().unwrap_or(fallback));
+            // A hazard that is not dropped has the reason `ok` in the metrics, which would say nothing here.
+            let reason = fault.hazard().filter(|_| assessment.fault().is_none()).unwrap_or(fault.reason.label());
+            let incident = Incident::new(about, choice_made, *action, reason, fault);
             // Only a review that was held whole has a choice, and only that shows whether it is a dry run.
             if let (Some(events), Some(skip)) = (events, choice.as_ref().and_then(|it| it.skip(*action, assessment))) {
                 events.record(&incident, skip, host);
             }
-            review_span(path, request).in_scope(|| faults.report(fault.reason, incident));
-        } else if tracing::enabled!(tracing::Level::DEBUG) {
+            review_span(path, request).in_scope(|| faults.report(reason, incident));
+        }
+        if matches!(assessment, Assessment::Sound(_)) && tracing::enabled!(tracing::Level::DEBUG) {
             let _span = review_span(path, request).entered();
             tracing::debug!(outcome = action.outcome(), reason = assessment.reason().label(), "answered");
         }

@@ -35,7 +35,7 @@ struct State {
     last: FairMap<u64, Incident>,
     reported: u64,
     workloads: Workloads,
-    windows: HashMap<Reason, Window>,
+    windows: HashMap<&'static str, Window>,
 }
 
 struct Window {
@@ -57,7 +57,7 @@ impl Faults {
         }
     }
 
-    pub fn report(&self, reason: Reason, incident: Incident) {
+    pub fn report(&self, reason: &'static str, incident: Incident) {
         self.if_within_rate(reason, |suppressed| {
             let Incident { outcome, reason, policy, rule, file_rule, about, message, .. } = &incident;
             warn_about!(about, reason, outcome, policy, rule, file_rule, suppressed, "{message}");
@@ -71,7 +71,7 @@ impl Faults {
 
     /// No fault, since the patch is forwarded. But the object has lost something, and nobody else will say so.
     pub fn report_removed(&self, about: impl FnOnce() -> About, removed: &[Removed]) {
-        self.if_within_rate(Reason::Ok, |suppressed| {
+        self.if_within_rate(Reason::Ok.label(), |suppressed| {
             let removed = removed.iter().map(|removed| removed.pointer.as_str()).collect::<Vec<_>>().join(", ");
             warn_about!(about(), removed, suppressed, "the webhook's patch removes fields");
         });
@@ -90,7 +90,7 @@ impl Faults {
     }
 
     /// `write` is told how many lines were held back before its own.
-    fn if_within_rate(&self, reason: Reason, write: impl FnOnce(Option<u64>)) {
+    fn if_within_rate(&self, reason: &'static str, write: impl FnOnce(Option<u64>)) {
         let fresh = || Window { opened: Instant::now(), lines: 0, suppressed: 0 };
         let admitted = self.state.lock().windows.entry(reason).or_insert_with(fresh).admit();
         match admitted {

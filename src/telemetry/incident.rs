@@ -60,11 +60,11 @@ pub(super) struct ObjectReference {
 }
 
 impl Incident {
-    pub fn new(about: About, choice: &Choice, action: Action, fault: &Fault) -> Self {
+    pub fn new(about: About, choice: &Choice, action: Action, reason: &str, fault: &Fault) -> Self {
         Self {
             time: jiff::Timestamp::now().strftime("%FT%T%.6fZ").to_string(),
             outcome: action.outcome().to_owned(),
-            reason: fault.reason.label().to_owned(),
+            reason: reason.to_owned(),
             policy: choice.policy.name().to_owned(),
             rule: choice.rule,
             file_rule: choice.file_rule,

@@ -14,7 +14,7 @@ use prometheus_client::registry::{Metric, Registry};
 use super::log;
 use super::redact::shorten_tokens;
 use crate::policy::Action;
-use crate::verdict::{Reason, Removed, printable};
+use crate::verdict::{Hazard, Reason, Removed, printable};
 
 const MAX_PATHS: usize = 64;
 const MAX_FIELDS: usize = 64;
@@ -79,6 +79,7 @@ pub(crate) struct Metrics {
     pub events: ByOneLabel,
     removed: Family<[(&'static str, &'static str); 2], Counter>,
     removed_fields: Mutex<Vec<&'static str>>,
+    hazards: Family<[(&'static str, &'static str); 2], Counter>,
 }
 
 impl Metrics {
@@ -118,6 +119,7 @@ impl Metrics {
             events: all.add("events", "Writes of Events, and Events that the queue had no room for"),
             removed: all.add("removed_fields", "Good patches that removed a field"),
             removed_fields: Mutex::default(),
+            hazards: all.add("hazards", "Patches that the apiserver accepts, and that do harm afterwards"),
             registry: all.0,
         };
         this.export_zeros(OTHER);
@@ -149,6 +151,11 @@ impl Metrics {
         }
     }
 
+    pub fn count_hazard(&self, path: &str, hazard: &'static str) {
+        let path = self.add_path(path);
+        self.hazards.get_or_create(&[("path", path), ("hazard", hazard)]).inc();
+    }
+
     /// Returns the path's label.
     fn add_path(&self, path: &str) -> &'static str {
         let mut paths = self.paths.write();
@@ -163,6 +170,9 @@ impl Metrics {
 
     /// A counter that first appears in a burst has no rate.
     fn export_zeros(&self, path: &'static str) {
+        for hazard in Hazard::ALL {
+            self.hazards.get_or_create_owned(&[("path", path), ("hazard", hazard.label())]);
+        }
         for (reasons, actions) in FAULTS {
             for (reason, action) in reasons.iter().flat_map(|reason| actions.iter().map(move |action| (reason, action)))
             {

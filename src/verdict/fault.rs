@@ -28,6 +28,7 @@ pub(crate) struct Fault {
 pub(super) enum LateStage {
     Admit,
     Keep,
+    Hazard,
 }
 
 impl Fault {
@@ -53,8 +54,14 @@ impl Fault {
         match self.stage {
             Some(LateStage::Admit) => "admit",
             Some(LateStage::Keep) => "keep",
+            Some(LateStage::Hazard) => "hazard",
             None => self.reason.stage(),
         }
+    }
+
+    /// The name of its hazard, if it is one.
+    pub fn hazard(&self) -> Option<&'static str> {
+        matches!(self.stage, Some(LateStage::Hazard)).then_some(self.rule)
     }
 
     pub fn at(self, pointer: &str) -> Self {

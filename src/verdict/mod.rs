@@ -1,6 +1,7 @@
 //! Request and answer bytes in, verdict out. No I/O and no clock.
 //!
-//! The stages follow the apiserver: [`envelope`], [`apply`], [`decode`], [`validate`], [`admit`].
+//! The stages follow the apiserver: [`envelope`], [`apply`], [`decode`], [`validate`], [`admit`]. Then [`removal`] and
+//! [`hazard`] look at what a patch that passed them all does.
 
 mod admit;
 mod apply;
@@ -10,7 +11,9 @@ pub(crate) mod defaults;
 pub(crate) mod envelope;
 pub(crate) mod facts;
 mod fault;
+mod hazard;
 pub(crate) mod json;
+mod mirror;
 pub(crate) mod names;
 mod pattern;
 pub(crate) mod pointer;
@@ -33,11 +36,14 @@ use case::Case;
 pub(crate) use case::Checks;
 use fault::Stop;
 pub(crate) use fault::{Fault, printable};
+pub(crate) use hazard::Hazard;
+pub(crate) use mirror::MIRROR_ANNOTATION;
 pub(crate) use reason::Reason;
 pub(crate) use removal::{Keep, Removed};
 use review::{Gvk, Reach, Review};
 use schema::Published;
 pub(crate) use selector::Selector;
+pub(crate) use stages::{Effects, Forbidden};
 
 const SMALL_PATCH: usize = 16 * 1024;
 /// The apiserver has written a review's operation by this byte.
@@ -71,7 +77,7 @@ pub(crate) struct HooksOnPath {
 pub(crate) struct Options<'a> {
     pub checks: Checks,
     pub repair: bool,
-    pub keep: &'a Keep,
+    pub forbidden: &'a Forbidden,
     pub cluster: Option<&'a dyn ClusterView>,
     /// This may be the second round of webhooks, after which no built-in plugin mutates the object.
     pub may_be_reinvoked: bool,
@@ -80,10 +86,8 @@ pub(crate) struct Options<'a> {
 /// The verdict on a patch.
 #[derive(Debug)]
 pub(crate) enum Verdict {
-    Good {
-        removed: Vec<Removed>,
-    },
-    /// `mended` is a patch that passes every check, if repair is on and there is one.
+    Good(Effects),
+    /// `mended` is a patch that passes every check, and has no hazard, if repair is on and there is one.
     Bad {
         fault: Box<Fault>,
         mended: Option<String>,
@@ -96,16 +100,18 @@ pub(crate) enum Verdict {
 pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdict {
     let (request, patch) = (json::lossy(request), json::lossy(patch));
     let suits_outline = options.checks < Checks::Admit && suits_outline(&request, &patch);
-    let (outline, keep) = (suits_outline.then(|| Review::read(&request, Reach::Outline).ok()).flatten(), options.keep);
+    let outline = suits_outline.then(|| Review::read(&request, Reach::Outline).ok()).flatten();
+    let forbidden = options.forbidden;
 
     let schemas = options.cluster.filter(|_| options.checks > Checks::Apply || options.repair);
     let lookup = |review: &Review<'_>| schemas?.schema(&review.gvk());
 
     let published = outline.as_ref().map(lookup);
     if let (Some(outline), Some(published)) = (&outline, &published)
-        && let Some(removed) = pass_on_outline(&Case::new(outline, published.as_deref(), options.checks), keep, &patch)
+        && let Some(effects) =
+            pass_on_outline(&Case::new(outline, published.as_deref(), options.checks), forbidden, &patch)
     {
-        return Verdict::Good { removed };
+        return Verdict::Good(effects);
     }
     let Ok(review) = Review::read(&request, Reach::Object) else { return Verdict::Limit };
     let published = published.unwrap_or_else(|| lookup(&review));
@@ -115,8 +121,8 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
         .filter(|_| case.runs_admit_stage())
         .and_then(|cluster| cluster.facts(&review.field("namespace").text()));
     let case = Case { facts: facts.as_ref().unwrap_or(case.facts), may_be_reinvoked: options.may_be_reinvoked, ..case };
-    let fault = match stages::run(&case, keep, &patch) {
-        Ok(removed) => return Verdict::Good { removed },
+    let fault = match stages::run(&case, forbidden, &patch) {
+        Ok(effects) => return Verdict::Good(effects),
         Err(Stop::Limit) => return Verdict::Limit,
         Err(Stop::Fault(fault)) => fault,
     };
@@ -127,7 +133,7 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
     let mended = mendable
         .then(|| stages::mend(&case, &patch))
         .flatten()
-        .filter(|mended| stages::run(&case, keep, mended).is_ok());
+        .filter(|mended| stages::run(&case, forbidden, mended).is_ok_and(|effects| effects.hazards.is_empty()));
     Verdict::Bad { fault, mended }
 }
 
@@ -146,9 +152,12 @@ fn suits_outline(request: &str, patch: &str) -> bool {
     patch.len() < SMALL_PATCH && CREATE.find(attributes).is_some()
 }
 
-/// An update is compared with the stored object, and a schema can compare any two items, so neither can use it.
-fn pass_on_outline(case: &Case<'_>, keep: &Keep, patch: &str) -> Option<Vec<Removed>> {
-    let has_schema = matches!(case.published, Some(Published::Custom(_)));
-    let is_enough = case.review.field("operation").is("CREATE") && !has_schema;
-    is_enough.then(|| stages::run(case, keep, patch).ok()).flatten()
+/// An outline is not enough where more is looked at: an update is compared with the stored object, a schema can compare
+/// any two items, and the rules for a ReplicaSet's template and for a mirror pod read every container.
+fn pass_on_outline(case: &Case<'_>, forbidden: &Forbidden, patch: &str) -> Option<Effects> {
+    let needs_more = !case.review.field("operation").is("CREATE")
+        || matches!(case.published, Some(Published::Custom(_)))
+        || case.gvk.kind == "ReplicaSet"
+        || mirror::is_mirror(case.review.field("object"));
+    (!needs_more).then(|| stages::run(case, forbidden, patch).ok()).flatten()
 }

@@ -134,3 +134,14 @@ pub(crate) struct Gvk<'a> {
     pub version: Cow<'a, str>,
     pub kind: Cow<'a, str>,
 }
+
+impl Gvk<'_> {
+    /// The group and version whose OpenAPI document has this kind. One that is only ever a subresource is published
+    /// with the resources that have it, and the core group has one of each.
+    pub fn published_in(&self) -> (&str, &str) {
+        match (&*self.group, &*self.kind) {
+            ("autoscaling", "Scale") | ("policy", "Eviction") | ("authentication.k8s.io", "TokenRequest") => ("", "v1"),
+            _ => (&self.group, &self.version),
+        }
+    }
+}

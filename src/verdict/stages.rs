@@ -5,18 +5,32 @@ use bumpalo::Bump;
 use super::case::{Case, Checks};
 use super::decode::{self, KindMatch};
 use super::fault::{Fault, Located, Stop};
+use super::hazard::Hazard;
 use super::json::{Json, Scan, Step};
 use super::reason::Reason;
 use super::removal::{self, Keep, Removed};
 use super::types::Table;
 use super::{admit, apply, pointer, validate};
 
-/// A good patch comes back with what it removes.
-pub(super) fn run(case: &Case<'_>, keep: &Keep, patch: &str) -> Result<Vec<Removed>, Stop> {
+/// What there is to say of a patch that the apiserver accepts.
+#[derive(Debug, Default)]
+pub(crate) struct Effects {
+    pub removed: Vec<Removed>,
+    pub hazards: Vec<Fault>,
+}
+
+/// The effects that make a patch a bad one: `KEEP` and `DROP_HAZARDS`.
+#[derive(Clone, Default)]
+pub(crate) struct Forbidden {
+    pub keep: Keep,
+    pub hazards: Vec<Hazard>,
+}
+
+pub(super) fn run(case: &Case<'_>, forbidden: &Forbidden, patch: &str) -> Result<Effects, Stop> {
     let patch = apply::read(patch)?;
     let (patch, before) = (Json(&patch), case.review.field("object"));
     if patch.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Effects::default());
     }
     if !before.exists() {
         let fault = Fault::new(Reason::PatchApply, "no-object", "this request has no object to patch");
@@ -26,21 +40,39 @@ pub(super) fn run(case: &Case<'_>, keep: &Keep, patch: &str) -> Result<Vec<Remov
     let document = apply::apply(before, patch, &arena)?;
     let after = document.tokens()?;
     let after = Json(&after);
-    let fault = match first_fault(case, after)? {
-        Some(located) => {
-            let field = (!located.field.is_empty()).then_some(Step::Key(located.field.into()));
-            let pointer = pointer::of(after.steps_to(located.value).into_iter().chain(field));
-            located.fault.by(apply::blame(patch, located.value, &pointer)).at(&pointer)
-        }
-        None => match removal::find(case, keep, after) {
-            Ok(removed) => return Ok(removed),
-            Err(fault) => {
-                fault.clone().by(apply::blame(patch, Json::ABSENT, fault.pointer.as_deref().unwrap_or_default()))
-            }
-        },
+    let result = match first_fault(case, after)? {
+        Some(located) => Err(blamed(patch, after, located).into()),
+        None => effects(case, forbidden, patch, after),
     };
     // Go decodes each value of a repeated key, and then merges them, which the rules do not follow.
-    if fault.rule != decode::FIELD_TYPE && patch.repeats_a_key() { Ok(Vec::new()) } else { Err(fault.into()) }
+    let rests_on_a_rule = match &result {
+        Ok(effects) => !effects.hazards.is_empty(),
+        Err(Stop::Fault(fault)) => fault.rule != decode::FIELD_TYPE,
+        Err(Stop::Limit) => false,
+    };
+    if rests_on_a_rule && patch.repeats_a_key() { Ok(Effects::default()) } else { result }
+}
+
+fn effects<'j>(case: &'j Case<'j>, forbidden: &Forbidden, patch: Json<'_>, after: Json<'j>) -> Result<Effects, Stop> {
+    let removed = removal::find(case, &forbidden.keep, after).map_err(|fault| {
+        let operation = apply::blame(patch, Json::ABSENT, fault.pointer.as_deref().unwrap_or_default());
+        fault.by(operation)
+    })?;
+    let mut hazards = Vec::new();
+    for hazard in Hazard::ALL {
+        match hazard.find(case, after)?.map(|located| blamed(patch, after, located)) {
+            Some(fault) if forbidden.hazards.contains(&hazard) => return Err(fault.into()),
+            fault => hazards.extend(fault),
+        }
+    }
+    Ok(Effects { removed, hazards })
+}
+
+/// The fault with its pointer, and with the operation that caused it.
+fn blamed<'j>(patch: Json<'_>, after: Json<'j>, located: Located<'j>) -> Fault {
+    let field = (!located.field.is_empty()).then_some(Step::Key(located.field.into()));
+    let pointer = pointer::of(after.steps_to(located.value).into_iter().chain(field));
+    located.fault.by(apply::blame(patch, located.value, &pointer)).at(&pointer)
 }
 
 fn first_fault<'j>(case: &'j Case<'j>, after: Json<'j>) -> Result<Option<Located<'j>>, Stop> {

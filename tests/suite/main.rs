@@ -11,6 +11,7 @@ mod coverage;
 mod crowds;
 mod folders;
 mod forwarding;
+mod hazards;
 mod hostile;
 mod inject;
 mod kubeconfig;

@@ -40,11 +40,12 @@ impl OnDemand {
 
 impl ClusterView for OnDemand {
     fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
+        let (group, version) = gvk.published_in();
         let fetch = || {
-            let fetched = self.runtime.block_on(self.connector.schema(&gvk.group, &gvk.version, None));
+            let fetched = self.runtime.block_on(self.connector.schema(group, version, None));
             Some(Arc::new(fetched.map_err(|error| warn(&error, "the cluster's schema")).ok()??.published))
         };
-        self.schemas.lock().ok()?.entry(format!("{}/{}", gvk.group, gvk.version)).or_insert_with(fetch).clone()
+        self.schemas.lock().ok()?.entry(format!("{group}/{version}")).or_insert_with(fetch).clone()
     }
 
     fn facts(&self, namespace: &str) -> Option<Facts> {

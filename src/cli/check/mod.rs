@@ -69,5 +69,5 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     }
     let report = Report::new(&assessment, &choice);
     arguments.output.print(&report, || report.lines(choice.policy.action(&assessment)))?;
-    assessment.fault().map_or(Ok(()), |_| Err(Failure::Failed(Vec::new())))
+    if report.is_fault() { Err(Failure::Failed(Vec::new())) } else { Ok(()) }
 }

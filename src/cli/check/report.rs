@@ -27,7 +27,7 @@ pub(super) struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(assessment: &'a Assessment, choice: &Choice) -> Self {
-        let fault = assessment.fault();
+        let fault = assessment.problems().first();
         Self {
             verdict: match assessment.reason() {
                 _ if fault.is_some() => "fault",

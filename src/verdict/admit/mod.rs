@@ -1,6 +1,7 @@
 //! Whether the apiserver's own admission plugins would refuse a pod, for no other reason than the patch.
 
 mod classes;
+mod node_restriction;
 mod pod;
 mod resources;
 mod security;
@@ -8,6 +9,7 @@ mod security;
 use super::case::Case;
 use super::fault::{LateStage, Located};
 use super::json::{Json, ScanError};
+use super::mirror;
 use super::rule::{Check, Extent, Violation, all_containers};
 
 const HINT: &str = "Have the webhook give what it adds the security context and resources that the namespace needs.";
@@ -24,7 +26,8 @@ pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Lo
     let found = refusal(case, after, Json(&old)).filter(|_| is_judged && refusal(case, before, Json(&old)).is_none());
     Ok(found.map(|violation| {
         let located = violation.located();
-        Located { fault: located.fault.hint(HINT).in_stage(LateStage::Admit).into(), ..located }
+        let hint = if mirror::is_mirror(before) { mirror::HINT } else { HINT };
+        Located { fault: located.fault.hint(hint).in_stage(LateStage::Admit).into(), ..located }
     }))
 }
 
@@ -39,6 +42,9 @@ fn refusal<'a>(case: &'a Case<'a>, pod: Json<'a>, old: Json<'_>) -> Option<Viola
     }
     if !old.exists() && !case.may_be_reinvoked {
         check.run(classes::RULES, pod);
+        if node_restriction::is_from_node(case) {
+            check.run(node_restriction::RULES, pod);
+        }
     }
     check.finish().into_iter().next()
 }
@@ -65,5 +71,7 @@ mod tests {
         let missing: Vec<_> =
             rules.map(|rule| rule.name).filter(|name| !cases.contains(&format!("\"{name}\""))).collect();
         assert!(missing.is_empty(), "no case for {missing:?}");
+        let cases = include_str!("../../../tests/cases/mirror.txt");
+        assert!(node_restriction::RULES.iter().all(|rule| cases.contains(&format!("\n[{}] ", rule.name))));
     }
 }

@@ -9,7 +9,7 @@ use crate::verdict::quantity::Quantity;
 use crate::verdict::rule::Check;
 use crate::verdict::types::{Field, Struct, Table, Type};
 
-pub(super) struct Comparison<'c> {
+pub(in crate::verdict) struct Comparison<'c> {
     /// Whether a field may change, given the name of its struct and its own.
     pub exempt: &'c dyn Fn(&str, &str) -> bool,
     /// A Pod gets defaults that a template does not.
@@ -17,7 +17,7 @@ pub(super) struct Comparison<'c> {
 }
 
 /// Reports, under the running rule, each place where `spec` differs from the stored object's.
-pub(super) fn differences<'a>(check: &mut Check<'a>, comparison: &Comparison<'_>, spec: Json<'a>) {
+pub(in crate::verdict) fn differences<'a>(check: &mut Check<'a>, comparison: &Comparison<'_>, spec: Json<'a>) {
     let table = Table::embedded();
     let ty = table.kind(&check.case.gvk).and_then(|root| table.as_struct(table.child(root, "spec")?));
     if let (Some(ty), true) = (ty, check.old.exists()) {

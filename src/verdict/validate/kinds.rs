@@ -28,7 +28,9 @@ pub(super) fn violations<'a>(
                 ("", "Pod") => pod::check_pod(&mut check, object),
                 ("", "ConfigMap" | "Secret") => check.run(config::RULES, object),
                 ("", "Service") => {
-                    [service::RULES, service::TYPE].into_iter().for_each(|rules| check.run(rules, object.get("spec")))
+                    for rules in [service::RULES, service::TYPE, service::UPDATE] {
+                        check.run(rules, object.get("spec"));
+                    }
                 }
                 ("", "PersistentVolumeClaim") => {
                     check.run(claim::RULES, object);

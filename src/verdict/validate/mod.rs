@@ -13,6 +13,7 @@ mod env;
 mod kinds;
 mod meaning;
 mod metadata;
+mod mirror;
 mod plugins;
 mod pod;
 mod probe;
@@ -28,7 +29,9 @@ mod workload;
 use super::case::Case;
 use super::fault::Located;
 use super::json::{Json, ScanError};
+use super::mirror::is_mirror;
 use super::rule::Extent;
+pub(super) use difference::{Comparison, differences};
 use kinds::violations;
 
 /// The first violation that the patch is to blame for.
@@ -47,6 +50,8 @@ pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Lo
 fn compares_with_old(after: Json<'_>, before: Json<'_>) -> bool {
     after.members().any(|(key, value)| value.touched() && !key.is("metadata"))
         || after.members().count() != before.members().count()
+        || is_mirror(after)
+        || is_mirror(before)
         || metadata::compares_with_old(after.get("metadata"), before.get("metadata"))
 }
 
@@ -56,7 +61,8 @@ mod tests {
 
     #[test]
     fn every_rule_has_a_case() {
-        let cases = include_str!("../../../tests/cases/rules.txt");
+        let cases =
+            concat!(include_str!("../../../tests/cases/rules.txt"), include_str!("../../../tests/cases/mirror.txt"));
         let tables = [
             claim::RULES,
             claim::UPDATE,
@@ -70,6 +76,7 @@ mod tests {
             metadata::IDENTITY,
             metadata::LABELS,
             metadata::RULES,
+            mirror::RULES,
             pod::POD,
             pod::SPEC,
             probe::LIVENESS_OR_STARTUP,
@@ -81,6 +88,7 @@ mod tests {
             security::POD,
             service::RULES,
             service::TYPE,
+            service::UPDATE,
             update::EPHEMERAL,
             update::POD,
             volume::RULES,

@@ -1,7 +1,7 @@
 //! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
 
 use super::container;
-use super::{env, probe, resources, scheduling, security, update, volume};
+use super::{env, mirror, probe, resources, scheduling, security, update, volume};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
 use crate::verdict::rule::{Check, PodScope, Rule, Seen, all_containers, rule};
@@ -65,6 +65,7 @@ pub(super) fn check_pod<'a>(check: &mut Check<'a>, pod: Json<'a>) {
     check_spec(check, pod, Json::ABSENT);
     check.run(POD, pod.get("spec"));
     check.run(security::ANNOTATIONS, pod);
+    check.run(mirror::RULES, pod);
     if check.old.exists() {
         check.run(update::POD, pod.get("spec"));
     }

@@ -1,9 +1,9 @@
-//! A Service's ports, selector and type.
+//! A Service's ports, selector and type, and what is fixed once it is set.
 
 use super::container::{PROTOCOLS, is_port, protocol};
 use super::selector;
 use crate::verdict::json::Json;
-use crate::verdict::names::is_dns_label;
+use crate::verdict::names::{is_dns_label, is_qualified_name};
 use crate::verdict::rule::{Check, Rule, Seen, rule};
 
 pub(super) const RULES: &[Rule] = &[
@@ -15,6 +15,11 @@ pub(super) const RULES: &[Rule] = &[
     rule("service-selector", "a selector's keys and values must be those of labels", |check, spec| {
         selector::labels(check, spec.get("selector"));
     }),
+    rule("service-class", "loadBalancerClass must be a qualified name, such as example.com/internal", |check, spec| {
+        if spec.get("type").is("LoadBalancer") {
+            check.pointer_text(spec, "loadBalancerClass", is_qualified_name);
+        }
+    }),
 ];
 
 /// A Service arrives with the defaults of the type that it had, so a webhook that changes the type must clear them.
@@ -23,6 +28,39 @@ pub(super) const TYPE: &[Rule] = &[
     rule("service-type-field", "a Service of this type may not have this field", dependent_fields)
         .hint("When the webhook changes a Service's type, have it remove the fields that only the old type takes."),
 ];
+
+pub(super) const UPDATE: &[Rule] = &[rule(
+    "service-immutable",
+    "an update cannot change a Service's loadBalancerClass, cluster IPs, IP families or healthCheckNodePort",
+    immutable,
+)
+.on_update()];
+
+/// A field is free again when the type changes to or from one that lacks it. The apiserver puts back an address or a
+/// port that it has allocated, if the update leaves that out.
+fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+    let stored = check.old.get("spec");
+    let either_is = |field, value| [spec, stored].iter().any(|it| it.get(field).is(value));
+    let both_are = |field, value| [spec, stored].iter().all(|it| it.get(field).is(value));
+    if !stored.exists() || either_is("type", "ExternalName") {
+        return;
+    }
+    if both_are("type", "LoadBalancer") {
+        let [new, old] = [spec, stored].map(|it| it.get("loadBalancerClass").text());
+        check.require(new == old, spec, "loadBalancerClass");
+    }
+    if both_are("type", "LoadBalancer") && both_are("externalTrafficPolicy", "Local") {
+        let [new, old] = [spec, stored].map(|it| it.get("healthCheckNodePort").int().unwrap_or(0));
+        check.require(new == 0 || new == old, spec, "healthCheckNodePort");
+    }
+    check.optional_text(spec, "clusterIP", |address| stored.get("clusterIP").is(address));
+    // A second address or family may come and go, and a headless Service may change its families.
+    let is_headless = stored.get("clusterIP").is("None");
+    for field in ["clusterIPs"].into_iter().chain((!is_headless).then_some("ipFamilies")) {
+        let mut pairs = spec.get(field).items().zip(stored.get(field).items());
+        check.require(pairs.all(|(new, old)| new.text() == old.text()), spec, field);
+    }
+}
 
 fn sort<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     check.one_of(spec, "type", &["", "ClusterIP", "NodePort", "LoadBalancer", "ExternalName"]);

@@ -70,13 +70,14 @@ fn with_leaf(webhook: &Webhook, hours_old: u64, hours_left: u64) -> Sidecar {
 fn each_fault_fires_under_the_default_policy_and_a_denial_does_not() {
     let webhook = Webhook::start();
     type Script = fn(&Message) -> Act;
-    let table: [(Script, &[&str]); 4] = [
+    let table: [(Script, &[&str]); 5] = [
         (|request| review::deny(request, 403).into(), &[]),
         (|request| review::patch(request, &bad_patch()).into(), &["FailopenIntervening"]),
+        (|request| review::patch(request, &crate::hazards::root_init()).into(), &["FailopenHazard"]),
         (|_| Message::response(500, "").into(), &["FailopenIntervening"]),
         (|_| Act::Hang(Vec::new()), &["FailopenIntervening"]),
     ];
-    for ((script, expected), has_served) in table.into_iter().zip([true, true, false, false]) {
+    for ((script, expected), has_served) in table.into_iter().zip([true, true, false, false, false]) {
         let sidecar = Sidecar::start(&webhook, &[]);
         has_served.then(|| (webhook.script(review::allow), sidecar.call(&post(&review("u")))));
         webhook.script(script);

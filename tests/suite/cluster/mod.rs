@@ -8,6 +8,7 @@ mod deadline;
 mod dialect;
 mod edits;
 mod foresight;
+mod hazards;
 mod incidents;
 mod install;
 mod live;

@@ -14,7 +14,10 @@ use crate::support::http::{Connection, Message};
 use crate::support::sidecar::{Output, Process, Volume, succeed};
 use crate::support::{free_port, kubeconfig, pki, wait_until};
 
-const TOKEN: &str = "test-admin";
+pub const TOKEN: &str = "test-admin";
+/// For the kubelet of the node `node`.
+pub const NODE_TOKEN: &str = "test-node";
+const NO_ACCOUNTS: &str = "--disable-admission-plugins=ServiceAccount";
 
 pub struct Plane {
     pub port: u16,
@@ -64,15 +67,17 @@ impl Plane {
         Self::start_from(&assets("NEWEST_ASSETS"), &flags)
     }
 
+    /// With the plugins ServiceAccount and NodeRestriction, as in most clusters.
+    pub fn with_accounts() -> Self {
+        Self::launch(&assets("KUBEBUILDER_ASSETS"), &["--enable-admission-plugins=NodeRestriction"])
+    }
+
     pub fn start_from(assets: &Path, extra: &[&str]) -> Self {
-        let signing = rcgen::KeyPair::generate().unwrap();
-        let files = Volume::with(&[
-            ("tls.crt", &pki::LEAF.cert),
-            ("tls.key", &pki::LEAF.key),
-            ("sa.key", &signing.serialize_pem()),
-            ("sa.pub", &signing.public_key_pem()),
-            ("tokens", &format!("{TOKEN},admin,1,system:masters\n")),
-        ]);
+        Self::launch(assets, &[extra, &[NO_ACCOUNTS]].concat())
+    }
+
+    fn launch(assets: &Path, extra: &[&str]) -> Self {
+        let files = credentials();
         // etcd makes these sockets in its working directory.
         let (store, port) = ("unix://localhost:1", free_port());
         let etcd = spawn(
@@ -96,7 +101,6 @@ impl Plane {
             "--service-cluster-ip-range=127.1.0.0/16",
             "--authorization-mode=RBAC",
             "--allow-privileged",
-            "--disable-admission-plugins=ServiceAccount",
             "--tls-cert-file=tls.crt",
             "--tls-private-key-file=tls.key",
             "--token-auth-file=tokens",
@@ -108,7 +112,7 @@ impl Plane {
         wait_until("the apiserver", || {
             let log = || std::fs::read_to_string(files.file("kube-apiserver.log")).unwrap();
             assert!(apiserver.0.try_wait().unwrap().is_none(), "kube-apiserver exited:\n{}", log());
-            let get = |path| Connection::tls(port)?.call(&authorized(Message::request("GET", path, "")));
+            let get = |path| Connection::tls(port)?.call(&authorized(TOKEN, Message::request("GET", path, "")));
             ["/readyz", "/api/v1/namespaces/default"]
                 .into_iter()
                 .all(|path| get(path).is_ok_and(|reply| reply.status() == 200))
@@ -130,9 +134,13 @@ impl Plane {
 
     /// A handler that panics closes the connection, which comes back here as status 500.
     pub fn call(&self, method: &str, path: &str, body: &Value) -> Message {
+        self.call_as(TOKEN, method, path, body)
+    }
+
+    pub fn call_as(&self, token: &str, method: &str, path: &str, body: &Value) -> Message {
         let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { String::new() } else { body.to_string() };
-        let request = authorized(Message::request(method, path, body))
+        let request = authorized(token, Message::request(method, path, body))
             .with("content-type", content_type)
             .with("accept", "application/json");
         let pooled = self.idle.lock().unwrap().pop();
@@ -169,6 +177,8 @@ impl Plane {
     pub fn register(&self, hook: Hook) -> String {
         let name = self.unique_name("lane");
         self.must("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}));
+        let account = json!({"metadata": {"name": "default"}});
+        self.must("POST", &format!("/api/v1/namespaces/{name}/serviceaccounts"), &account);
         self.register_in(&name, hook);
         name
     }
@@ -283,11 +293,27 @@ pub fn tool(assets: &Path, home: &Volume, name: &str) -> Command {
     command
 }
 
+fn credentials() -> Volume {
+    let signing = rcgen::KeyPair::generate().unwrap();
+    Volume::with(&[
+        ("tls.crt", &pki::LEAF.cert),
+        ("tls.key", &pki::LEAF.key),
+        ("sa.key", &signing.serialize_pem()),
+        ("sa.pub", &signing.public_key_pem()),
+        (
+            "tokens",
+            &format!(
+                "{TOKEN},admin,1,system:masters\n{NODE_TOKEN},system:node:node,2,\"system:nodes,system:masters\"\n"
+            ),
+        ),
+    ])
+}
+
 fn spawn(assets: &Path, files: &Volume, name: &str, arguments: &[&str]) -> Process {
     let log = File::create(files.file(&format!("{name}.log"))).unwrap();
     Process(tool(assets, files, name).args(arguments).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap())
 }
 
-fn authorized(request: Message) -> Message {
-    request.with("authorization", &format!("Bearer {TOKEN}"))
+fn authorized(token: &str, request: Message) -> Message {
+    request.with("authorization", &format!("Bearer {token}"))
 }

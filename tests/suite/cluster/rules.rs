@@ -4,10 +4,52 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::subject::{Bench, subjects};
+use super::plane::Plane;
+use super::subject::{Bench, Subject, subjects};
 use crate::support::{cases, repository, wait_until};
 
 const DEFINITION: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.test";
+
+fn wait_for_schema(bench: &mut Bench, subject: &Subject) {
+    wait_until("the schema", || {
+        let before = bench.sidecar.metric("schema_fallbacks_total", "");
+        drop(bench.play(subject, "[]"));
+        bench.sidecar.metric("schema_fallbacks_total", "") == before
+    });
+}
+
+/// Where the apiserver, or the sidecar, does not do as the case says.
+fn disagreements(bench: &mut Bench, subject: &Subject, case: &cases::Case) -> Vec<String> {
+    let (theirs, ours) = bench.play(subject, &case.patch);
+    let is_wrong = theirs.is_ok() != case.is_good && !case.is_contested;
+    let theirs =
+        is_wrong.then(|| format!("line {} [{}]: the apiserver said {:.300?}", case.line, case.rule, theirs.err()));
+    theirs.into_iter().chain(case.disagreement(ours.as_deref())).collect()
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn the_plugins_agree_on_mirror_pods() {
+    let mut bench = Bench::on(Plane::with_accounts(), &[("KUBECONFIG", "admin"), ("CHECKS", "admit")]);
+    let (mut prepared, mut wrong) = (BTreeMap::new(), Vec::new());
+    for case in cases::read_from("mirror") {
+        let subject = prepared.entry(case.subject.clone()).or_insert_with(|| bench.subject(&case.subject));
+        wrong.extend(disagreements(&mut bench, subject, &case));
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_subresource_whose_kind_is_of_another_group_has_its_schema() {
+    let mut bench = Bench::start(&[("KUBECONFIG", "")]);
+    for name in ["deployment:scale", "pod:eviction", "account:token"] {
+        let subject = bench.subject(name);
+        wait_for_schema(&mut bench, &subject);
+        let (theirs, ours) = bench.play(&subject, r#"[{"op": "add", "path": "/metadata/name", "value": 1}]"#);
+        assert!(theirs.is_err() && ours.is_some_and(|fault| fault.ends_with("(field-type)")), "{name}");
+    }
+}
 
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
@@ -25,17 +67,9 @@ fn the_apiserver_agrees_with_every_case() {
             }
             let subject = prepared.entry(case.subject.clone()).or_insert_with(|| bench.subject(&case.subject));
             if !settings.is_empty() {
-                wait_until("the schema", || {
-                    let before = bench.sidecar.metric("schema_fallbacks_total", "");
-                    drop(bench.play(subject, "[]"));
-                    bench.sidecar.metric("schema_fallbacks_total", "") == before
-                });
+                wait_for_schema(&mut bench, subject);
             }
-            let (theirs, ours) = bench.play(subject, &case.patch);
-            if theirs.is_ok() != case.is_good && !case.is_contested {
-                wrong.push(format!("line {} [{}]: the apiserver said {:.300?}", case.line, case.rule, theirs.err()));
-            }
-            wrong.extend(case.disagreement(ours.as_deref()));
+            wrong.extend(disagreements(&mut bench, subject, case));
         }
         if super::updates_fixtures() && settings.is_empty() {
             let lines = prepared

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::plane::{Hook, Plane};
+use super::plane::{Hook, NODE_TOKEN, Plane, TOKEN};
 use crate::support::http::{Connection, Message};
 use crate::support::sidecar::{Settings, Sidecar};
 use crate::support::webhook::Webhook;
@@ -20,6 +20,7 @@ pub struct Bench {
 
 /// A request that passes when it is not patched, and can be sent again and again.
 pub struct Subject {
+    token: &'static str,
     method: &'static str,
     path: String,
     body: Value,
@@ -64,7 +65,7 @@ impl Bench {
         }
     }
 
-    /// `name` is an object's, and then perhaps `:update`, `:finalize`, `:attach` or a subresource.
+    /// `name` is an object's, and then perhaps `:update`, `:finalize`, `:attach`, `:kubelet` or a subresource.
     pub fn subject(&self, name: &str) -> Subject {
         let (object, action) = name.split_once(':').unwrap_or((name, "create"));
         let mut body = subjects()[object].clone();
@@ -78,11 +79,27 @@ impl Bench {
         if action == "finalize" {
             body["metadata"]["finalizers"] = json!(["example.test/a", "example.test/b"]);
         }
-        if action != "create" {
+        if !matches!(action, "create" | "kubelet") {
             body = self.plane.must("POST", &collection, &body);
         }
         let (method, path) = match action {
             "create" => ("POST", format!("{collection}?dryRun=All")),
+            "kubelet" => {
+                let uid = self.plane.must("POST", "/api/v1/nodes", &json!({"metadata": {"name": "node"}}))["metadata"]
+                    ["uid"]
+                    .take();
+                body["metadata"]["ownerReferences"] =
+                    json!([{"apiVersion": "v1", "kind": "Node", "name": "node", "uid": uid, "controller": true}]);
+                ("POST", format!("{collection}?dryRun=All"))
+            }
+            "scale" => {
+                body = self.plane.must("GET", &format!("{item}/scale"), &Value::Null);
+                ("PUT", format!("{item}/scale?dryRun=All"))
+            }
+            "eviction" | "token" => {
+                body = json!({"metadata": {"name": body["metadata"]["name"]}});
+                ("POST", format!("{item}/{action}?dryRun=All"))
+            }
             "update" => ("PUT", format!("{item}?dryRun=All")),
             "attach" => ("POST", format!("{item}/attach?container=app&stdout=true")),
             "finalize" => {
@@ -103,8 +120,9 @@ impl Bench {
             subresource => ("PUT", format!("{item}/{subresource}?dryRun=All")),
         };
         let body = if action == "attach" { Value::Null } else { body };
-        admitted(self.plane.call(method, &path, &body)).unwrap_or_else(|refusal| panic!("{name}: {refusal}"));
-        Subject { method, path, body, review: self.webhook.take_last().unwrap() }
+        let token = if action == "kubelet" { NODE_TOKEN } else { TOKEN };
+        admitted(self.plane.call_as(token, method, &path, &body)).unwrap_or_else(|refusal| panic!("{name}: {refusal}"));
+        Subject { token, method, path, body, review: self.webhook.take_last().unwrap() }
     }
 
     /// The creation of any object, whether or not it passes when it is not patched.
@@ -125,14 +143,14 @@ impl Bench {
     fn send(&self, method: &'static str, path: String, body: Value) -> Subject {
         self.webhook.script(review::allow);
         self.plane.call(method, &path, &body);
-        Subject { method, path, body, review: self.webhook.take_last().unwrap() }
+        Subject { token: TOKEN, method, path, body, review: self.webhook.take_last().unwrap() }
     }
 
     /// The patched object or the apiserver's refusal, and the fault that we find.
     pub fn play(&mut self, subject: &Subject, patch: &str) -> (Result<Value, String>, Option<String>) {
         let patch = patch.to_owned();
         self.webhook.script(move |request| review::patch(request, &patch));
-        let theirs = admitted(self.plane.call(subject.method, &subject.path, &subject.body));
+        let theirs = admitted(self.plane.call_as(subject.token, subject.method, &subject.path, &subject.body));
         let ours = self.connection.call(&self.webhook.take_last().unwrap()).unwrap();
         (theirs, (review::outcome(&ours) == "errored").then(|| ours.json()["message"].as_str().unwrap().to_owned()))
     }

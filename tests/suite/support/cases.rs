@@ -15,7 +15,11 @@ pub struct Case {
 }
 
 pub fn read() -> Vec<Case> {
-    let text = std::fs::read_to_string(repository("tests/cases/rules.txt")).unwrap();
+    read_from("rules")
+}
+
+pub fn read_from(file: &str) -> Vec<Case> {
+    let text = std::fs::read_to_string(repository(&format!("tests/cases/{file}.txt"))).unwrap();
     let (mut cases, mut heading) = (Vec::new(), ("", ""));
     for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
         if let Some(rest) = line.strip_prefix('[') {

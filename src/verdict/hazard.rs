@@ -1,0 +1,147 @@
+//! Patches that the apiserver accepts, and that do harm afterwards.
+
+use super::case::Case;
+use super::fault::{LateStage, Located};
+use super::json::{Json, ScanError};
+use super::rule::{Check, Extent, Rule, Seen, all_containers, rule};
+use super::validate::{Comparison, differences};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hazard {
+    ReplicaSetTemplate,
+    FinalizerRestored,
+    RootUnderNonRoot,
+}
+
+const REPLICA_SET_TEMPLATE: Rule = rule(
+    "replica_set_template",
+    "the patch changes the template of a Deployment's ReplicaSet, so its controller will make ReplicaSets without end",
+    template_changed,
+)
+.hint("Patch the Deployment or its pods, and skip ReplicaSets that a Deployment controls.");
+
+const FINALIZER_RESTORED: Rule = rule(
+    "finalizer_restored",
+    "the patch puts back a finalizer that this update removes, so the object will stay Terminating",
+    finalizer_restored,
+)
+.hint("Add no finalizer once metadata.deletionTimestamp is set.");
+
+const ROOT_UNDER_NON_ROOT: Rule = rule(
+    "root_under_non_root",
+    "the patch leaves a container with user 0 and runAsNonRoot, so the kubelet will never start it",
+    root_under_non_root,
+)
+.hint("Give the container another user, or runAsNonRoot: false of its own. It inherits both fields from its pod.");
+
+impl Hazard {
+    pub const ALL: [Self; 3] = [Self::ReplicaSetTemplate, Self::FinalizerRestored, Self::RootUnderNonRoot];
+
+    /// `DROP_HAZARDS`.
+    pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
+        let parse = |name: &str| {
+            let known = Self::ALL.into_iter().find(|hazard| hazard.label().eq_ignore_ascii_case(name));
+            known.ok_or_else(|| format!("{name:?} is not one of {}", Self::ALL.map(Self::label).join(", ")))
+        };
+        let names = text.split(',').map(str::trim);
+        names.filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case("none")).map(parse).collect()
+    }
+
+    pub fn label(self) -> &'static str {
+        self.rule().name
+    }
+
+    fn rule(self) -> &'static Rule {
+        match self {
+            Self::ReplicaSetTemplate => &REPLICA_SET_TEMPLATE,
+            Self::FinalizerRestored => &FINALIZER_RESTORED,
+            Self::RootUnderNonRoot => &ROOT_UNDER_NON_ROOT,
+        }
+    }
+
+    /// Where the patched object has this hazard.
+    pub(super) fn find<'a>(self, case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Located<'a>>, ScanError> {
+        let Some(located) = self.first_against(case, after, case.review.field("object")) else { return Ok(None) };
+        // The stored object can be large, so it is read only now.
+        let holds = match self {
+            // A patch that only undoes the request's own change keeps the template that the Deployment knows.
+            Self::ReplicaSetTemplate if case.review.field("oldObject").exists() => {
+                self.first_against(case, after, Json(&case.review.scan_old_object()?)).is_some()
+            }
+            Self::FinalizerRestored => Json(&case.review.scan_old_object()?).get("metadata").has("deletionTimestamp"),
+            Self::ReplicaSetTemplate | Self::RootUnderNonRoot => true,
+        };
+        Ok(holds.then_some(located))
+    }
+
+    /// Each rule compares `after` with [`Check::old`], which is `other`.
+    fn first_against<'a>(self, case: &'a Case<'a>, after: Json<'a>, other: Json<'a>) -> Option<Located<'a>> {
+        let mut check = Check::new(case, other, Extent::Touched);
+        check.run(std::slice::from_ref(self.rule()), after);
+        let located = check.finish().first()?.located();
+        let fault = located.fault.in_stage(LateStage::Hazard);
+        Some(Located { fault: fault.into(), ..located })
+    }
+}
+
+/// The controller compares the two templates by meaning, and takes a ReplicaSet that differs for another's.
+fn template_changed<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    let is_deployment = |owner: Json<'_>| {
+        owner.get("controller").is_true()
+            && owner.get("kind").is("Deployment")
+            && owner.get("apiVersion").text().starts_with("apps/")
+    };
+    if check.kind() == "ReplicaSet"
+        && check.case.gvk.group == "apps"
+        && check.case.review.field("subResource").is_empty()
+        && object.at(&["spec", "template"]).touched()
+        && object.at(&["metadata", "ownerReferences"]).items().any(is_deployment)
+    {
+        let exempt = |owner: &str, field: &str| owner == "ReplicaSetSpec" && field != "template";
+        differences(check, &Comparison { exempt: &exempt, of_pod: false }, object.get("spec"));
+    }
+}
+
+/// Validation refuses a finalizer that the stored object lacks, so any that the patch adds is one that it had.
+fn finalizer_restored<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    if !check.is_update() {
+        return;
+    }
+    let owner = match (&*check.case.gvk.group, check.kind(), &*check.case.review.field("subResource").text()) {
+        (_, _, "") => "metadata",
+        ("", "Namespace", "finalize") => "spec",
+        _ => return,
+    };
+    let requested: Seen<_> = check.old.at(&[owner, "finalizers"]).items().map(Json::text).collect();
+    for finalizer in check.each(object.at(&[owner, "finalizers"])) {
+        check.require(requested.contains(&finalizer.text()), finalizer, "");
+    }
+}
+
+fn root_under_non_root<'a>(check: &mut Check<'a>, object: Json<'a>) {
+    let path: &[&str] = match (&*check.case.gvk.group, check.kind(), &*check.case.review.field("subResource").text()) {
+        ("", "Pod", "" | "ephemeralcontainers") => &["spec"],
+        ("apps", _, "") | ("batch", "Job", "") | ("", "ReplicationController", "") => &["spec", "template", "spec"],
+        ("batch", "CronJob", "") => &["spec", "jobTemplate", "spec", "template", "spec"],
+        _ => return,
+    };
+    let (spec, requested) = (object.at(path), check.old.at(path));
+    // The subresource discards every change but those to its own list.
+    let is_ephemeral = !check.case.review.field("subResource").is_empty();
+    let pod = if is_ephemeral { requested } else { spec }.get("securityContext");
+    let lists: &[&str] = if is_ephemeral { &["ephemeralContainers"] } else { &["containers", "initContainers"] };
+    let containers = lists.iter().flat_map(|list| spec.get(list).items());
+    let mut stuck = containers.filter(|it| cannot_start(pod, *it)).peekable();
+    if stuck.peek().is_some() {
+        let already = all_containers(requested).filter(|it| cannot_start(requested.get("securityContext"), *it));
+        let already: Seen<_> = already.map(|container| container.get("name").text()).collect();
+        stuck.for_each(|it| check.require(already.contains(&it.get("name").text()), it, "securityContext"));
+    }
+}
+
+/// `pod` is the pod's security context, whose fields the container's own replace one by one.
+fn cannot_start(pod: Json<'_>, container: Json<'_>) -> bool {
+    let own = container.get("securityContext");
+    let effective = |field| if own.has(field) { own.get(field) } else { pod.get(field) };
+    effective("runAsUser").int() == Some(0) && effective("runAsNonRoot").is_true()
+}
