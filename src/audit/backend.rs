@@ -1,18 +1,16 @@
 //! What answers a hook's calls.
 
-use std::collections::HashMap;
-
+use super::admission_policy::PolicyCover;
+use super::context::Context;
 use super::sidecar::{Sidecar, named_service};
-use crate::manifest::{Container, Hook, Id, Kind, Manifests, ServicePortId, Target};
-
-/// The least replicas that each autoscaler keeps, by its target's namespace, kind and name.
-pub(super) type Autoscalers<'m> = HashMap<[&'m str; 3], u64>;
+use crate::manifest::{Container, Hook, Id, Kind, Manifests, ServicePortId, Target, Webhook};
 
 pub(super) struct Backend<'m> {
-    pub manifests: &'m Manifests,
     /// That of the hook's Service, which its workloads share whether they name it or not.
     pub namespace: &'m str,
     pub reach: Reach,
+    /// Whether the Service has a ready endpoint, which only a live cluster shows.
+    pub is_ready: Option<bool>,
     /// A standalone failopen's Deployment.
     pub standalone: Vec<Id>,
     /// The workloads that run the webhook itself.
@@ -20,7 +18,9 @@ pub(super) struct Backend<'m> {
     /// How many pods those workloads have in all. `None` if one is a DaemonSet.
     pub replicas: Option<u64>,
     /// The settings of the failopen that answers.
-    pub sidecar: Option<Sidecar>,
+    pub sidecar: Option<Sidecar<'m>>,
+    /// A workload that gets its sidecar from an admission policy.
+    pub policy_cover: Option<(Id, PolicyCover)>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -35,15 +35,25 @@ pub(super) enum Reach {
     Unknown(String),
 }
 
-pub(super) fn autoscalers(manifests: &Manifests) -> Autoscalers<'_> {
-    let all = manifests.within("", Kind::Autoscaler).into_iter().map(|id| manifests.object(id));
-    all.map(|scaler| (scaler.scale_target(), scaler.min_replicas())).collect()
-}
-
 impl<'m> Backend<'m> {
-    pub fn of(manifests: &'m Manifests, scalers: &Autoscalers<'_>, hook: &'m Hook) -> Self {
+    pub fn of(context: &Context<'m>, webhook: Webhook<'_>, hook: &'m Hook) -> Self {
+        let manifests = context.manifests;
         let namespace = hook.service.as_ref().map_or("", |service| &service.namespace);
-        let reach = reach(manifests, hook, namespace);
+        // A URL that only looks like a Service's name may lead anywhere.
+        let slices = context.live.and_then(|live| live.namespaces.get(namespace)?.as_deref());
+        let slices = slices.filter(|_| webhook.called_service().is_some());
+        let service_port = hook.service_ports.first().filter(|it| !manifests.service(it.service).is_external_name());
+        let is_ready =
+            service_port.zip(slices).map(|(it, slices)| manifests.service(it.service).is_ready(it.port, slices));
+        let selected = hook.service_ports.iter().flat_map(|it| manifests.selected_by(it.service));
+        let policy_cover = selected.filter_map(|id| Some((id, *context.policy_covers.get(&id)?))).max_by_key(|it| it.1);
+        let reach = match (reach(context, hook, namespace), policy_cover) {
+            // The template lacks the port that the Service targets. Its pods may have it from a policy, or be older.
+            (Reach::Missing(why), _) if is_ready == Some(true) => Reach::Unknown(why),
+            (Reach::Missing(why), Some((_, PolicyCover::Unseen))) => Reach::Unknown(why),
+            (Reach::Covered, Some((_, PolicyCover::NeedsRestart))) => Reach::NotSwitched,
+            (reach, _) => reach,
+        };
         let failopen =
             hook.targets.first().and_then(|target| manifests.container(target)).filter(|_| reach == Reach::Covered);
         let behind = failopen.and_then(|container| named_service(container, "UPSTREAM", namespace));
@@ -55,27 +65,32 @@ impl<'m> Backend<'m> {
             None => (Vec::new(), direct),
         };
         let count = |&id: &Id| {
-            let object = manifests.object(id);
-            let least = scalers.get(&[object.namespace(), object.kind_name(), object.name()]).copied().unwrap_or(0);
+            let least = context.autoscaler_of(id).map_or(0, |autoscaler| autoscaler.min_replicas());
             manifests.workload(id).replicas().map(|replicas| if replicas == 0 { 0 } else { replicas.max(least) })
         };
         let replicas = workloads.iter().map(count).sum::<Option<u64>>().filter(|_| !workloads.is_empty());
-        let sidecar = failopen.and_then(|container| Sidecar::read(container, namespace));
-        Self { manifests, namespace, reach, standalone, workloads, replicas, sidecar }
+        let sidecar = failopen.and_then(|container| Sidecar::read(container, hook, context.hooks));
+        Self { namespace, reach, is_ready, standalone, workloads, replicas, sidecar, policy_cover }
     }
 
-    pub fn names(&self, workloads: &[Id]) -> Vec<String> {
-        workloads.iter().map(|&id| self.manifests.object(id).to_string()).collect()
+    /// Every workload that a call goes through.
+    pub fn all(&self) -> impl Iterator<Item = Id> {
+        self.workloads.iter().chain(&self.standalone).copied()
     }
 }
 
-fn reach(manifests: &Manifests, hook: &Hook, namespace: &str) -> Reach {
+fn reach(Context { manifests, live, .. }: &Context<'_>, hook: &Hook, namespace: &str) -> Reach {
     let Some(name) = &hook.service else { return Reach::Unknown("it is called by URL".to_owned()) };
     let (service, port) = (format!("Service {namespace}/{}", name.name), name.port.unwrap_or(443));
     let found = manifests.services_named(name);
     let Some(&service_port) = hook.service_ports.first() else {
         return match found.first() {
-            None if !manifests.has_any(Kind::Service) => Reach::Unknown("the input has no Services".to_owned()),
+            None if live.is_some_and(|live| !live.namespaces.contains_key(namespace)) => {
+                Reach::Unknown(format!("the Services in {namespace} could not be read"))
+            }
+            None if live.is_none() && !manifests.has_any(Kind::Service) => {
+                Reach::Unknown("the input has no Services".to_owned())
+            }
             None => Reach::Missing(format!("there is no {service}")),
             Some(&id) if manifests.service(id).is_external_name() => {
                 Reach::Unknown(format!("{service} leads out of the cluster"))

@@ -11,6 +11,8 @@ pub(crate) struct Audit {
     pub findings: Vec<Finding>,
     /// Findings that the input can neither show nor rule out.
     pub unknowns: Vec<Finding>,
+    /// What is too slight to be a finding.
+    pub notes: Vec<Finding>,
 }
 
 #[derive(Serialize)]
@@ -32,57 +34,67 @@ pub(crate) struct Row {
 #[derive(Serialize)]
 pub(crate) struct Finding {
     pub id: Id,
-    pub severity: &'static str,
+    pub severity: Severity,
+    /// Empty if it is about no one hook.
     pub hook: String,
     pub message: String,
 }
 
 /// Ordered so that sorting puts the worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(into = "&'static str")]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum Id {
     SelfLock,
+    MutualLock,
     NoBackend,
     ExpiredCa,
+    UntrustedCertificate,
+    ExpiringCertificate,
     ControlPlane,
+    AllPods,
     TimeoutsAddUp,
     SingleReplica,
+    Opened,
+    CoverEnded,
     Uncovered,
     NotSwitched,
+    WatchOnly,
+    /// Something in a live cluster that could not be read.
+    Unread,
 }
 
-impl From<Id> for &'static str {
-    fn from(id: Id) -> Self {
-        match id {
-            Id::SelfLock => "self-lock",
-            Id::NoBackend => "no-backend",
-            Id::ExpiredCa => "expired-ca",
-            Id::ControlPlane => "control-plane",
-            Id::TimeoutsAddUp => "timeouts-add-up",
-            Id::SingleReplica => "single-replica",
-            Id::Uncovered => "uncovered",
-            Id::NotSwitched => "not-switched",
-        }
-    }
+/// Ordered from the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Severity {
+    Error,
+    Warning,
+    Note,
+    Unknown,
 }
 
 /// What one check says of one hook.
 pub(super) enum Conclusion {
     Found(String),
+    Note(String),
     Unknown(String),
 }
 
 impl Audit {
-    pub fn has_error(&self) -> bool {
-        self.findings.iter().any(|finding| finding.severity == "error")
+    /// Whether there is a finding that is at least this bad.
+    pub fn reaches(&self, severity: Severity) -> bool {
+        self.findings.iter().any(|finding| finding.severity <= severity)
     }
 
-    pub(super) fn add(&mut self, id: Id, hook: &str, verdict: Conclusion) {
-        let (list, severity, message) = match verdict {
-            Conclusion::Found(message) => {
-                (&mut self.findings, if id <= Id::ExpiredCa { "error" } else { "warning" }, message)
+    pub(super) fn add(&mut self, id: Id, hook: &str, conclusion: Option<Conclusion>) {
+        let (list, severity, message) = match conclusion {
+            None => return,
+            Some(Conclusion::Found(message)) if id <= Id::UntrustedCertificate => {
+                (&mut self.findings, Severity::Error, message)
             }
-            Conclusion::Unknown(message) => (&mut self.unknowns, "unknown", message),
+            Some(Conclusion::Found(message)) => (&mut self.findings, Severity::Warning, message),
+            Some(Conclusion::Note(message)) => (&mut self.notes, Severity::Note, message),
+            Some(Conclusion::Unknown(message)) => (&mut self.unknowns, Severity::Unknown, message),
         };
         list.push(Finding { id, severity, hook: hook.to_owned(), message });
     }

@@ -6,15 +6,35 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 
 use crate::config::table::PREFIX;
-use crate::config::{ServiceName, Settings};
+use crate::config::{Judging, ServiceName, Settings};
 use crate::manifest::{Container, Hook, Resource};
 use crate::policy::deadline::Deadline;
-use crate::policy::{Judge, Policy};
+use crate::policy::{Choice, Judge, Policy};
+use crate::verdict::facts::Facts;
+use crate::verdict::review::Gvk;
+use crate::verdict::schema::Published;
+use crate::verdict::{ClusterView, HooksOnPath};
 
-pub(super) struct Sidecar {
-    judge: Arc<Judge>,
+/// The failopen in front of one hook.
+pub(super) struct Sidecar<'m> {
+    judge: Judge,
     deadline: Deadline,
-    follows_hooks: bool,
+    path: &'m str,
+}
+
+/// All that a cluster would tell it that bears on its policy.
+impl ClusterView for HooksOnPath {
+    fn schema(&self, _: &Gvk<'_>) -> Option<Arc<Published>> {
+        None
+    }
+
+    fn facts(&self, _: &str) -> Option<Facts> {
+        None
+    }
+
+    fn hooks(&self, _: &str) -> HooksOnPath {
+        *self
+    }
 }
 
 /// The Service that a container's `UPSTREAM` or `UPSTREAM_SERVER_NAME` names.
@@ -28,37 +48,48 @@ fn expand(value: &str, namespace: &str) -> String {
     value.replace("$(POD_NAMESPACE)", namespace).replace("$$", "$")
 }
 
-impl Sidecar {
-    /// `None` if its settings are not all in the manifest, or are unusable.
-    pub fn read(container: Container<'_>, namespace: &str) -> Option<Self> {
+impl<'m> Sidecar<'m> {
+    /// `None` if its settings are not all in the manifest, or are unusable. `all` are the hooks that it could watch.
+    pub fn read(container: Container<'_>, hook: &'m Hook, all: &[Hook]) -> Option<Self> {
+        let namespace = &hook.service.as_ref()?.namespace;
         let lookup = |name: &str| Some(expand(container.failopen_setting(name.strip_prefix(PREFIX)?)?, namespace));
-        let Settings { judging, deadline, .. } =
+        let Settings { judging: Judging { mut judge, service, .. }, deadline, .. } =
             Settings::parse(&lookup).ok().filter(|_| !container.has_outside_settings())?;
-        Some(Self { judge: judging.judge.into(), deadline, follows_hooks: judging.service.is_some() })
+        judge.cluster = service.map(|ours| {
+            let is_ours = |other: &&Hook| other.service.as_ref().is_some_and(|it| ours.covers(it));
+            let on_path = all.iter().filter(|other| other.path == hook.path).filter(is_ours);
+            Arc::new(HooksOnPath::of(on_path.map(|it| (it.ignores, it.is_reinvoked)))) as _
+        });
+        Some(Self { judge, deadline, path: &hook.path })
     }
 
-    /// The policy for such a request, and how long a hung call lasts.
-    pub fn treats(&self, hook: &Hook, request: &Sample<'_>) -> (Policy, Duration) {
-        let Sample { resource: Resource { group, name }, operation, namespace, labels } = request;
+    /// How it would treat such a request.
+    pub fn choose(&self, request: &Sample<'_>) -> Choice {
+        let Sample { resource: Resource { group, version, name }, operation, namespace, labels } = request;
         let (resource, subresource) = name.split_once('/').unwrap_or((name, ""));
-        let object = json!({"metadata": {"labels": labels}});
         let review = json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "request": {
             "uid": "audit",
-            "resource": {"group": group, "version": "v1", "resource": resource},
+            "resource": {"group": group, "version": version, "resource": resource},
             "subResource": subresource,
             "operation": operation,
             "namespace": namespace,
-            "object": object,
+            "object": {"metadata": {"labels": labels}},
         }});
-        let text = review.to_string();
-        let choice = self.judge.classify(&hook.path, text.as_bytes()).map_or(self.judge.fallback(), |it| it.choice);
-        let policy = if choice.policy == Policy::Inherit && self.follows_hooks && hook.ignores {
-            Policy::Ignore
-        } else {
-            choice.policy
-        };
-        let timeout = Duration::from_secs(hook.timeout_seconds);
-        (policy, self.deadline.with_margin(choice.margin()).wait(timeout, policy).min(timeout))
+        self.judge.classify(self.path, review.to_string().as_bytes()).map_or(self.judge.fallback(), |it| it.choice)
+    }
+
+    /// How long a hung call for such a request lasts.
+    pub fn wait(&self, request: &Sample<'_>, timeout: Duration) -> Duration {
+        self.choose(request).wait(self.deadline, timeout).min(timeout)
+    }
+
+    pub fn policies(&self) -> Vec<Policy> {
+        self.judge.policies_on(self.path)
+    }
+
+    /// Whether `POLICY` is Watch.
+    pub fn watches_by_default(&self) -> bool {
+        self.judge.fallback().policy == Policy::Fail
     }
 }
 
@@ -73,5 +104,5 @@ pub(super) struct Sample<'s> {
 impl Sample<'_> {
     /// A request that no rule names.
     pub const BLANK: Self =
-        Self { resource: Resource { group: "", name: "" }, operation: "", namespace: "", labels: None };
+        Self { resource: Resource { group: "", version: "", name: "" }, operation: "", namespace: "", labels: None };
 }

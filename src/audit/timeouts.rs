@@ -1,9 +1,9 @@
-//! Mutating hooks run in turn, and so their timeouts add up.
+//! A request's time covers each mutating hook in turn, each `IfNeeded` hook again, and the slowest validating hook.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
-use super::checks::AuditedHook;
+use super::hook::AuditedHook;
 use super::report::{Audit, Conclusion, Id};
 use super::sidecar::Sample;
 use crate::manifest::PODS;
@@ -25,8 +25,7 @@ pub(super) fn check<'s>(audited_hooks: &'s [AuditedHook<'s>], audit: &mut Audit)
         let AuditedHook { webhook, .. } = audited;
         Link { index, selectors: [webhook.namespace_selector(), webhook.object_selector()], audited }
     };
-    let mut links: Vec<Link<'_>> =
-        audited_hooks.iter().enumerate().filter(|(_, audited)| audited.hook.is_mutating).map(link).collect();
+    let mut links: Vec<Link<'_>> = audited_hooks.iter().enumerate().map(link).collect();
     links.sort_by_key(|link| std::cmp::Reverse(link.audited.hook.timeout_seconds));
     // A wildcard matches pods, if nothing else is named.
     let mut resources: BTreeSet<_> = links.iter().flat_map(|link| link.audited.webhook.resources()).collect();
@@ -48,8 +47,13 @@ pub(super) fn check<'s>(audited_hooks: &'s [AuditedHook<'s>], audit: &mut Audit)
         if !reported.insert(chain.iter().map(|link| link.index).collect::<BTreeSet<_>>()) {
             continue;
         }
+        let again = if chain.iter().any(|link| is_called_twice(link, &chain)) {
+            ", with IfNeeded hooks called twice"
+        } else {
+            ""
+        };
         let adding_up =
-            format!("On a {operation} of {}, {} may take {total:?} in turn", resource.name, names.join(", "));
+            format!("On a {operation} of {}, {} may take {total:?} in turn{again}", resource.name, names.join(", "));
         let verdict = if is_certain {
             Conclusion::Found(format!(
                 "{adding_up}, and the apiserver gives a request {REQUEST_TIMEOUT:?}. If they hang together, it fails whatever \
@@ -58,30 +62,45 @@ pub(super) fn check<'s>(audited_hooks: &'s [AuditedHook<'s>], audit: &mut Audit)
         } else {
             Conclusion::Unknown(format!("{adding_up}, if their matchConditions can hold together"))
         };
-        audit.add(Id::TimeoutsAddUp, names.first().unwrap_or(&""), verdict);
+        audit.add(Id::TimeoutsAddUp, names.first().unwrap_or(&""), Some(verdict));
     }
 }
 
 /// Hooks that one request can meet, and that together use up its time. Some charts have several for one resource, with
 /// selectors that exclude each other.
 fn too_long<'l, 's>(links: &[&'l Link<'s>], sample: &Sample<'_>) -> Option<(Vec<&'l Link<'s>>, Duration)> {
-    if links.iter().map(|link| link.audited.hook.timeout_seconds).sum::<u64>() < REQUEST_TIMEOUT.as_secs() {
+    if total(links, |link| Duration::from_secs(link.audited.hook.timeout_seconds)) < REQUEST_TIMEOUT {
         return None;
     }
     (0..links.len().min(STARTS)).find_map(|start| {
-        let (mut chain, mut total): (Vec<&Link<'_>>, _) = (Vec::new(), Duration::ZERO);
+        let mut chain: Vec<&Link<'_>> = Vec::new();
         for &link in links.iter().cycle().skip(start).take(links.len()) {
             let fits = |sort: usize| {
                 Selector::can_all_match(chain.iter().chain([&link]).filter_map(|it| it.selectors.get(sort)))
             };
-            if fits(0) && fits(1) {
+            // Validating hooks run side by side, so one stands for all.
+            let adds_time = link.audited.hook.is_mutating || chain.iter().all(|it| it.audited.hook.is_mutating);
+            if adds_time && fits(0) && fits(1) {
                 chain.push(link);
-                total += link.audited.wait(sample);
-            }
-            if total >= REQUEST_TIMEOUT {
-                return Some((chain, total));
+                let total = total(&chain, |link| link.audited.wait(sample));
+                if total >= REQUEST_TIMEOUT {
+                    chain.sort_by_key(|link| !link.audited.hook.is_mutating);
+                    return Some((chain, total));
+                }
             }
         }
         None
     })
+}
+
+fn total(chain: &[&Link<'_>], wait: impl Fn(&Link<'_>) -> Duration) -> Duration {
+    let (mutating, validating): (Vec<&Link<'_>>, Vec<_>) = chain.iter().partition(|link| link.audited.hook.is_mutating);
+    let in_turn = mutating.iter().map(|link| wait(link) * if is_called_twice(link, chain) { 2 } else { 1 });
+    in_turn.chain(validating.into_iter().map(&wait).max()).sum()
+}
+
+/// The second call comes only if another hook has changed the object.
+fn is_called_twice(link: &Link<'_>, chain: &[&Link<'_>]) -> bool {
+    link.audited.hook.is_reinvoked
+        && chain.iter().any(|other| other.index != link.index && other.audited.hook.is_mutating)
 }

@@ -1,22 +1,25 @@
 //! `failopen audit`.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use super::input::Input;
-use super::output::{Output, table};
+use super::live::{self, Read};
+use super::output::{Output, table, word};
 use super::process::Failure;
-use crate::audit::{self, Audit, Finding, Row};
+use crate::audit::{self, Audit, Finding, Row, Severity};
 use crate::manifest::Manifests;
 use crate::policy::Policy;
 use crate::tls;
 
 const AFTER_HELP: &str = "\
 For a whole cluster:
+  failopen audit --live
+For a cluster that this machine cannot reach, less what only --live shows:
   kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations,namespaces,services,\\
-deployments,statefulsets,daemonsets,horizontalpodautoscalers -A -o yaml | failopen audit";
+deployments,statefulsets,daemonsets,horizontalpodautoscalers,customresourcedefinitions -A -o yaml > cluster.yaml";
 
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]
@@ -26,25 +29,89 @@ pub(super) struct Arguments {
     file: PathBuf,
     #[arg(long, short, value_enum, ignore_case = true, default_value_t)]
     output: Output,
+    /// The least severity of a finding that makes it exit 1
+    #[arg(long, value_name = "SEVERITY", value_enum, ignore_case = true, default_value = "error")]
+    fail_on: FailOn,
+    /// Read the cluster in place of a file. It changes nothing there
+    #[arg(long, conflicts_with = "file", help_heading = "Reading a cluster")]
+    live: bool,
+    #[command(flatten)]
+    cluster: live::Flags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FailOn {
+    Error,
+    Warning,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let (input, documents) = Input::read_manifests(&arguments.file)?;
-    let values: Vec<_> = documents.into_iter().map(|document| (document.line, document.value)).collect();
-    values.iter().try_for_each(|(line, value)| input.objects(*line, value).map(drop))?;
-    let audit = audit::audit(Manifests::read(values.iter().map(|(_, value)| value)), tls::now());
-    let audit = audit.map_err(|problem| input.unusable(problem))?;
-    arguments.output.print(&audit, || render(&audit))?;
-    if audit.has_error() { Err(Failure::Failed(Vec::new())) } else { Ok(()) }
+    arguments.cluster.mistake(arguments.live).map_or(Ok(()), |mistake| Err(Failure::unusable(mistake)))?;
+    let (audit, has_every_hook) =
+        if arguments.live { of_cluster(&arguments.cluster)? } else { (of_file(&arguments.file)?, true) };
+    let if_empty = match arguments.live {
+        _ if !has_every_hook => "The webhook configurations could not be read.",
+        true => "No admission webhook was found.",
+        _ => {
+            "The input has no webhook configuration. One that a webhook registers at run time shows only in a cluster."
+        }
+    };
+    arguments.output.print(&audit, || render(&audit, if_empty))?;
+    let least = match arguments.fail_on {
+        FailOn::Error => Severity::Error,
+        FailOn::Warning => Severity::Warning,
+    };
+    match audit.reaches(least) {
+        true => Err(Failure::Failed(Vec::new())),
+        _ if has_every_hook => Ok(()),
+        _ => Err(Failure::unusable(
+            "you lack the permission to list mutatingwebhookconfigurations or validatingwebhookconfigurations",
+        )),
+    }
 }
 
-fn render(Audit { hooks, findings, unknowns }: &Audit) -> Vec<String> {
-    if hooks.is_empty() {
-        return vec![
-            "The input has no webhook configuration. One that a webhook registers at run time shows only in a cluster."
-                .to_owned(),
-        ];
+fn of_file(path: &Path) -> Result<Audit, Failure> {
+    let (input, documents) = Input::read_manifests(path)?;
+    documents.iter().try_for_each(|document| input.objects(document.line, &document.value).map(drop))?;
+    let manifests = Manifests::read(documents.iter().map(|document| &document.value));
+    audit::audit(manifests, tls::now(), None).map_err(|problem| input.unusable(problem))
+}
+
+/// With whether every hook could be listed.
+fn of_cluster(flags: &live::Flags) -> Result<(Audit, bool), Failure> {
+    let Read { objects, live, has_every_hook } = flags.connect()?.read_for_audit(flags.for_kubectl())?;
+    Ok((audit::audit(Manifests::read(&objects), tls::now(), Some(&live)).map_err(Failure::unusable)?, has_every_hook))
+}
+
+fn render(Audit { hooks, findings, unknowns, notes }: &Audit, if_empty: &str) -> Vec<String> {
+    let mut lines = if hooks.is_empty() { vec![if_empty.to_owned()] } else { overview(hooks) };
+    if findings.is_empty() && !hooks.is_empty() {
+        lines.extend([String::new(), "No findings".to_owned()]);
     }
+    for finding in alike(findings) {
+        lines.extend(paragraph(&finding));
+    }
+    for note in alike(notes) {
+        let configurations = hooks.iter().filter(|hook| note.1.contains(&*hook.name)).map(|it| &*it.configuration);
+        let names = Vec::from_iter(configurations.collect::<BTreeSet<_>>()).join(", ");
+        lines.extend([String::new(), format!("note: {}: {}: {names}", word(note.0.id), note.0.message)]);
+    }
+    lines.extend(alike(unknowns).iter().flat_map(paragraph));
+    lines
+}
+
+/// One webhook often serves many hooks, which then share a finding.
+fn alike(findings: &[Finding]) -> Vec<(&Finding, BTreeSet<&str>)> {
+    let runs = findings.chunk_by(|a, b| (a.id, &a.message) == (b.id, &b.message));
+    runs.filter_map(|run| Some((run.first()?, run.iter().map(|it| &*it.hook).collect()))).collect()
+}
+
+fn paragraph((Finding { id, severity, message, .. }, hooks): &(&Finding, BTreeSet<&str>)) -> [String; 3] {
+    let heading = format!("{}: {}: {}", word(severity), word(id), Vec::from_iter(hooks.clone()).join(", "));
+    [String::new(), heading.trim_end_matches([':', ' ']).to_owned(), format!("  {message}")]
+}
+
+fn overview(hooks: &[Row]) -> Vec<String> {
     let row = |hook: &Row| {
         let workloads = if hook.workloads.is_empty() { "-".to_owned() } else { hook.workloads.join(", ") };
         let timeout = format!("{}s", hook.timeout_seconds);
@@ -63,24 +130,6 @@ fn render(Audit { hooks, findings, unknowns }: &Audit) -> Vec<String> {
         let depending = hooks.iter().filter(|hook| hook.conditions.iter().any(|it| it.condition == condition));
         let names = Vec::from_iter(depending.map(|hook| hook.name.as_str()).collect::<BTreeSet<_>>());
         lines.extend([String::new(), format!("{}: covered if {condition}", names.join(", "))]);
-    }
-    if findings.is_empty() {
-        lines.extend([String::new(), "No findings".to_owned()]);
-    }
-    // One webhook often serves many hooks, which then share a finding.
-    let are_alike = |a: &Finding, b: &Finding| (a.id, &a.message) == (b.id, &b.message);
-    let mut unknowns: Vec<_> = unknowns.iter().collect();
-    unknowns.sort_by_key(|unknown| unknown.id);
-    for list in [findings.iter().collect(), unknowns] {
-        for alike in list.chunk_by(|a, b| are_alike(a, b)) {
-            let Some(Finding { id, severity, message, .. }) = alike.first() else { continue };
-            let hooks = Vec::from_iter(alike.iter().map(|finding| finding.hook.as_str()).collect::<BTreeSet<_>>());
-            lines.extend([
-                String::new(),
-                format!("{severity}: {}: {}", <&str>::from(*id), hooks.join(", ")),
-                format!("  {message}"),
-            ]);
-        }
     }
     lines
 }

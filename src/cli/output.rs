@@ -23,6 +23,11 @@ impl Output {
     }
 }
 
+/// An enum's name in the JSON output, for the text to use too.
+pub(super) fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+}
+
 /// Lines up columns under a heading.
 pub(super) fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     let rows: Vec<_> = [heading.map(str::to_owned)].into_iter().chain(rows).collect();

@@ -40,20 +40,15 @@ impl Hooks {
             return HooksOnPath::default();
         };
         let hooks = mutating.iter().chain(&validating).flat_map(|(_, hooks)| hooks.iter());
-        let mut on_path = hooks.filter(|hook| hook.path == path.trim_matches('/')).peekable();
-        HooksOnPath {
-            all_ignore: on_path.peek().is_some() && on_path.clone().all(|hook| hook.ignores),
-            all_fail: on_path.peek().is_some() && on_path.clone().all(|hook| !hook.ignores),
-            any_reinvoked: on_path.any(|hook| hook.is_reinvoked),
-        }
+        let on_path = hooks.filter(|hook| hook.path == path.trim_matches('/'));
+        HooksOnPath::of(on_path.map(|hook| (hook.ignores, hook.is_reinvoked)))
     }
 }
 
 impl Hook {
     fn read(webhook: &Value, ours: &ServiceName) -> Option<Self> {
         let (called, path) = ServiceName::called_by(webhook.get("clientConfig")?);
-        let called = called.filter(|it| (&it.namespace, &it.name) == (&ours.namespace, &ours.name));
-        called.filter(|it| ours.port.is_none() || it.port == ours.port)?;
+        called.filter(|called| ours.covers(called))?;
         Some(Self {
             path: path.to_owned(),
             ignores: webhook.get("failurePolicy").is_some_and(|policy| policy == "Ignore"),

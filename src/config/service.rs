@@ -44,6 +44,17 @@ impl ServiceName {
         (service, path.trim_matches('/'))
     }
 
+    /// The name by which the apiserver verifies it.
+    pub fn host(&self) -> String {
+        format!("{}.{}.svc", self.name, self.namespace)
+    }
+
+    /// Whether this names the Service that a hook calls, and its port or none.
+    pub fn covers(&self, called: &Self) -> bool {
+        (&self.namespace, &self.name) == (&called.namespace, &called.name)
+            && (self.port.is_none() || self.port == called.port)
+    }
+
     /// Parses `FAILOPEN_SERVICE`, in which the namespace is required.
     pub(super) fn parse_in_full(text: &str) -> Result<Self, String> {
         let parsed =

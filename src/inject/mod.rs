@@ -47,6 +47,7 @@ pub(crate) use admission_policy::{FEATURE_FLAGS, Pipeline, Steps, api_version as
 use coverage::Assessment;
 pub(crate) use coverage::SecondStep;
 pub(crate) use options::{Amounts, Form, Options, Request};
+pub(crate) use paths::margin_paths;
 use plan::Plan;
 pub(crate) use record::generated_for;
 use refusal::Result;

@@ -6,6 +6,11 @@ use super::record::Paths;
 use crate::manifest::Hook;
 use crate::policy::deadline::LEASE_REQUEST_TIMEOUT;
 
+/// The paths on which a first run gives a hung call a margin. `hooks` are those of one webhook.
+pub(crate) fn margin_paths(hooks: &[Hook]) -> Vec<String> {
+    of(hooks, false, None).margin_paths
+}
+
 /// With no hook in the input, what an `earlier` run found still stands.
 pub(super) fn of(hooks: &[Hook], is_named: bool, earlier: Option<&Paths>) -> Paths {
     let is_named = is_named || earlier.is_some_and(|earlier| earlier.is_named);

@@ -102,10 +102,10 @@ fn shared_certificate(Installed { webhook, record, sidecar, service, .. }: &Inst
 
 fn creates_network_policies(installed: &Installed<'_>) -> Option<String> {
     const POLICIES: [Resource<'_>; 4] = [
-        Resource { group: "networking.k8s.io", name: "networkpolicies" },
-        Resource { group: "cilium.io", name: "ciliumnetworkpolicies" },
-        Resource { group: "projectcalico.org", name: "networkpolicies" },
-        Resource { group: "crd.projectcalico.org", name: "networkpolicies" },
+        Resource { group: "networking.k8s.io", version: "v1", name: "networkpolicies" },
+        Resource { group: "cilium.io", version: "v2", name: "ciliumnetworkpolicies" },
+        Resource { group: "projectcalico.org", version: "v3", name: "networkpolicies" },
+        Resource { group: "crd.projectcalico.org", version: "v1", name: "networkpolicies" },
     ];
     let Installed { webhook, sidecar, .. } = installed;
     let needed = match sidecar.moved {

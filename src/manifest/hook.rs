@@ -1,23 +1,33 @@
-//! One entry of a webhook configuration. These are read, and never edited.
+//! One entry of a webhook configuration, or the conversion webhook of a definition. These are read, and never edited.
 
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::object::Object;
+use super::definition::Definition;
+use super::object::{Kind, Object};
 use super::value::{at, bytes, list, text, texts};
 use crate::config::ServiceName;
 use crate::tls::CaBundle;
 use crate::verdict::Selector;
+use crate::verdict::types::Table;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Resource<'r> {
     pub group: &'r str,
+    pub version: &'r str,
     /// As `pods` or `pods/status`.
     pub name: &'r str,
 }
 
-pub(crate) const PODS: Resource<'_> = Resource { group: "", name: "pods" };
+pub(crate) const PODS: Resource<'_> = Resource { group: "", version: "v1", name: "pods" };
+
+/// These have a controller overwrite the `caBundle`: cert-manager's, and OpenShift's.
+const CA_INJECTION: [&str; 3] = [
+    "cert-manager.io/inject-ca-from",
+    "cert-manager.io/inject-ca-from-secret",
+    "service.beta.openshift.io/inject-cabundle",
+];
 
 #[derive(Clone, Copy)]
 pub(crate) struct Webhook<'v> {
@@ -32,6 +42,11 @@ impl<'v> Webhook<'v> {
 
     pub fn all_in_each(configurations: &'v [Value]) -> impl Iterator<Item = Self> + Clone {
         configurations.iter().flat_map(|configuration| Self::all_in(Object(configuration)))
+    }
+
+    /// It has a `clientConfig`, is Fail, and has no rules. Its name is that of the definition.
+    pub fn converting(definition: Definition<'v>) -> Option<Self> {
+        Some(Self { configuration: Object(definition.0), entry: definition.conversion_webhook()? })
     }
 
     pub(super) fn check_all_in(configuration: Object<'v>) -> Result<(), String> {
@@ -72,7 +87,11 @@ impl<'v> Webhook<'v> {
     }
 
     pub fn name(self) -> &'v str {
-        text(self.entry, "/name")
+        if self.is_conversion() { self.configuration.name() } else { text(self.entry, "/name") }
+    }
+
+    pub fn is_conversion(self) -> bool {
+        self.configuration.kind() == Some(Kind::Definition)
     }
 
     pub fn is_mutating(self) -> bool {
@@ -81,6 +100,10 @@ impl<'v> Webhook<'v> {
 
     pub fn ignores(self) -> bool {
         text(self.entry, "/failurePolicy") == "Ignore"
+    }
+
+    pub fn is_reinvoked(self) -> bool {
+        text(self.entry, "/reinvocationPolicy") == "IfNeeded"
     }
 
     pub fn timeout_seconds(self) -> u64 {
@@ -107,11 +130,14 @@ impl<'v> Webhook<'v> {
         bytes(self.entry, "/clientConfig/caBundle")
     }
 
+    /// Whether it is rendered, with a `caBundle` that a controller will replace.
+    pub fn awaits_ca_bundle(self) -> bool {
+        !self.configuration.has_uid() && CA_INJECTION.iter().any(|key| self.configuration.annotation(key).is_some())
+    }
+
     /// What these hooks trust their Services by, each bundle once.
     pub fn ca_bundles(hooks: impl Iterator<Item = Self>) -> Vec<CaBundle> {
-        let with_host = |hook: Self| {
-            Some((hook.ca_bundle(), hook.service().map(|it| format!("{}.{}.svc", it.name, it.namespace))?))
-        };
+        let with_host = |hook: Self| Some((hook.ca_bundle(), hook.service()?.host()));
         let distinct: BTreeSet<_> = hooks.filter_map(with_host).collect();
         distinct.into_iter().filter_map(|(pem, host)| CaBundle::new(&pem, host)).collect()
     }
@@ -128,21 +154,30 @@ impl<'v> Webhook<'v> {
         list(self.entry, "/matchConditions").len() > 0
     }
 
-    /// The resources that its rules name with no wildcard.
-    pub fn resources(self) -> impl Iterator<Item = Resource<'v>> {
-        let of_rule = |rule| {
-            texts(rule, "/apiGroups")
-                .flat_map(move |group| texts(rule, "/resources").map(move |name| Resource { group, name }))
-        };
-        list(self.entry, "/rules").flat_map(of_rule).filter(|it| it.group != "*" && !it.name.contains('*'))
+    /// The resources that its rules name with no wildcard, in the versions that are served. `*` is taken for `v1`.
+    pub fn resources(self) -> Vec<Resource<'v>> {
+        let mut found = Vec::new();
+        for rule in list(self.entry, "/rules") {
+            for group in texts(rule, "/apiGroups").filter(|&group| group != "*") {
+                let versions = texts(rule, "/apiVersions").map(|version| if version == "*" { "v1" } else { version });
+                for version in versions.filter(|version| is_served(group, version)) {
+                    let names = texts(rule, "/resources").filter(|name| !name.contains('*'));
+                    found.extend(names.map(|name| Resource { group, version, name }));
+                }
+            }
+        }
+        found
     }
 
+    /// Unless its `matchPolicy` is Exact, a rule for one served version also matches requests in the others.
     pub fn has_rule_for(self, resource: Resource<'_>, operation: &str, is_namespaced: bool) -> bool {
         let split = |name| str::split_once(name, '/').unwrap_or((name, ""));
         let (name, subresource) = resource.name.split_once('/').unwrap_or((resource.name, ""));
         let fits = |pattern: &str, value: &str| pattern == "*" || pattern == value;
+        let converts_to = |version| text(self.entry, "/matchPolicy") != "Exact" && is_served(resource.group, version);
         list(self.entry, "/rules").any(|rule| {
             texts(rule, "/apiGroups").any(|group| fits(group, resource.group))
+                && texts(rule, "/apiVersions").any(|version| fits(version, resource.version) || converts_to(version))
                 && texts(rule, "/resources")
                     .map(split)
                     .any(|(first, second)| fits(first, name) && fits(second, subresource))
@@ -151,8 +186,18 @@ impl<'v> Webhook<'v> {
         })
     }
 
+    pub fn matches_only_custom_resources(self) -> bool {
+        let mut groups = list(self.entry, "/rules").flat_map(|rule| texts(rule, "/apiGroups"));
+        self.has_rules() && groups.all(|group| group != "*" && !Table::embedded().has_group(group))
+    }
+
     /// With no rules, a hook matches nothing until its controller fills them in, and often its path too.
     pub fn has_rules(self) -> bool {
         list(self.entry, "/rules").len() > 0
     }
+}
+
+/// A custom group may serve any version. The alpha and beta versions of a built-in one are off, or have been removed.
+fn is_served(group: &str, version: &str) -> bool {
+    !Table::embedded().has_group(group) || version == "v1" || (group, version) == ("autoscaling", "v2")
 }

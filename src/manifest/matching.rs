@@ -7,6 +7,8 @@ use super::object::{Kind, Object};
 use super::set::Manifests;
 
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+/// Stands for a namespace that has no labels, and that no selector names.
+pub(crate) const ORDINARY_NAMESPACE: &str = "*";
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Match {
@@ -51,8 +53,11 @@ impl<'m> Namespaces<'m> {
             None => Match::Unknown(depends_on),
         };
         let by_namespace = request.namespace.map_or(Match::Yes, |name| {
-            let label =
-                |key: &str| if key == NAME_LABEL { Some(Some(name)) } else { Some(self.0.get(name)?.label(key)) };
+            let label = |key: &str| match (key, name) {
+                (NAME_LABEL, _) => Some(Some(name)),
+                (_, ORDINARY_NAMESPACE) => Some(None),
+                _ => Some(self.0.get(name)?.label(key)),
+            };
             answer(
                 webhook.namespace_selector().decide(label),
                 format!("the labels of the namespace {name}, which is not in the input"),

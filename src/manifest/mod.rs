@@ -3,6 +3,7 @@
 //! A view borrows a JSON value, and assumes nothing of its shape: what is absent or of another type reads as empty.
 
 mod container;
+mod definition;
 mod hook;
 mod matching;
 mod names;
@@ -19,8 +20,9 @@ mod volume;
 mod workload;
 
 pub(crate) use container::{Container, ContainerPort, PreStop, Setting, handler_port_pointers};
+pub(crate) use definition::Definition;
 pub(crate) use hook::{PODS, Resource, Webhook};
-pub(crate) use matching::{Match, Namespaces, Request};
+pub(crate) use matching::{Match, Namespaces, ORDINARY_NAMESPACE, Request};
 pub(crate) use names::{suggests_tls, suggests_webhook, words};
 pub(crate) use network_policy::{NetworkPolicy, PodPort, TrafficRule};
 pub(crate) use object::{ANNOTATIONS, Kind, LABELS, Object};

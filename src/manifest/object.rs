@@ -41,6 +41,10 @@ pub(crate) enum Kind {
     Certificate,
     /// What OLM makes an operator's workloads and hooks from.
     ClusterServiceVersion,
+    /// A CustomResourceDefinition.
+    Definition,
+    /// A MutatingAdmissionPolicy.
+    AdmissionPolicy,
 }
 
 impl<'v> Object<'v> {
@@ -72,6 +76,8 @@ impl<'v> Object<'v> {
             ("rbac.authorization.k8s.io", "ClusterRoleBinding") => Kind::ClusterRoleBinding,
             ("cert-manager.io", "Certificate") => Kind::Certificate,
             ("operators.coreos.com", "ClusterServiceVersion") => Kind::ClusterServiceVersion,
+            ("apiextensions.k8s.io", "CustomResourceDefinition") => Kind::Definition,
+            ("admissionregistration.k8s.io", "MutatingAdmissionPolicy") => Kind::AdmissionPolicy,
             _ => return None,
         })
     }
@@ -118,6 +124,11 @@ impl<'v> Object<'v> {
     /// Whether it was read from a cluster.
     pub fn is_live(self) -> bool {
         !text(self.0, "/metadata/resourceVersion").is_empty()
+    }
+
+    /// Whether a cluster has stored it, and so filled in what a rendered manifest leaves for later.
+    pub fn has_uid(self) -> bool {
+        !text(self.0, "/metadata/uid").is_empty()
     }
 
     pub fn controller_reference(self) -> Option<OwnerReference<'v>> {

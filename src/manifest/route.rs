@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::container::Container;
+use super::definition::Definition;
 use super::hook::Webhook;
 use super::names::suggests_tls;
 use super::object::Kind;
@@ -31,6 +32,7 @@ pub(crate) struct Hook {
     pub name: String,
     pub is_mutating: bool,
     pub ignores: bool,
+    pub is_reinvoked: bool,
     pub timeout_seconds: u64,
     pub has_rules: bool,
     pub service: Option<ServiceName>,
@@ -57,6 +59,16 @@ impl Manifests {
 
     /// Each webhook with where its calls go, in the order of [`Self::webhooks`].
     pub fn hooks(&self) -> Vec<Hook> {
+        self.hooks_of(self.webhooks())
+    }
+
+    pub fn conversion_webhooks(&self) -> impl Iterator<Item = Webhook<'_>> {
+        self.within("", Kind::Definition)
+            .into_iter()
+            .filter_map(|id| Webhook::converting(Definition(self.object(id).0)))
+    }
+
+    pub fn hooks_of<'w>(&self, webhooks: impl Iterator<Item = Webhook<'w>>) -> Vec<Hook> {
         // Many hooks share a Service, which is followed only once.
         let mut followed = HashMap::new();
         let hook = |webhook: Webhook<'_>| {
@@ -67,6 +79,7 @@ impl Manifests {
                 name: webhook.name().to_owned(),
                 is_mutating: webhook.is_mutating(),
                 ignores: webhook.ignores(),
+                is_reinvoked: webhook.is_reinvoked(),
                 timeout_seconds: webhook.timeout_seconds(),
                 has_rules: webhook.has_rules(),
                 service,
@@ -75,7 +88,7 @@ impl Manifests {
                 targets,
             }
         };
-        self.webhooks().map(hook).collect()
+        webhooks.map(hook).collect()
     }
 
     fn follow(&self, name: &ServiceName) -> (Vec<ServicePortId>, Vec<Target>) {

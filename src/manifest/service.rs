@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::object::Object;
 use super::value::{at, is_tcp, list, port, text, views};
 use crate::verdict::Selector;
 
@@ -50,6 +51,16 @@ impl<'v> Service<'v> {
 
     pub fn target_port(self, number: u16) -> Option<PortRef<'v>> {
         self.tcp_port(number)?.target()
+    }
+
+    /// Whether any of these EndpointSlices gives it a ready endpoint on this port.
+    pub fn is_ready(self, number: u16, slices: &[Value]) -> bool {
+        let (own, port) = (Object(self.0), self.tcp_port(number));
+        slices.iter().any(|slice| {
+            (Object(slice).namespace(), Object(slice).label(SERVICE_LABEL)) == (own.namespace(), Some(own.name()))
+                && list(slice, "/ports").any(|it| port.is_some_and(|port| port.name() == text(it, "/name")))
+                && list(slice, "/endpoints").any(|endpoint| at(endpoint, "/conditions/ready") != false)
+        })
     }
 }
 

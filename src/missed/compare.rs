@@ -20,6 +20,17 @@ pub(crate) enum DryRun {
     Unanswered(String),
 }
 
+impl DryRun {
+    /// The pod with the warnings, or why there is none.
+    pub fn admitted(self) -> Result<(Value, Vec<String>), String> {
+        match self {
+            Self::Admitted { pod, warnings } => Ok((pod, warnings)),
+            Self::Refused(status) => Err(format!("the dry run was refused: {}", refusal(&status))),
+            Self::Unanswered(cause) => Err(cause),
+        }
+    }
+}
+
 pub(crate) struct Comparison {
     pub(super) group: Group,
     /// What the webhooks add, less what differs between two runs.
@@ -31,18 +42,15 @@ pub(crate) struct Comparison {
 pub(crate) async fn compare(group: Group, dry_run: impl AsyncFn(&str, &Value) -> DryRun) -> Comparison {
     let run = async |number| {
         let sent = group.pod(number);
-        match dry_run(&group.namespace, &sent).await {
-            DryRun::Admitted { pod, warnings } => {
+        match dry_run(&group.namespace, &sent).await.admitted() {
+            Ok((pod, warnings)) => {
                 let skipped = warnings.into_iter().find(|warning| reply::is_skip_warning(warning));
                 (
                     Parts::added(&sent, &pod),
                     skipped.map(|warning| format!("a webhook was skipped in the dry run: {warning}")),
                 )
             }
-            DryRun::Refused(status) => {
-                (Parts::default(), Some(format!("the dry run was refused: {}", refusal(&status))))
-            }
-            DryRun::Unanswered(cause) => (Parts::default(), Some(cause)),
+            Err(why) => (Parts::default(), Some(why)),
         }
     };
     let (mut added, mut doubt) = run(1).await;

@@ -6,8 +6,7 @@ use serde_json::Value;
 
 use super::compare::Comparison;
 use super::parts::Part;
-use crate::manifest::value::{at, list, text};
-use crate::manifest::{Manifests, Match, Namespaces, Object, PODS, Request, SERVICE_LABEL, Webhook};
+use crate::manifest::{Manifests, Match, Namespaces, Object, PODS, Request, Webhook};
 
 /// The apiserver's count of the failed calls that it has ignored, for each mutating hook.
 pub(crate) struct FailedCalls {
@@ -81,12 +80,6 @@ fn no_backend(manifests: &Manifests, slices: &[Value], hook: Webhook<'_>) -> Opt
     let Some(service) = manifests.services_named(&called).first().map(|&id| manifests.service(id)) else {
         return Some(format!("calls {who}, which does not exist"));
     };
-    let port = service.tcp_port(called.port.unwrap_or(443));
-    let is_ready = |slice: &Value| {
-        let belongs_to = (Object(slice).namespace(), Object(slice).label(SERVICE_LABEL));
-        belongs_to == (&called.namespace, Some(&called.name))
-            && list(slice, "/ports").any(|it| port.is_some_and(|port| port.name() == text(it, "/name")))
-            && list(slice, "/endpoints").any(|endpoint| at(endpoint, "/conditions/ready") != false)
-    };
-    (!service.is_external_name() && !slices.iter().any(is_ready)).then(|| format!("has no ready endpoint behind {who}"))
+    let is_down = !service.is_external_name() && !service.is_ready(called.port.unwrap_or(443), slices);
+    is_down.then(|| format!("has no ready endpoint behind {who}"))
 }

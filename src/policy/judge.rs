@@ -7,6 +7,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 
 use super::assessment::Assessment;
+use super::deadline::Deadline;
 use super::errors::Errors;
 use super::mark;
 use super::rules::{PolicyRule, Rules};
@@ -110,6 +111,19 @@ impl Judge {
         Choice { policy: self.default, ..Choice::FORWARD }
     }
 
+    /// Each policy that the settings can give a request on this path. The last is for what no narrower rule names.
+    pub fn policies_on(&self, path: &str) -> Vec<Policy> {
+        let (file_rules, mut policies) = (self.file_rules.load(), Vec::new());
+        for (_, rule) in file_rules.for_path(path).chain(self.rules.for_path(path)) {
+            policies.push(rule.policy);
+            if rule.names_only_paths() {
+                return policies;
+            }
+        }
+        policies.push(self.default);
+        policies
+    }
+
     /// The choice, if the path alone settles it, as it does when there are no rules.
     fn choose_by_path(&self, path: &str) -> Option<Choice> {
         let from_file = self.file_rules.load().for_path(path).next().map(Choice::by_file);
@@ -160,8 +174,9 @@ impl Choice {
         hooks: HooksOnPath { all_ignore: false, all_fail: false, any_reinvoked: false },
     };
 
-    pub fn margin(&self) -> Option<Duration> {
-        self.settings.as_ref()?.margin
+    /// How long the webhook gets, out of the apiserver's `timeout`.
+    pub fn wait(&self, deadline: Deadline, timeout: Duration) -> Duration {
+        deadline.with_margin(self.settings.as_ref().and_then(|rule| rule.margin)).wait(timeout, self.policy)
     }
 
     pub fn skip(&self, action: Action, assessment: &Assessment) -> Option<Skip> {

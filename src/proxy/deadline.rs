@@ -32,7 +32,7 @@ pub(super) async fn call<S: Next<Outbound, hyper::Response<Body>, CallError>>(
     let called = Instant::now();
     let limit = match choice {
         Some(choice) => {
-            let wait = timing.deadline.with_margin(choice.margin()).wait(timeout, choice.policy);
+            let wait = choice.wait(timing.deadline, timeout);
             // Time spent receiving counts against the apiserver's timeout, but not against the webhook's least wait.
             Some((wait, (arrived + wait).max(called + wait.min(FLOOR))))
         }

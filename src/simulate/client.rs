@@ -17,6 +17,7 @@ use crate::tls::{Authority, ClientTls};
 use crate::verdict::Reason;
 
 const MAX_ANSWER: usize = 64 << 20;
+const DIAL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct WebhookClient {
     upstream: Upstream,
@@ -39,6 +40,21 @@ impl WebhookClient {
         target.parse::<hyper::Uri>().map_err(|_| "the URL's path has a character that must be escaped")?;
         let tls = Arc::new(ArcSwapOption::from_pointee(ClientTls::new(authority, name.clone(), None)?));
         Ok(Self { upstream: Upstream::new(origin, name, false, tls), resolved: OnceCell::new(), target, timeout })
+    }
+
+    /// Dials until the webhook listens, or `limit` has passed. The calls that follow report any other trouble.
+    pub async fn wait_until_listening(&self, limit: Duration) {
+        let is_up = async || {
+            self.upstream.addresses.refresh().await;
+            let dialled = self.upstream.dial::<String>(None, Default::default()).await;
+            dialled.err().is_none_or(|error| matches!(error.blame, Blame::Tls | Blame::Untrusted))
+        };
+        let wait = async {
+            while !is_up().await {
+                tokio::time::sleep(DIAL_INTERVAL).await;
+            }
+        };
+        let _ = tokio::time::timeout(limit, wait).await;
     }
 
     pub(super) async fn post(&self, review: &str) -> Result<Response<Bytes>, CallError> {

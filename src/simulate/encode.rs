@@ -2,12 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::fill;
+use super::definitions::Definitions;
 use super::review::gvk;
+use super::{fill, service_account};
+use crate::manifest::Object;
 use crate::manifest::value::set;
 use crate::verdict::quantity::Quantity;
 use crate::verdict::types::{Struct, Table, Type};
-use crate::verdict::{pointer, printable};
+use crate::verdict::{MIRROR_ANNOTATION, pointer, printable};
 
 /// The numbers and flags that are no pointer, so that Go leaves out a zero. OpenAPI does not say which those are.
 const PLAIN: [&str; 18] = [
@@ -33,10 +35,18 @@ const PLAIN: [&str; 18] = [
 /// The strings that Go writes even when they are empty.
 const KEPT_EMPTY: [&str; 4] = ["storageClassName", "ingressClassName", "apiGroup", "runtimeClassName"];
 
-/// Returns the pointers of the fields that are dropped as unknown. Of a custom resource, only the metadata has a type.
-pub(super) fn encode(object: &mut Value) -> Vec<String> {
+/// Returns the pointers of the fields that are dropped as unknown. Of a custom resource with no definition, only the
+/// metadata is known.
+pub(super) fn encode(object: &mut Value, definitions: &Definitions) -> Vec<String> {
     let (table, mut unknown) = (Table::embedded(), Vec::new());
     fill::set_absent(object, json!({"metadata": {}}));
+    let view = Object(object);
+    let has_account =
+        (view.api_version(), view.kind_name()) == ("v1", "Pod") && view.annotation(MIRROR_ANNOTATION).is_none();
+    object.get_mut("spec").filter(|_| has_account).into_iter().for_each(service_account::admit);
+    if let Some(version) = definitions.of(object) {
+        version.coerce(object, &mut unknown);
+    }
     match (table.kind(&gvk(object)), object.get_mut("metadata")) {
         (Some(ty), _) => walk(ty, object, "", &mut unknown),
         (None, Some(metadata)) => walk(table.object_meta(), metadata, "/metadata", &mut unknown),

@@ -106,7 +106,7 @@ fn of_others(ty: &str, value: &Value) -> Option<Value> {
     })
 }
 
-/// What a Pod gets and a template does not. There is no token volume, as for an account that mounts none.
+/// What a Pod gets and a template does not.
 fn pod(spec: &mut Value) {
     let is_on_host = at(spec, "/hostNetwork") == true;
     for field in ["/containers", "/initContainers"] {
@@ -121,8 +121,7 @@ fn pod(spec: &mut Value) {
                 .for_each(|port| set_absent(port, json!({"hostPort": port.get("containerPort")})));
         }
     }
-    let account = spec.get("serviceAccount").cloned().unwrap_or("default".into());
-    let plugins = json!({"serviceAccountName": account, "tolerations": [], "priority": 0, "preemptionPolicy": "PreemptLowerPriority"});
+    let plugins = json!({"tolerations": [], "priority": 0, "preemptionPolicy": "PreemptLowerPriority"});
     set_absent(spec, json!({"enableServiceLinks": true}));
     set_absent(spec, plugins);
     let Some(Value::Array(tolerations)) = spec.get_mut("tolerations") else { return };

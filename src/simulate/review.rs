@@ -12,18 +12,20 @@ pub(crate) struct Attributes<'a> {
     pub uid: &'a str,
     pub api_version: &'a str,
     pub kind: &'a str,
+    /// The kind's resource, if it is known. Otherwise it is guessed.
+    pub plural: Option<&'a str>,
     pub name: &'a str,
     pub namespace: &'a str,
 }
 
 /// The objects go in as text, since a `test` operation sees how they are spelt. With an `old` one, it is an update.
 pub(crate) fn of_objects(
-    Attributes { uid, api_version, kind, name, namespace }: &Attributes<'_>,
+    Attributes { uid, api_version, kind, plural, name, namespace }: &Attributes<'_>,
     object: &str,
     old: Option<&str>,
 ) -> String {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-    let resource = json!({"group": group, "version": version, "resource": plural(kind)});
+    let resource = json!({"group": group, "version": version, "resource": plural.map_or_else(|| guess_plural(kind), str::to_owned)});
     let kind = json!({"group": group, "version": version, "kind": kind});
     let mut attributes = json!({
         "uid": uid,
@@ -70,7 +72,7 @@ pub(super) fn gvk(object: &Value) -> Gvk<'static> {
 }
 
 /// The resource of a kind, as Kubernetes guesses it when it has no discovery.
-fn plural(kind: &str) -> String {
+fn guess_plural(kind: &str) -> String {
     let kind = kind.to_lowercase();
     match kind.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o'])) {
         Some(stem) => format!("{stem}ies"),

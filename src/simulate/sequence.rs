@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::client::WebhookClient;
+use super::definitions::Definitions;
 use super::encode::encode;
 use super::review::{self, Attributes};
 use super::stages;
@@ -26,7 +27,7 @@ pub(crate) enum Step {
     Reinvocation,
     /// An update of the patched object
     Update,
-    /// The update that removes its finalizer during deletion
+    /// The update that removes its finalizers during deletion
     Finalizer,
 }
 
@@ -39,11 +40,21 @@ pub(crate) struct Outcome {
     pub unknown: Vec<String>,
     /// A pointer to what a reinvocation changed again.
     pub changed_again: Option<String>,
+    pub has_changed_object: bool,
+    pub denial: Option<Denial>,
+}
+
+/// What the requester is told. Here that is whoever runs the command.
+#[derive(Serialize)]
+pub(crate) struct Denial {
+    pub code: Option<i64>,
+    pub message: String,
 }
 
 pub(crate) struct Sequence<'s> {
     pub judge: Arc<Judge>,
     pub path: &'s str,
+    pub definitions: &'s Definitions,
     pub skipped: &'s [Step],
     pub client: WebhookClient,
     pub runtime: tokio::runtime::Runtime,
@@ -53,7 +64,7 @@ pub(crate) struct Sequence<'s> {
 impl Sequence<'_> {
     /// Fails if the apiserver could not decode the object. Otherwise gives the fields that it would drop from it.
     pub fn vet(&self, given: &Value) -> Result<Vec<String>, String> {
-        let (created, unknown) = stages::created(given);
+        let (created, unknown) = stages::created(given, self.definitions);
         let review = self.review(&json!({"apiVersion": created.get("apiVersion"), "kind": created.get("kind")}), None);
         match self.judge_whole(&review, &created) {
             Some(Assessment::BadAnswer { fault, .. }) if fault.reason == Reason::PatchDecode => {
@@ -64,7 +75,8 @@ impl Sequence<'_> {
     }
 
     pub fn run(&mut self, given: &Value) -> Vec<Outcome> {
-        let (created, bare, mut outcomes) = (stages::created(given).0, stages::bare(given), Vec::new());
+        let (created, bare) = (stages::created(given, self.definitions).0, stages::bare(given, self.definitions));
+        let mut outcomes = Vec::new();
         let admitted = self.step(Step::Create, &created, None, &mut outcomes);
         if bare != created && !outcomes.iter().any(Outcome::has_no_answer) {
             self.step(Step::Bare, &bare, None, &mut outcomes);
@@ -77,7 +89,7 @@ impl Sequence<'_> {
                 outcome.changed_again = Some(printable(&first_difference("", &admitted, &again), 200));
             }
         }
-        admitted = stages::stored(&admitted, given);
+        admitted = stages::stored(&admitted, given, self.definitions);
         self.step(Step::Update, &admitted, Some(&admitted), &mut outcomes);
         let (new, old) = stages::finalized(&admitted);
         self.step(Step::Finalizer, &new, Some(&old), &mut outcomes);
@@ -91,30 +103,46 @@ impl Sequence<'_> {
         }
         self.calls += 1;
         let review = self.review(object, old);
-        let mut outcome = |choice, assessment, unknown| {
-            outcomes.push(Outcome { step, choice, assessment, unknown, changed_again: None })
+        let (outcome, patched) = match self.runtime.block_on(self.client.post(&review)) {
+            Ok(response) => self.judge_answer(step, &review, reply::answer(&response, &**response.body()), object),
+            Err(error) => (Outcome::new(step, self.judge.fallback(), Assessment::NoAnswer(*error.fault)), None),
         };
-        let response = match self.runtime.block_on(self.client.post(&review)) {
-            Ok(response) => response,
-            Err(error) => {
-                outcome(self.judge.fallback(), Assessment::NoAnswer(*error.fault), Vec::new());
-                return None;
-            }
-        };
-        let answer = reply::answer(&response, &**response.body());
+        outcomes.push(outcome);
+        patched
+    }
+
+    fn judge_answer(
+        &self,
+        step: Step,
+        review: &str,
+        answer: Answer<&[u8]>,
+        object: &Value,
+    ) -> (Outcome, Option<Value>) {
         let too_large = || {
             (Choice::FORWARD, Assessment::Unjudged(Fault::plain(Reason::CheckLimit, "too deep or too large to check")))
         };
         let (choice, assessment) = self.judge.judge(self.path, review.as_bytes(), answer).unwrap_or_else(too_large);
-        let Some(mut patched) = patched(&review, answer, object).filter(|_| assessment.reason() == Reason::Ok) else {
-            outcome(choice, assessment, Vec::new());
-            return None;
+        let mut outcome = Outcome::new(step, choice, assessment);
+        let patched = match Head::read(review.as_bytes()).map(|head| envelope::read(&head, answer)) {
+            Some(Envelope::Allowed { patch }) if outcome.assessment.reason() == Reason::Ok => {
+                patched(review, &patch, object)
+            }
+            Some(Envelope::Denied { code, message }) => {
+                outcome.denial = Some(Denial { code, message });
+                None
+            }
+            _ => None,
         };
-        let unknown = encode(&mut patched);
+        let Some(mut patched) = patched else { return (outcome, None) };
+        outcome.unknown = encode(&mut patched, self.definitions);
+        outcome.has_changed_object = patched != *object;
         // What the apiserver fills in again is not lost.
-        let lasting = if assessment.removed().is_empty() { None } else { self.judge_whole(&review, &patched) };
-        outcome(choice, lasting.filter(|it| it.reason() == Reason::Ok).unwrap_or(assessment), unknown);
-        Some(patched)
+        if let Assessment::Notable(effects) = &mut outcome.assessment
+            && let Some(lasting) = self.judge_whole(review, &patched).filter(|it| it.reason() == Reason::Ok)
+        {
+            effects.removed = lasting.removed().to_vec();
+        }
+        (outcome, Some(patched))
     }
 
     fn review(&self, object: &Value, old: Option<&Value>) -> String {
@@ -124,6 +152,7 @@ impl Sequence<'_> {
             uid: &uid,
             api_version: view.api_version(),
             kind: view.kind_name(),
+            plural: self.definitions.of(object).map(|version| version.plural.as_str()),
             name: view.name(),
             namespace,
         };
@@ -139,25 +168,24 @@ impl Sequence<'_> {
 }
 
 impl Outcome {
+    fn new(step: Step, choice: Choice, assessment: Assessment) -> Self {
+        let (unknown, changed_again, has_changed_object, denial) = Default::default();
+        Self { step, choice, assessment, unknown, changed_again, has_changed_object, denial }
+    }
+
     pub fn has_no_answer(&self) -> bool {
         matches!(self.assessment, Assessment::NoAnswer(_))
     }
 }
 
-fn patched(review: &str, answer: Answer<&[u8]>, object: &Value) -> Option<Value> {
-    match envelope::read(&Head::read(review.as_bytes())?, answer) {
-        Envelope::Allowed { patch } if patch.is_empty() => Some(object.clone()),
-        Envelope::Allowed { patch } => {
-            let mut patched = serde_json::from_str(&verdict::patched(review, &patch)?).ok()?;
-            // A built-in kind may be left without these.
-            super::fill::set_absent(
-                &mut patched,
-                json!({"apiVersion": object.get("apiVersion"), "kind": object.get("kind")}),
-            );
-            Some(patched)
-        }
-        _ => None,
+fn patched(review: &str, patch: &[u8], object: &Value) -> Option<Value> {
+    if patch.is_empty() {
+        return Some(object.clone());
     }
+    let mut patched = serde_json::from_str(&verdict::patched(review, patch)?).ok()?;
+    // A built-in kind may be left without these.
+    super::fill::set_absent(&mut patched, json!({"apiVersion": object.get("apiVersion"), "kind": object.get("kind")}));
+    Some(patched)
 }
 
 fn first_difference(pointer: &str, before: &Value, after: &Value) -> String {

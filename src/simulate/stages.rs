@@ -2,14 +2,15 @@
 
 use serde_json::{Value, json};
 
+use super::definitions::Definitions;
 use super::encode::encode;
 use super::fill::set_absent;
 use super::review::is_built_in;
-use crate::manifest::value::{at, list_mut, set};
+use crate::manifest::value::{at, list_mut, set, set_metadata};
 use crate::manifest::{Object, POD};
 
 const TIME: &str = "2025-01-01T00:00:00Z";
-const UID: &str = "00000000-0000-4000-8000-000000000000";
+pub(super) const UID: &str = "00000000-0000-4000-8000-000000000000";
 const FINALIZER: &str = "failopen.example.test/check";
 /// The usual kinds that have no namespace.
 const CLUSTER_SCOPED: [&str; 10] = [
@@ -26,7 +27,7 @@ const CLUSTER_SCOPED: [&str; 10] = [
 ];
 
 /// As it comes to a webhook on a create, with the pointers of any fields that the apiserver does not know.
-pub(super) fn created(given: &Value) -> (Value, Vec<String>) {
+pub(super) fn created(given: &Value, definitions: &Definitions) -> (Value, Vec<String>) {
     let (mut object, kind) = (given.clone(), Object(given).kind_name());
     set(&mut object, "status", Value::Null);
     set_absent(&mut object, json!({"metadata": {}}));
@@ -47,7 +48,8 @@ pub(super) fn created(given: &Value) -> (Value, Vec<String>) {
         remove(&mut object, "/spec", &["ephemeralContainers"]);
     }
     if let Some(metadata) = object.get_mut("metadata") {
-        let has_namespace = !CLUSTER_SCOPED.contains(&kind) && !kind.starts_with("Cluster");
+        let guess = !CLUSTER_SCOPED.contains(&kind) && !kind.starts_with("Cluster");
+        let has_namespace = definitions.of(given).map_or(guess, |version| version.is_namespaced);
         let fields = json!({"manager": "failopen", "operation": "Update", "apiVersion": Object(given).api_version(), "time": TIME, "fieldsType": "FieldsV1", "fieldsV1": {}});
         set_absent(
             metadata,
@@ -55,17 +57,20 @@ pub(super) fn created(given: &Value) -> (Value, Vec<String>) {
         );
         set(metadata, "managedFields", json!([fields]));
     }
-    let unknown = encode(&mut object);
+    let unknown = encode(&mut object, definitions);
     (object, unknown)
 }
 
 /// Without the maps and lists that it does not need, which a webhook must not count on.
-pub(super) fn bare(given: &Value) -> Value {
+pub(super) fn bare(given: &Value, definitions: &Definitions) -> Value {
     let mut object = given.clone();
     remove(&mut object, "/metadata", &["labels", "annotations", "finalizers", "ownerReferences"]);
     let spec = match Object(given).kind_name() {
         _ if !is_built_in(given) => None,
-        "Pod" => Some("/spec"),
+        "Pod" => {
+            object.get_mut("spec").into_iter().for_each(|spec| set(spec, "automountServiceAccountToken", false));
+            Some("/spec")
+        }
         "CronJob" => Some("/spec/jobTemplate/spec/template/spec"),
         "ConfigMap" | "Secret" if at(given, "/type").as_str().is_none_or(|sort| sort == "Opaque") => {
             remove(&mut object, "", &["data", "binaryData", "stringData"]);
@@ -89,11 +94,11 @@ pub(super) fn bare(given: &Value) -> Value {
             );
         }
     }
-    created(&object).0
+    created(&object, definitions).0
 }
 
 /// As etcd holds it. `given` is what the operator wrote, which may have ephemeral containers.
-pub(super) fn stored(admitted: &Value, given: &Value) -> Value {
+pub(super) fn stored(admitted: &Value, given: &Value, definitions: &Definitions) -> Value {
     let (mut object, kind) = (admitted.clone(), Object(admitted).kind_name());
     let name = json!(format!("{}x7k2p", at(admitted, "/metadata/generateName").as_str().unwrap_or_default()));
     let mut fill_at = |pointer: &str, defaults| {
@@ -112,8 +117,7 @@ pub(super) fn stored(admitted: &Value, given: &Value) -> Value {
             let name = admitted.pointer("/metadata/name").unwrap_or(&name);
             fill_at("/spec", json!({"selector": {"matchLabels": {"batch.kubernetes.io/controller-uid": UID}}}));
             fill_at("/spec/template/metadata", json!({"labels": {}}));
-            let labels = json!({"batch.kubernetes.io/controller-uid": UID, "controller-uid": UID, "batch.kubernetes.io/job-name": name, "job-name": name});
-            fill_at("/spec/template/metadata/labels", labels);
+            fill_at("/spec/template/metadata/labels", job_labels(name.as_str().unwrap_or_default()));
         }
         ("v1", "Service") if at(admitted, "/spec/type") != "ExternalName" => {
             let address = at(admitted, "/spec/clusterIP").as_str().unwrap_or("192.0.2.1");
@@ -124,23 +128,26 @@ pub(super) fn stored(admitted: &Value, given: &Value) -> Value {
         }
         _ => {}
     }
-    encode(&mut object);
+    encode(&mut object, definitions);
     object
 }
 
-/// The update that removes a finalizer during deletion: the new object, and the old one.
+/// The update that removes the finalizers during deletion: the new object, and the old one.
 pub(super) fn finalized(stored: &Value) -> (Value, Value) {
     let mut new = stored.clone();
     new.get_mut("metadata")
         .into_iter()
         .for_each(|it| set_absent(it, json!({"deletionTimestamp": TIME, "deletionGracePeriodSeconds": 0})));
     let mut old = new.clone();
+    set_metadata(&mut new, "finalizers", Value::Null);
     let others = at(stored, "/metadata/finalizers").as_array().into_iter().flatten().cloned();
-    old.get_mut("metadata")
-        .into_iter()
-        .zip([Value::from_iter(others.chain([FINALIZER.into()]))])
-        .for_each(|(it, all)| set(it, "finalizers", all));
+    set_metadata(&mut old, "finalizers", Value::from_iter(others.chain([FINALIZER.into()])));
     (new, old)
+}
+
+/// What the apiserver adds to the template of the Job with this name.
+pub(super) fn job_labels(name: &str) -> Value {
+    json!({"batch.kubernetes.io/controller-uid": UID, "controller-uid": UID, "batch.kubernetes.io/job-name": name, "job-name": name})
 }
 
 fn remove(object: &mut Value, pointer: &str, fields: &[&str]) {

@@ -13,7 +13,7 @@ pub(crate) struct CaBundle {
 }
 
 /// The certificates of each of several files, such as a Secret's values.
-pub(crate) struct Chains(Vec<Vec<CertificateDer<'static>>>);
+pub(crate) struct Chains(pub(super) Vec<Vec<CertificateDer<'static>>>);
 
 impl Chains {
     /// Whatever else the files hold is passed over.

@@ -9,6 +9,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName}
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::sign::CertifiedKey;
 use x509_parser::certificate::X509Certificate;
+use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
 use x509_parser::time::ASN1Time;
 
 use super::provider::provider;
@@ -68,9 +69,10 @@ impl Validity {
     }
 }
 
-/// When each certificate of a bundle expires. What is no certificate is passed over, as Go passes over it.
-pub(crate) fn expiries(pem: &[u8]) -> Vec<i64> {
-    CertificateDer::pem_slice_iter(pem).flatten().filter_map(|der| Some(Validity::of(&parse(&der)?).until)).collect()
+pub(super) fn is_signed_with_sha1(certificate: &X509Certificate<'_>) -> bool {
+    const ECDSA_WITH_SHA1: &str = "1.2.840.10045.4.1";
+    let algorithm = &certificate.signature_algorithm.algorithm;
+    [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(algorithm) || algorithm.to_id_string() == ECDSA_WITH_SHA1
 }
 
 /// Seconds since the epoch.

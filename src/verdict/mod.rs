@@ -73,6 +73,19 @@ pub(crate) struct HooksOnPath {
     pub any_reinvoked: bool,
 }
 
+impl HooksOnPath {
+    /// Each hook is given as whether it is Ignore, and whether it is reinvoked.
+    pub fn of(hooks: impl Iterator<Item = (bool, bool)> + Clone) -> Self {
+        let any = |holds: fn((bool, bool)) -> bool| hooks.clone().any(holds);
+        let (any_ignore, any_fail) = (any(|(ignores, _)| ignores), any(|(ignores, _)| !ignores));
+        Self {
+            all_ignore: any_ignore && !any_fail,
+            all_fail: any_fail && !any_ignore,
+            any_reinvoked: any(|(_, is_reinvoked)| is_reinvoked),
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Options<'a> {
     pub checks: Checks,

@@ -50,6 +50,12 @@ impl Published {
         Ok(Self::Custom(kinds))
     }
 
+    /// From the `openAPIV3Schema` of one version in a CustomResourceDefinition.
+    pub fn of_definition(kind: &str, schema: &str, has_status_subresource: bool) -> Option<Self> {
+        let shape = Shape::read(Json(&Scan::STRICT.read(schema).ok()?));
+        Some(Self::Custom([(kind.to_owned(), Custom { shape, has_status_subresource })].into()))
+    }
+
     pub fn has(&self, gvk: &Gvk<'_>) -> bool {
         match self {
             Self::BuiltIn(table) => table.kind(gvk).is_some(),

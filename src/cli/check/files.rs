@@ -62,8 +62,14 @@ fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failur
             return Err(old.input.unusable("the old object is of another kind than the new one"));
         }
     }
-    let attributes =
-        Attributes { uid: "check", api_version: &api_version, kind: &kind, name: &name, namespace: &namespace };
+    let attributes = Attributes {
+        uid: "check",
+        api_version: &api_version,
+        kind: &kind,
+        plural: None,
+        name: &name,
+        namespace: &namespace,
+    };
     Ok(simulate::of_objects(&attributes, &object.json, old.map(|old| &*old.json)))
 }
 

@@ -4,6 +4,7 @@ mod cluster;
 mod files;
 mod objects;
 mod report;
+mod summary;
 mod url;
 
 use std::sync::Arc;

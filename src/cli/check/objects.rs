@@ -8,8 +8,8 @@ use walkdir::WalkDir;
 
 use crate::cli::input::Input;
 use crate::cli::process::{Failure, tell};
-use crate::manifest::Object;
-use crate::simulate::is_built_in;
+use crate::manifest::{Definition, Kind, Object};
+use crate::simulate::{Definitions, is_built_in, pod_of};
 
 pub(super) struct Source {
     pub file: String,
@@ -26,9 +26,16 @@ impl Source {
             .filter(|_| Object(&object).name().is_empty());
         Self { file: file.to_owned(), name: format!("{}{}", Object(&object), prefix.unwrap_or_default()), object }
     }
+
+    fn with_its_pod(self) -> impl Iterator<Item = Self> {
+        let name = format!("Pod of {}", self.name);
+        let pod = pod_of(&self.object).map(|object| Self { file: self.file.clone(), name, object });
+        [self].into_iter().chain(pod)
+    }
 }
 
-pub(super) fn read(paths: &[PathBuf]) -> Result<Vec<Source>, Failure> {
+/// The objects to send, and the definitions among the files. `kinds` is `--kind`.
+pub(super) fn read(paths: &[PathBuf], kinds: &[String]) -> Result<(Vec<Source>, Definitions), Failure> {
     let mut sources = Vec::new();
     for path in paths {
         let known = sources.len();
@@ -41,11 +48,37 @@ pub(super) fn read(paths: &[PathBuf]) -> Result<Vec<Source>, Failure> {
             return Err(Failure::unusable(format!("{}: there is no Kubernetes object here", path.display())));
         }
     }
-    let custom: BTreeSet<_> =
-        sources.iter().filter(|it| !is_built_in(&it.object)).map(|it| Object(&it.object).kind_name()).collect();
-    for kind in custom {
-        tell(&format!("failopen: warning: {kind} is not built in, so it is sent without the defaults of its schema"));
+    let is_definition = |source: &Source| Object(&source.object).kind() == Some(Kind::Definition);
+    let mut definitions = Definitions::default();
+    for Source { file, name, object } in sources.iter().filter(|it| is_definition(it)) {
+        definitions
+            .add(Definition(object))
+            .map_err(|problem| Failure::unusable(format!("{file}: {name}: {problem}")))?;
     }
+    // Definitions that come with a custom resource are there for its sake.
+    if kinds.is_empty() && sources.iter().any(|source| definitions.has(&source.object)) {
+        sources.retain(|source| !is_definition(source));
+    }
+    let sources = of_kinds(sources.into_iter().flat_map(Source::with_its_pod).collect(), kinds)?;
+    let undefined = sources.iter().map(|it| &it.object).filter(|it| !is_built_in(it) && !definitions.has(it));
+    for (kind, version) in
+        undefined.map(|it| (Object(it).kind_name(), Object(it).api_version())).collect::<BTreeSet<_>>()
+    {
+        tell(&format!(
+            "failopen: warning: no CustomResourceDefinition among the files serves {kind} in {version}, so it is sent \
+             without the defaults of its schema"
+        ));
+    }
+    Ok((sources, definitions))
+}
+
+/// All of them if no kind is given.
+pub(super) fn of_kinds(mut sources: Vec<Source>, kinds: &[String]) -> Result<Vec<Source>, Failure> {
+    let is_of = |source: &Source, kind: &String| Object(&source.object).kind_name().eq_ignore_ascii_case(kind);
+    if let Some(absent) = kinds.iter().find(|kind| !sources.iter().any(|source| is_of(source, kind))) {
+        return Err(Failure::unusable(format!("--kind: no object is of the kind {absent:?}")));
+    }
+    sources.retain(|source| kinds.is_empty() || kinds.iter().any(|kind| is_of(source, kind)));
     Ok(sources)
 }
 

@@ -95,6 +95,14 @@ impl<'a> Report<'a> {
         self.hint = Some("Look for what the webhook adds before adding it.");
     }
 
+    /// For `--expect-patch`. It is said of the first call, and means all of them.
+    pub fn lacks_patch(&mut self) {
+        (self.verdict, self.rule) = ("fault", Some("no-patch"));
+        self.message = Some("no answer changed an object, in this call or any other");
+        self.hint =
+            Some("Check the URL's path, and that an object has the label or annotation that the webhook wants.");
+    }
+
     pub fn reason(&self) -> &'static str {
         self.reason
     }
@@ -108,6 +116,6 @@ impl<'a> Report<'a> {
     }
 }
 
-fn row(name: &str, value: &str) -> String {
+pub(super) fn row(name: &str, value: &str) -> String {
     format!("  {:11}{value}", format!("{name}:"))
 }

@@ -5,21 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use serde::Serialize;
 
 use super::objects::{self, Source};
-use super::report::Report;
+use super::summary::Summary;
 use crate::cli::input::Input;
 use crate::cli::output::Output;
 use crate::cli::process::{Failure, runtime, tell};
 use crate::config::values::Origin;
 use crate::policy::{Judge, duration};
-use crate::simulate::{Outcome, Sequence, Step, WebhookClient, samples};
+use crate::simulate::{Definitions, Outcome, Sequence, Step, WebhookClient, samples};
 use crate::tls::Authority;
 use crate::verdict::facts::{Facts, Level, Security};
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
-use crate::verdict::{Checks, ClusterView, Reason};
+use crate::verdict::{Checks, ClusterView};
 
 /// After this many objects in a row with no answer, the rest would only take time.
 const MAX_UNANSWERED: usize = 3;
@@ -46,47 +45,43 @@ pub(super) struct Arguments {
     /// Leave out steps that your hook's rules or selectors would never send it
     #[arg(long, value_name = "STEP", value_enum, value_delimiter = ',', ignore_case = true, requires = "url")]
     skip: Vec<Step>,
+    /// Send only objects of these kinds, as your hook's rules would. A workload also gives its Pod
+    #[arg(long, value_delimiter = ',', requires = "url")]
+    kind: Vec<String>,
+    /// It is a fault if no answer changes an object
+    #[arg(long, requires = "url")]
+    expect_patch: bool,
+    /// First wait up to this long for the webhook to listen
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse, requires = "url")]
+    wait: Option<Duration>,
     /// How long each call may take
     #[arg(long, value_parser = duration::parse, default_value = "10s")]
     timeout: Duration,
 }
 
-/// The fields of `--output json`.
-#[derive(Serialize)]
-struct Summary<'a> {
-    verdict: &'static str,
-    results: Vec<Entry<'a>>,
-}
-
-#[derive(Serialize)]
-struct Entry<'a> {
-    file: &'a str,
-    object: &'a str,
-    step: Step,
-    #[serde(flatten)]
-    report: Report<'a>,
-    /// Pointers to what the patch adds, and the apiserver would drop.
-    unknown: &'a [String],
-}
-
 pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Output) -> Result<(), Failure> {
     let (client, path) = client(url, arguments)?;
     let level = arguments.pod_security.as_ref().and_then(|level| Level::parse(&level.to_lowercase()));
-    if let Some(level) = level {
-        judge.checks = Checks::Admit;
-        judge.cluster = Some(Arc::new(Enforcing { level, cluster: judge.cluster.take() }));
-    }
-    let sources = match &arguments.objects[..] {
-        [] => samples(level.is_some()).into_iter().map(|object| Source::new("built in", object)).collect(),
-        paths => objects::read(paths)?,
+    let (sources, definitions) = match &arguments.objects[..] {
+        [] => {
+            let samples = samples(level.is_some()).into_iter().map(|object| Source::new("built in", object));
+            (objects::of_kinds(samples.collect(), &arguments.kind)?, Definitions::default())
+        }
+        paths => objects::read(paths, &arguments.kind)?,
     };
-    let mut sequence =
-        Sequence { judge: judge.into(), path, skipped: &arguments.skip, client, runtime: runtime(1)?, calls: 0 };
+    let definitions = Arc::new(definitions);
+    judge.checks = if level.is_some() { Checks::Admit } else { judge.checks };
+    judge.cluster = Some(Arc::new(Assumed { level, definitions: definitions.clone(), cluster: judge.cluster.take() }));
+    let (judge, definitions, skipped) = (judge.into(), &*definitions, &*arguments.skip);
+    let mut sequence = Sequence { judge, path, definitions, skipped, client, runtime: runtime(1)?, calls: 0 };
     for Source { file, name, object } in &sources {
         let dropped = sequence.vet(object).map_err(|fault| Failure::unusable(format!("{file}: {name}: {fault}")))?;
         dropped.iter().for_each(|pointer| {
             tell(&format!("failopen: warning: {file}: {name}: {pointer} is unknown, and is not sent"))
         });
+    }
+    if let Some(limit) = arguments.wait {
+        sequence.runtime.block_on(sequence.client.wait_until_listening(limit));
     }
 
     let mut outcomes: Vec<(&Source, Vec<Outcome>)> = Vec::new();
@@ -103,15 +98,10 @@ pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Ou
         }
         outcomes.push((source, sequence.run(&source.object)));
     }
-    let results: Vec<_> =
-        outcomes.iter().flat_map(|(source, steps)| steps.iter().map(|outcome| Entry::new(source, outcome))).collect();
-    if results.is_empty() {
-        return Err(Failure::unusable("--skip leaves nothing to send"));
-    }
-    let has_fault = results.iter().any(|entry| entry.report.is_fault());
-    let summary = Summary { verdict: if has_fault { "fault" } else { "good" }, results };
-    output.print(&summary, || render(&summary.results, outcomes.len()))?;
-    if has_fault { Err(Failure::Failed(Vec::new())) } else { Ok(()) }
+    let summary = Summary::new(&outcomes, arguments.expect_patch);
+    let summary = summary.ok_or_else(|| Failure::unusable("--skip leaves nothing to send"))?;
+    output.print(&summary, || summary.lines())?;
+    if summary.has_fault() { Err(Failure::Failed(Vec::new())) } else { Ok(()) }
 }
 
 /// A client for the URL, and the URL's path.
@@ -135,48 +125,23 @@ fn client<'u>(
     Ok((WebhookClient::new(origin, path, &name, authority, *timeout).map_err(|problem| unusable(&problem))?, path))
 }
 
-impl<'a> Entry<'a> {
-    fn new(Source { file, name, .. }: &'a Source, outcome: &'a Outcome) -> Self {
-        let mut report = Report::new(&outcome.assessment, &outcome.choice);
-        if let Some(pointer) = &outcome.changed_again {
-            report.changes_again(pointer);
-        }
-        Self { file, object: name, step: outcome.step, report, unknown: &outcome.unknown }
-    }
-}
-
-/// Only the steps that have something to say.
-fn render(results: &[Entry<'_>], objects: usize) -> Vec<String> {
-    let mut lines = Vec::new();
-    for Entry { file, object, step, report, unknown } in results {
-        if report.has_remarks() || !unknown.is_empty() {
-            let step = serde_json::json!(step);
-            lines.push(format!("{file}: {object}: {}: {}", step.as_str().unwrap_or_default(), report.heading()));
-            lines.extend(report.details());
-            lines.extend(
-                unknown.iter().map(|pointer| format!("  unknown:   {pointer}, which the apiserver would drop")),
-            );
-            lines.push(String::new());
-        }
-    }
-    let count = |is_it: fn(&Report<'_>) -> bool| results.iter().filter(|entry| is_it(&entry.report)).count();
-    let (faults, denials) = (count(|it| it.is_fault()), count(|it| it.reason() == Reason::Denied.label()));
-    lines.push(format!("objects: {objects}, calls: {}, faults: {faults}, denials: {denials}", results.len()));
-    lines
-}
-
-/// A cluster in which every namespace has this level, at the newest version that we know.
-struct Enforcing {
-    level: Level,
+/// The cluster, if there is one, with what the command line says of it laid over that.
+struct Assumed {
+    /// Every namespace has this level, at the newest version that we know.
+    level: Option<Level>,
+    definitions: Arc<Definitions>,
     cluster: Option<Arc<dyn ClusterView>>,
 }
 
-impl ClusterView for Enforcing {
+impl ClusterView for Assumed {
     fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
-        self.cluster.as_ref()?.schema(gvk)
+        self.definitions.schema(gvk).or_else(|| self.cluster.as_ref()?.schema(gvk))
     }
 
-    fn facts(&self, _: &str) -> Option<Facts> {
-        Some(Facts::newest(Security { level: self.level, version: None }))
+    fn facts(&self, namespace: &str) -> Option<Facts> {
+        match self.level {
+            Some(level) => Some(Facts::newest(Security { level, version: None })),
+            None => self.cluster.as_ref()?.facts(namespace),
+        }
     }
 }

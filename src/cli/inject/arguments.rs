@@ -162,8 +162,7 @@ impl Arguments {
         if self.live && self.output == Form::Kustomize {
             return Some("a component patches a base, and not a cluster: give the base's manifests in place of --live");
         }
-        (!self.live && self.cluster_flags.is_any_given())
-            .then_some("--kubeconfig, --context and --namespace need --live")
+        self.cluster_flags.mistake(self.live)
     }
 }
 

@@ -30,8 +30,9 @@ pub(super) struct Api {
     groups: Vec<String>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Resource {
+    /// A group, for its preferred version; or a group and a version, as in `apps/v1`.
     pub group: &'static str,
     pub plural: &'static str,
 }
@@ -88,6 +89,7 @@ impl Api {
     ) -> Result<(), Error> {
         let (root, version) = match self.groups.iter().find(|it| it.split('/').next() == Some(group)) {
             _ if group.is_empty() => ("api", "v1"),
+            _ if group.contains('/') => ("apis", group),
             Some(version) => ("apis", version.as_str()),
             None => return Ok(()),
         };
@@ -95,6 +97,7 @@ impl Api {
             "" => Default::default(),
             _ => (format!("/namespaces/{namespace}"), format!(" in the namespace {namespace}")),
         };
+        let group = group.split('/').next().unwrap_or(group);
         let what = format!("list {}{place}", format!("{plural}.{group}").trim_end_matches('.'));
         let collection = kube::core::Request::new(format!("/{root}/{version}{within}/{plural}"));
         let mut next = ListParams { limit: selectors.limit.or(Some(PAGE)), ..selectors };

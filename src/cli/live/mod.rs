@@ -1,6 +1,7 @@
 //! Reads a cluster as kubectl does, for `--live` and for `missed`.
 
 mod api;
+mod audit;
 mod pods;
 mod reader;
 mod webhooks;
@@ -13,6 +14,7 @@ use super::process::{Failure, runtime};
 use crate::inject::object_name;
 use crate::missed::Missed;
 use api::Api;
+pub(super) use audit::Read;
 use reader::Reader;
 pub(super) use reader::Snapshot;
 pub(super) use webhooks::Scope;
@@ -39,8 +41,10 @@ pub(super) struct Cluster {
 }
 
 impl Flags {
-    pub fn is_any_given(&self) -> bool {
-        self.kubeconfig.is_some() || self.context.is_some() || self.namespace.is_some()
+    /// What is wrong with them, for a command that reads a cluster only with `--live`.
+    pub fn mistake(&self, is_live: bool) -> Option<&'static str> {
+        let is_any_given = self.kubeconfig.is_some() || self.context.is_some() || self.namespace.is_some();
+        (is_any_given && !is_live).then_some("--kubeconfig, --context and --namespace need --live")
     }
 
     /// What makes a kubectl command reach the same cluster.
@@ -70,6 +74,12 @@ impl Cluster {
     pub fn find_missed(&self, flags: &[String]) -> Result<Missed, Failure> {
         let namespace = self.namespace.as_deref().unwrap_or_default();
         self.runtime.block_on(pods::missed(Reader::new(&self.api), namespace, flags)).map_err(Failure::unusable)
+    }
+
+    /// `flags` are [`Flags::for_kubectl`].
+    pub fn read_for_audit(&self, flags: Vec<String>) -> Result<Read, Failure> {
+        let read = audit::read(Reader::new(&self.api), self.namespace.as_deref(), flags);
+        self.runtime.block_on(read).map_err(Failure::unusable)
     }
 
     /// The webhook configurations, and what their hooks lead to.

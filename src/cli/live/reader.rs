@@ -12,6 +12,8 @@ use crate::manifest::value::set_metadata;
 pub(super) struct Reader<'a> {
     pub api: &'a Api,
     lacking: RefCell<BTreeSet<(Need, String)>>,
+    /// Each list that was forbidden, with its namespace.
+    forbidden: RefCell<Vec<(Resource, String)>>,
 }
 
 /// Whether the command can do without a resource.
@@ -38,7 +40,7 @@ pub(in crate::cli) struct Snapshot {
 
 impl<'a> Reader<'a> {
     pub fn new(api: &'a Api) -> Self {
-        Self { api, lacking: RefCell::default() }
+        Self { api, lacking: RefCell::default(), forbidden: RefCell::default() }
     }
 
     /// Hands over each object, a page at a time. False if RBAC forbids the list.
@@ -52,6 +54,7 @@ impl<'a> Reader<'a> {
         match self.api.for_each(resource, namespace, selectors, take).await {
             Err(Error::Forbidden(permission)) => {
                 self.lacking.borrow_mut().insert((need, permission));
+                self.forbidden.borrow_mut().push((resource, namespace.to_owned()));
                 Ok(false)
             }
             listed => Ok(listed.map(|()| true)?),
@@ -87,6 +90,11 @@ impl<'a> Reader<'a> {
             objects.extend(self.list(resource, namespace, ListParams::default(), &keep).await?);
         }
         Ok(objects)
+    }
+
+    /// Whether a list that has been tried was allowed, so that what it lacked is not there.
+    pub fn could_list(&self, resource: Resource, namespace: &str) -> bool {
+        !self.forbidden.borrow().contains(&(resource, namespace.to_owned()))
     }
 
     /// A line for each missing permission.

@@ -11,7 +11,7 @@ use super::reader::{Need, Reader, optional, required};
 use crate::config::ServiceName;
 use crate::inject::generated_for;
 use crate::manifest::value::set_metadata;
-use crate::manifest::{Object, Secret, Service, Webhook, Workload};
+use crate::manifest::{Kind, Object, SERVICE_LABEL, Secret, Service, Webhook, Workload};
 use crate::tls::CaBundle;
 use crate::verdict::Selector;
 use crate::verdict::names::is_dns_label;
@@ -20,10 +20,11 @@ const NAMESPACES_AT_ONCE: usize = 8;
 /// The text of a page is held whole, and each Secret in it may have a mebibyte.
 const SECRETS_PER_PAGE: u32 = 100;
 
-const CONFIGURATIONS: [(Resource, Need); 2] = [
+pub(super) const CONFIGURATIONS: [(Resource, Need); 2] = [
     required("admissionregistration.k8s.io", "mutatingwebhookconfigurations"),
     required("admissionregistration.k8s.io", "validatingwebhookconfigurations"),
 ];
+pub(super) const SERVICES: (Resource, Need) = required("", "services");
 const WORKLOADS: [(Resource, Need); 3] =
     [required("apps", "deployments"), required("apps", "statefulsets"), required("apps", "daemonsets")];
 /// Whatever says who may connect, in a namespace and in the whole cluster.
@@ -52,10 +53,10 @@ pub(in crate::cli) struct Scope<'s> {
 }
 
 /// One namespace that hooks lead to.
-struct Namespace<'n> {
+pub(super) struct Namespace<'n> {
     reader: &'n Reader<'n>,
     scope: &'n Scope<'n>,
-    name: &'n str,
+    pub name: &'n str,
     /// The names of the Services to follow.
     services: &'n BTreeSet<String>,
     configurations: &'n [Value],
@@ -65,22 +66,32 @@ struct Namespace<'n> {
 pub(super) async fn read(reader: &Reader<'_>, only: Option<&str>, scope: &Scope<'_>) -> Result<Vec<Value>, String> {
     let mut configurations = reader.list_all(&CONFIGURATIONS, "", |_| true).await?;
     let namespaces = services_to_follow(&configurations, scope, only, reader.api.default_namespace());
-    let namespace = |(name, services)| Namespace {
-        reader,
-        scope,
-        name: String::as_str(name),
-        services,
-        configurations: &configurations,
-    };
-    let reads = stream::iter(&namespaces).map(|entry| namespace(entry).read());
-    let found: Vec<Vec<Value>> = reads.buffered(NAMESPACES_AT_ONCE).try_collect().await?;
-    let mut objects: Vec<_> = found.into_iter().flatten().collect();
+    let read_one = async |namespace: Namespace<'_>| namespace.read_for_inject().await;
+    let mut objects: Vec<_> =
+        in_each(reader, scope, &namespaces, &configurations, read_one).await?.into_iter().flatten().collect();
     if only.is_some() || !scope.services.is_empty() {
-        configurations.iter_mut().for_each(|configuration| keep_hooks_of(&objects, configuration));
+        let is_read = |called: ServiceName| {
+            let mut services = objects.iter().map(Object).filter(|object| object.kind_name() == "Service");
+            services.any(|service| (service.namespace(), service.name()) == (&called.namespace, &called.name))
+        };
+        configurations.iter_mut().for_each(|it| keep_hooks(it, |hook| hook.service().is_some_and(is_read)));
     }
     objects.extend(configurations);
     objects.extend(reader.list_all(&CLUSTER_POLICIES, "", |_| true).await?);
     Ok(objects)
+}
+
+/// Reads several namespaces at once. `namespaces` has the names of the Services to follow in each.
+pub(super) async fn in_each<T>(
+    reader: &Reader<'_>,
+    scope: &Scope<'_>,
+    namespaces: &BTreeMap<String, BTreeSet<String>>,
+    configurations: &[Value],
+    read_one: impl AsyncFn(Namespace<'_>) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    let reads = stream::iter(namespaces)
+        .map(|(name, services)| read_one(Namespace { reader, scope, name, services, configurations }));
+    reads.buffered(NAMESPACES_AT_ONCE).try_collect().await
 }
 
 /// Their names, by namespace.
@@ -103,17 +114,22 @@ fn services_to_follow(
         };
         services.extend(namespaces.into_iter().map(|namespace| ServiceName { namespace, ..given.clone() }));
     }
+    by_namespace(services.into_iter())
+}
+
+pub(super) fn by_namespace(services: impl Iterator<Item = ServiceName>) -> BTreeMap<String, BTreeSet<String>> {
     let mut by_namespace = BTreeMap::<_, BTreeSet<_>>::new();
     // The apiserver does not check a hook's namespace, and this one goes into a URL.
-    for ServiceName { namespace, name, .. } in services.into_iter().filter(|it| is_dns_label(&it.namespace)) {
+    for ServiceName { namespace, name, .. } in services.filter(|it| is_dns_label(&it.namespace)) {
         by_namespace.entry(namespace).or_default().insert(name);
     }
     by_namespace
 }
 
 impl Namespace<'_> {
-    async fn read(self) -> Result<Vec<Value>, String> {
-        let mut services = self.reader.list_all(&[required("", "services")], self.name, |_| true).await?;
+    /// The Services, their workloads, and the Secrets that may hold their certificates.
+    pub async fn read_backends(&self) -> Result<Vec<Value>, String> {
+        let mut services = self.reader.list_all(&[SERVICES], self.name, |_| true).await?;
         let is_followed =
             |service: &Value| self.is_made_for_ours(service).unwrap_or(self.services.contains(Object(service).name()));
         let followed: Vec<_> = services.iter().filter(|it| is_followed(it)).map(Service).collect();
@@ -123,15 +139,24 @@ impl Namespace<'_> {
             Service(it).selector().is_some_and(|it| workloads.iter().any(|workload| selects(&it, workload)))
         };
         services.retain(|service| is_followed(service) || leads_there(service));
+        let secrets = self.secrets(&workloads).await?;
+        Ok([services, workloads, pods, secrets].into_iter().flatten().collect())
+    }
 
-        let accounts: Vec<_> = workloads.iter().map(|it| Workload(it).pod().service_account()).collect();
+    async fn read_for_inject(&self) -> Result<Vec<Value>, String> {
+        let backends = self.read_backends().await?;
+        let workloads = backends.iter().filter(|it| Object(it).kind() == Some(Kind::Workload));
+        let accounts: Vec<_> = workloads.map(|it| Workload(it).pod().service_account()).collect();
         let is_used = |account: &Value| accounts.contains(&Object(account).name());
-        let others = [
-            self.reader.list_all(&POLICIES, self.name, |it| self.is_made_for_ours(it) != Some(false)).await?,
-            self.reader.list_all(&[optional("", "serviceaccounts")], self.name, is_used).await?,
-            self.secrets(&workloads).await?,
-        ];
-        Ok([services, workloads, pods].into_iter().chain(others).flatten().collect())
+        let policies =
+            self.reader.list_all(&POLICIES, self.name, |it| self.is_made_for_ours(it) != Some(false)).await?;
+        let accounts = self.reader.list_all(&[optional("", "serviceaccounts")], self.name, is_used).await?;
+        Ok([backends, policies, accounts].into_iter().flatten().collect())
+    }
+
+    /// Whether an EndpointSlice belongs to a Service that we follow.
+    pub fn has_slice(&self, slice: &Value) -> bool {
+        Object(slice).label(SERVICE_LABEL).is_some_and(|name| self.services.contains(name))
     }
 
     /// For an object that `--standalone` made, whether its Service is one that we follow.
@@ -186,13 +211,8 @@ fn selects(selector: &Selector, workload: &Value) -> bool {
     selector.matches(|key| Workload(workload).pod_label(key))
 }
 
-/// Drops the hooks that call none of the Services among `objects`.
-fn keep_hooks_of(objects: &[Value], configuration: &mut Value) {
-    let is_read = |called: ServiceName| {
-        let mut services = objects.iter().map(Object).filter(|object| object.kind_name() == "Service");
-        services.any(|service| (service.namespace(), service.name()) == (&called.namespace, &called.name))
-    };
-    let are_kept: Vec<_> = Webhook::all_in(Object(configuration)).map(|it| it.service().is_some_and(is_read)).collect();
+pub(super) fn keep_hooks(configuration: &mut Value, is_kept: impl Fn(Webhook<'_>) -> bool) {
+    let are_kept: Vec<_> = Webhook::all_in(Object(configuration)).map(is_kept).collect();
     if let Some(Value::Array(hooks)) = configuration.get_mut("webhooks") {
         let mut are_kept = are_kept.into_iter();
         hooks.retain(|_| are_kept.next() == Some(true));

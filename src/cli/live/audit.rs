@@ -1,0 +1,112 @@
+//! Reads what `audit` looks at. What RBAC forbids is left out and named, and the rest is still audited.
+
+use std::collections::BTreeMap;
+
+use kube::api::ListParams;
+use serde_json::Value;
+
+use super::api::Resource;
+use super::reader::{Need, Reader, optional};
+use super::webhooks::{self, CONFIGURATIONS, Namespace, SERVICES, Scope};
+use crate::audit::{Live, policy_for};
+use crate::inject::policy_api_version;
+use crate::manifest::value::{list_mut, set, set_metadata};
+use crate::manifest::{Definition, Kind, Object, Webhook, Workload};
+use crate::simulate::pod_of;
+
+const SLICES: (Resource, Need) = optional("discovery.k8s.io", "endpointslices");
+/// The text of a page is held whole, and a definition may have a mebibyte.
+const DEFINITIONS_PER_PAGE: u32 = 50;
+
+pub(in crate::cli) struct Read {
+    pub objects: Vec<Value>,
+    pub live: Live,
+    /// Whether both sorts of webhook configuration could be listed.
+    pub has_every_hook: bool,
+}
+
+/// With `only`, just the webhooks whose Service is in that namespace. `flags` tell kubectl which cluster this is.
+pub(super) async fn read(reader: Reader<'_>, only: Option<&str>, flags: Vec<String>) -> Result<Read, String> {
+    let is_wanted = |hook: Webhook<'_>| only.is_none_or(|only| hook.service().is_some_and(|it| it.namespace == only));
+    let mut configurations = reader.list_all(&CONFIGURATIONS, "", |_| true).await?;
+    configurations.iter_mut().for_each(|configuration| webhooks::keep_hooks(configuration, is_wanted));
+    let definitions = read_definitions(&reader, is_wanted).await?;
+    let converters = definitions.iter().filter_map(|it| Webhook::converting(Definition(it)));
+    let services = Webhook::all_in_each(&configurations).chain(converters).filter_map(Webhook::service);
+    let (services, policies) = (webhooks::by_namespace(services), read_policies(&reader).await?);
+
+    let scope = Scope { services: &[], names: Vec::new() };
+    let read_one = async |namespace: Namespace<'_>| {
+        let (name, mut objects) = (namespace.name, namespace.read_backends().await?);
+        objects.extend(reader.list_all(&[optional("autoscaling", "horizontalpodautoscalers")], name, |_| true).await?);
+        let (pods, unread) = read_pods(&reader, name, &objects, &policies).await?;
+        let slices = reader.list(SLICES, name, ListParams::default(), |it| namespace.has_slice(it)).await?;
+        Ok((name.to_owned(), [objects, pods].concat(), slices, unread))
+    };
+    let (mut objects, mut namespaces, mut unread) = (Vec::new(), BTreeMap::new(), Vec::new());
+    for (name, found, slices, refusals) in
+        webhooks::in_each(&reader, &scope, &services, &configurations, read_one).await?
+    {
+        objects.extend(found);
+        unread.extend(refusals);
+        let slices = reader.could_list(SLICES.0, &name).then_some(slices);
+        namespaces.extend(reader.could_list(SERVICES.0, &name).then_some((name, slices)));
+    }
+    let is_asked_about =
+        |it: &Value| Object(it).name().starts_with("kube-") || services.contains_key(Object(it).name());
+    objects.extend(reader.list_all(&[optional("", "namespaces")], "", is_asked_about).await?);
+    objects.extend([configurations, definitions, policies].into_iter().flatten());
+    let has_every_hook = CONFIGURATIONS.iter().all(|(resource, _)| reader.could_list(*resource, ""));
+    unread.extend(reader.into_unknowns());
+    Ok(Read { objects, live: Live { namespaces, unread, flags }, has_every_hook })
+}
+
+/// Those with a conversion webhook, less their schemas.
+async fn read_definitions(reader: &Reader<'_>, is_wanted: impl Fn(Webhook<'_>) -> bool) -> Result<Vec<Value>, String> {
+    let mut kept = Vec::new();
+    let take = |mut definition: Value| {
+        if Webhook::converting(Definition(&definition)).is_some_and(&is_wanted) {
+            list_mut(&mut definition, "/spec/versions").for_each(|version| set(version, "schema", Value::Null));
+            ["annotations", "managedFields"].into_iter().for_each(|it| set_metadata(&mut definition, it, Value::Null));
+            kept.push(definition);
+        }
+    };
+    let resource = optional("apiextensions.k8s.io", "customresourcedefinitions");
+    reader.for_each(resource, "", ListParams::default().limit(DEFINITIONS_PER_PAGE), take).await?;
+    Ok(kept)
+}
+
+/// Our own admission policies. RBAC refuses before the apiserver says that it has no such resource, so that is asked first.
+async fn read_policies(reader: &Reader<'_>) -> Result<Vec<Value>, String> {
+    let resource = optional(policy_api_version(reader.api.minor_version), "mutatingadmissionpolicies");
+    if !reader.api.serves(resource.0.group, resource.0.plural).await? {
+        return Ok(Vec::new());
+    }
+    reader.list(resource, "", ListParams::default().labels("app.kubernetes.io/name=failopen"), |_| true).await
+}
+
+/// For each workload that has a policy, its pods and a dry run of its next one; and a line for each dry run that failed.
+async fn read_pods(
+    reader: &Reader<'_>,
+    namespace: &str,
+    objects: &[Value],
+    policies: &[Value],
+) -> Result<(Vec<Value>, Vec<String>), String> {
+    let has_policy =
+        |it: &Object<'_>| it.kind() == Some(Kind::Workload) && policy_for(policies.iter().map(Object), *it).is_some();
+    let workloads: Vec<_> = objects.iter().map(Object).filter(has_policy).collect();
+    if workloads.is_empty() {
+        return Ok(Default::default());
+    }
+    let is_theirs = |pod: &Value| workloads.iter().any(|it| Workload(it.0).runs(Object(pod)));
+    let (mut pods, mut unread) = (reader.list_all(&[optional("", "pods")], namespace, is_theirs).await?, Vec::new());
+    for (workload, mut pod) in workloads.iter().filter_map(|it| Some((it, pod_of(it.0)?))) {
+        // A name that is in use is refused even in a dry run, and the owner is made up.
+        ["name", "ownerReferences"].into_iter().for_each(|field| set_metadata(&mut pod, field, Value::Null));
+        match reader.api.dry_run(namespace, &pod).await.admitted() {
+            Ok((pod, _)) => pods.push(pod),
+            Err(why) => unread.push(format!("whether the next pod of {workload} gets the sidecar is not known: {why}")),
+        }
+    }
+    Ok((pods, unread))
+}
