@@ -1,4 +1,4 @@
-//! The time and memory of `inject --live` on a large cluster. It needs `NEWEST_ASSETS`, and `OBJECTS` sets the size.
+//! The time and memory of `inject --live` and `audit --live` on a large cluster. It needs `NEWEST_ASSETS`, and `OBJECTS` sets the size.
 
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../tests/suite/cluster/plane.rs"]
@@ -21,9 +21,14 @@ use support::sidecar::command;
 
 const HOOKS: usize = 50;
 const WRITERS: usize = 8;
+/// Each with what its output has once for each hook.
+const COMMANDS: [(&[&str], &str); 2] = [
+    (&["inject", "--live", "--strict", "--image", "failopen:1", "--output", "admission-policy"], "FAILOPEN_UPSTREAM"),
+    (&["audit", "--live", "--output", "json"], "\"uncovered\""),
+];
 
 fn main() {
-    println!("| Layout | Seconds | Peak, MiB |\n{}|", "| --- ".repeat(3));
+    println!("| Layout | Command | Seconds | Peak, MiB |\n{}|", "| --- ".repeat(4));
     for (layout, stem, namespaces) in [
         ("The other objects are in other namespaces", "app", HOOKS),
         ("They are in the webhooks' namespaces", "hook", HOOKS),
@@ -31,9 +36,11 @@ fn main() {
     ] {
         let plane = Plane::with_policies();
         fill(&plane, stem, namespaces);
-        let mut runs: Vec<_> = (0..5).map(|_| measure(&plane)).collect();
-        runs.sort_by(|a, b| a.0.total_cmp(&b.0));
-        println!("| {layout} | {:.1} | {:.0} |", runs[2].0, runs[2].1);
+        for (arguments, per_hook) in COMMANDS {
+            let mut runs: Vec<_> = (0..5).map(|_| measure(&plane, arguments, per_hook)).collect();
+            runs.sort_by(|a, b| a.0.total_cmp(&b.0));
+            println!("| {layout} | `{}` | {:.1} | {:.0} |", arguments[0], runs[2].0, runs[2].1);
+        }
     }
 }
 
@@ -69,10 +76,9 @@ fn fill(plane: &Plane, stem: &str, namespaces: usize) {
 }
 
 /// Seconds, and MiB.
-fn measure(plane: &Plane) -> (f64, f64) {
-    let mut inject = command(&[]);
-    inject.args(["inject", "--live", "--strict", "--image", "failopen:1", "--output", "admission-policy"]);
-    let (measured, output) = process::time_and_peak(inject.env("KUBECONFIG", plane.admin_kubeconfig()));
-    assert_eq!(output.matches("FAILOPEN_UPSTREAM").count(), HOOKS);
+fn measure(plane: &Plane, arguments: &[&str], per_hook: &str) -> (f64, f64) {
+    let (measured, output) =
+        process::time_and_peak(command(&[]).args(arguments).env("KUBECONFIG", plane.admin_kubeconfig()));
+    assert_eq!(output.matches(per_hook).count(), HOOKS);
     measured
 }

@@ -17,9 +17,9 @@ use crate::tls;
 const AFTER_HELP: &str = "\
 For a whole cluster:
   failopen audit --live
-For a cluster that this machine cannot reach, less what only --live shows:
+Or from a dump, which shows less:
   kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations,namespaces,services,\\
-deployments,statefulsets,daemonsets,horizontalpodautoscalers,customresourcedefinitions -A -o yaml > cluster.yaml";
+deployments,statefulsets,daemonsets,horizontalpodautoscalers,customresourcedefinitions -A -o yaml | failopen audit";
 
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]

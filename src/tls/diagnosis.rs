@@ -11,7 +11,7 @@ use x509_parser::extensions::GeneralName;
 use x509_parser::x509::X509Version;
 
 use super::bundle::Chains;
-use super::pem::{Validity, has_name, is_signed_with_sha1, parse};
+use super::pem::{Validity, has_name, has_short_key, is_signed_with_sha1, parse};
 
 /// The certificates of a `caBundle`.
 pub(crate) struct Roots(Vec<CertificateDer<'static>>);
@@ -115,12 +115,13 @@ impl Roots {
     }
 }
 
-/// A signature of a kind that we cannot check counts as good, so that it raises no false alarm.
+/// A signature that we cannot check, for its algorithm or its short key, counts as good and so raises no false alarm.
 fn has_signed(issuer: &X509Certificate<'_>, child: &X509Certificate<'_>) -> bool {
+    let may_be_good = || match child.verify_signature(Some(issuer.public_key())) {
+        Ok(()) | Err(X509Error::SignatureUnsupportedAlgorithm) => true,
+        Err(_) => has_short_key(issuer),
+    };
     (issuer.is_ca() || issuer.version() == X509Version::V1)
         && issuer.subject().as_raw() == child.issuer().as_raw()
-        && matches!(
-            child.verify_signature(Some(issuer.public_key())),
-            Ok(()) | Err(X509Error::SignatureUnsupportedAlgorithm)
-        )
+        && may_be_good()
 }

@@ -10,6 +10,7 @@ use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::sign::CertifiedKey;
 use x509_parser::certificate::X509Certificate;
 use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
+use x509_parser::public_key::PublicKey;
 use x509_parser::time::ASN1Time;
 
 use super::provider::provider;
@@ -67,6 +68,11 @@ impl Validity {
         let validity = certificate.validity();
         Self { from: validity.not_before.timestamp(), until: validity.not_after.timestamp() }
     }
+}
+
+pub(super) fn has_short_key(certificate: &X509Certificate<'_>) -> bool {
+    const MIN_RSA_BITS: usize = 2048;
+    matches!(certificate.public_key().parsed(), Ok(PublicKey::RSA(key)) if key.key_size() < MIN_RSA_BITS)
 }
 
 pub(super) fn is_signed_with_sha1(certificate: &X509Certificate<'_>) -> bool {

@@ -12,16 +12,13 @@ use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use tokio_rustls::rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ExtendedKeyUsage;
-use x509_parser::public_key::PublicKey;
 use x509_parser::x509::X509Version;
 
-use super::pem::{Authority, is_signed_with_sha1, parse};
+use super::pem::{Authority, has_short_key, is_signed_with_sha1, parse};
 use super::provider::provider;
 
 type Verified = Result<HandshakeSignatureValid, Error>;
 type Verify = fn(&[u8], &CertificateDer<'_>, &DigitallySignedStruct, &WebPkiSupportedAlgorithms) -> Verified;
-
-const MIN_RSA_BITS: usize = 2048;
 
 #[derive(Debug)]
 pub(super) struct ServerVerifier {
@@ -144,8 +141,7 @@ fn verify_signature(
 
 /// x509-parser accepts SHA-1 and short RSA keys. webpki accepts neither, and this path must be no weaker.
 fn is_strongly_signed(child: &X509Certificate<'_>, ca: &X509Certificate<'_>) -> bool {
-    let is_short = matches!(ca.public_key().parsed(), Ok(PublicKey::RSA(key)) if key.key_size() < MIN_RSA_BITS);
-    !is_short && !is_signed_with_sha1(child) && child.verify_signature(Some(ca.public_key())).is_ok()
+    !has_short_key(ca) && !is_signed_with_sha1(child) && child.verify_signature(Some(ca.public_key())).is_ok()
 }
 
 /// Whether a leaf is itself trusted, or is of a kind that webpki refuses and leads to a trusted CA.

@@ -50,6 +50,12 @@ def expect(stage: Stage, is_covered: bool) -> None:
     stage.expect("bad-patch", "failopen: the webhook sent a bad patch" if is_covered else "add operation does not apply")
 
 
+def audit(stage: Stage) -> tuple[bool, list[str]]:
+    """Whether the hook is covered, and the findings and unknowns."""
+    found = json.loads(stage.shell("failopen audit --live -o json").stdout)
+    return found["hooks"][0]["covered"], [each["id"] for each in found["findings"] + found["unknowns"]]
+
+
 def run_as_printed(stage: Stage, commands: list[str]) -> None:
     ran = stage.shell("\n".join(["set -eo pipefail", *commands]))
     assert ran.returncode == 0, ran.stdout
@@ -63,6 +69,7 @@ def fleet(stage: Stage) -> None:
     report = json.loads((stage.node.work / "report.json").read_text())
     run_as_printed(stage, report["activate"])
     expect(stage, True)
+    assert audit(stage) == (True, [])
     shows(stage, "FailopenCoverEnded", "webhook,failopen")
 
     # No call may be lost while the pods that stop have the sidecar.
@@ -70,6 +77,7 @@ def fleet(stage: Stage) -> None:
         with stage.losing_no_call() if is_lossless else contextlib.nullcontext():
             deploy(stage, change)
         expect(stage, is_covered)
+        assert audit(stage) == (is_covered, [] if is_covered else ["cover-ended"])
     shows(stage, "FailopenCoverEnded", "failopen.default.deployment.hook")
 
     # The Service now depends on a port's name that only the policies give, which is when their order matters.

@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from plane import issue, wait_for
+from plane import Json, issue, wait_for
 from stage import Stage
 
 PAGE = (Path(__file__).parents[2] / "docs/runbooks.md").read_text()
@@ -84,6 +84,24 @@ def certificates(stage: Stage) -> None:
     shows(stage, "FailopenCertificateRefused", "verification failed")
 
 
+def hazard(stage: Stage) -> None:
+    """The kubelet refuses exactly the containers that `failopen check` calls a hazard."""
+    for name, context, is_hazard in (("root", {"runAsUser": 0}, True), ("opted-out", {"runAsUser": 0, "runAsNonRoot": False}, False)):
+        spec: Json = {"securityContext": {"runAsNonRoot": True, "runAsUser": 1000}, "containers": [{"name": "app", "image": "localhost/pause:test"}]}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "kube-public"}, "spec": spec}
+        (stage.node.work / "pod.json").write_text(json.dumps(pod))
+        (stage.node.work / "patch.json").write_text(json.dumps([{"op": "add", "path": "/spec/containers/0/securityContext", "value": context}]))
+        assert ("root_under_non_root" in stage.shell("failopen check --object pod.json --patch patch.json").stdout) == is_hazard
+        spec["containers"][0]["securityContext"] = context
+        stage.node.kubectl("create", "-f", "-", input=json.dumps(pod))
+        status = "CreateContainerConfigError" if is_hazard else "Running"
+        wait_for(lambda: status in stage.node.kubectl("get", "pod", "-n", "kube-public", name), status)
+        stage.node.kubectl("delete", "pod", "-n", "kube-public", name, "--now")
+    shows(stage, "FailopenHazard", "configured")
+    stage.settle()
+    assert "root_under_non_root" in stage.exec("status")
+
+
 def runbooks(stage: Stage) -> None:
-    for trouble in (incident, limits, certificates):
+    for trouble in (incident, hazard, limits, certificates):
         trouble(stage)

@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
+use crate::hazards::add;
 use crate::support::http::Message;
-use crate::support::pki;
 use crate::support::review::{self, bad_patch, pod};
 use crate::support::sidecar::{Output, Volume, command, run};
 use crate::support::webhook::{Act, Webhook};
+use crate::support::{chart, pki};
 
 pub fn check(webhook: &Webhook, flags: &[&str]) -> Output {
     run(command(&[]).args(["check", "--url", &format!("https://localhost:{}/mutate", webhook.port)]).args(flags), "")
@@ -30,10 +31,6 @@ fn remarks(patch: fn(&Value) -> Value, flags: &[&str]) -> (i32, String) {
     (output.code, results.as_array().unwrap().iter().filter_map(remark).collect::<Vec<_>>().join(" "))
 }
 
-fn add(path: &str, value: Value) -> Value {
-    json!([{"op": "add", "path": path, "value": value}])
-}
-
 fn inject_once(object: &Value) -> Value {
     if object["spec"]["containers"][1].is_null() {
         add("/spec/containers/-", json!({"name": "proxy", "image": "proxy:1"}))
@@ -53,6 +50,10 @@ fn each_step_finds_its_own_sort_of_fault() {
         if object["metadata"]["deletionTimestamp"].is_null() { json!([]) } else { inject_once(object) }
     };
     assert_eq!(remarks(when_deleting, &[]), (1, "finalizer:pod-immutable".to_owned()));
+    let own_volumes = |_: &Value| add("/spec/volumes", json!([{"name": "own", "emptyDir": {}}]));
+    assert_eq!(remarks(own_volumes, &[]), (1, "create:missing-volume".to_owned()));
+    let holds = |_: &Value| add("/metadata/finalizers", json!(["example.test/hold"]));
+    assert_eq!(remarks(holds, &[]), (1, "finalizer:finalizer_restored".to_owned()));
     let unsafe_pod = |_: &Value| add("/spec/hostPID", json!(true));
     assert_eq!(remarks(unsafe_pod, &[]).0, 0);
     assert!(remarks(unsafe_pod, &["--pod-security", "baseline"]).1.starts_with("create:pss-host-namespaces"));
@@ -98,14 +99,16 @@ fn removed_and_unknown_fields_are_reported_and_defaults_that_come_back_are_not()
 fn a_denial_is_no_fault_and_a_failed_call_is() {
     let webhook = Webhook::start();
     assert!(
-        check(&webhook, &[]).stdout.starts_with("objects: 4, calls: 15, faults: 0"),
+        check(&webhook, &[]).stdout.starts_with("objects: 4, calls: 16, faults: 0"),
         "{}",
         check(&webhook, &[]).stdout
     );
     webhook.script(|request| review::deny(request, 403));
     let denied = check(&webhook, &[]);
     assert!(
-        denied.code == 0 && denied.stdout.contains("create: denied") && !denied.stdout.contains("update"),
+        denied.code == 0
+            && denied.stdout.contains("create, bare: denied\n  code:      403\n  message:   not today\n")
+            && !denied.stdout.contains("update"),
         "{}",
         denied.stdout
     );
@@ -143,4 +146,65 @@ fn folders_are_read_and_unusable_input_is_named() {
     assert_eq!(webhook.calls(), calls);
     let far = run(command(&[]).args(["check", "--url", "https://hook.example.test/a"]), "");
     assert!(far.code == 2 && far.stderr.contains("--ca"));
+}
+
+/// The kinds that the webhook is sent on a create, for a file with these objects.
+fn created_kinds(objects: &[Value], flags: &[&str]) -> Vec<String> {
+    let (webhook, files) = (Webhook::start(), Volume::with(&[("all.yaml", &chart::text(objects, &[]))]));
+    let output =
+        check(&webhook, &[&["-o", "json", "--skip", "bare,update,finalizer", &files.path("all.yaml")], flags].concat());
+    let results = serde_json::from_str::<Value>(&output.stdout).expect(&output.stderr)["results"].take();
+    results
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["object"].as_str().unwrap().split(' ').next().unwrap().into())
+        .collect()
+}
+
+#[test]
+fn a_workload_gives_its_pod_and_a_definition_is_sent_only_without_its_resources() {
+    let (deployment, definition) = (chart::plain().remove(1), crate::audit::definition("hook"));
+    let widget = json!({"apiVersion": "example.test/v1", "kind": "Widget", "metadata": {"name": "a"}});
+    let all = [definition, deployment, widget];
+    assert_eq!(created_kinds(&all, &[]), ["Deployment", "Pod", "Widget"]);
+    assert_eq!(created_kinds(&all[..1], &[]), ["CustomResourceDefinition"]);
+    assert_eq!(created_kinds(&all, &["--kind", "pod,CustomResourceDefinition"]), ["CustomResourceDefinition", "Pod"]);
+    let misspelt = check(&Webhook::start(), &["--kind", "pods"]);
+    assert!(misspelt.code == 2 && misspelt.stderr.contains("\"pods\""), "{}", misspelt.stderr);
+}
+
+#[test]
+fn a_webhook_that_changes_nothing_is_a_fault_only_if_a_patch_is_expected() {
+    let expecting = ["--expect-patch"];
+    assert_eq!(remarks(|_| json!([]), &expecting), (1, "create:no-patch".to_owned()));
+    assert_eq!(
+        remarks(|_| add("/metadata/annotations", json!({"a": "b"})), &["--expect-patch", "--skip", "bare"]).0,
+        1
+    );
+    assert_eq!(remarks(inject_once, &expecting), (0, String::new()));
+}
+
+#[test]
+fn a_fault_that_repeats_is_shown_once() {
+    let webhook = Webhook::start();
+    webhook
+        .script(|request| review::patch(request, &add("/spec/containers/-", json!({"name": "app", "image": "app:1"}))));
+    let text = check(&webhook, &[]).stdout;
+    assert!(text.starts_with("built in: Pod no-labels: create, bare: fault: no two containers"), "{text}");
+    assert_eq!([text.matches("duplicate-container").count(), text.matches("also in:").count()], [1, 3], "{text}");
+}
+
+#[test]
+fn it_can_wait_for_the_webhook_to_listen() {
+    let webhook = Webhook::start();
+    webhook.stop();
+    assert_eq!(check(&webhook, &["--wait", "200ms"]).code, 1);
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| check(&webhook, &["--wait", "1m"]));
+        // A run that does not wait comes and goes meanwhile.
+        assert_eq!(check(&webhook, &[]).code, 1);
+        webhook.resume();
+        assert_eq!(waiting.join().unwrap().code, 0);
+    });
 }

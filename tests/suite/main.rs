@@ -3,6 +3,8 @@
 mod admission_policy;
 mod answers;
 mod audit;
+mod audit_certificates;
+mod audit_locks;
 mod authors;
 mod check;
 mod cluster;

@@ -1,6 +1,6 @@
 //! What `audit` and `check --url` foretell, against what the apiserver then does.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -13,7 +13,7 @@ use crate::authors::check;
 use crate::support::manifest::{manifest, object, objects};
 use crate::support::sidecar::{Volume, run};
 use crate::support::webhook::{Act, Webhook};
-use crate::support::{cases, repository, review, wait_until};
+use crate::support::{cases, chart, repository, review, wait_for, wait_until};
 
 const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 
@@ -72,35 +72,84 @@ fn hung_ignore_hooks_block_exactly_when_their_timeouts_add_up() {
     assert_eq!(lanes.map(|(_, is_foretold)| is_foretold), [false, true]);
 }
 
-/// The first review that `check --url` sends for an object.
-fn built_review(webhook: &Webhook, object: &Value) -> Value {
-    let (first, files) = (Arc::new(Mutex::new(None)), Volume::with(&[("object", &object.to_string())]));
+/// The first review that `check --url` sends for these objects.
+fn built_review(webhook: &Webhook, objects: &[Value], flags: &[&str]) -> Value {
+    let (first, files) = (Arc::new(Mutex::new(None)), Volume::with(&[("objects", &chart::text(objects, &[]))]));
     let seen = first.clone();
     webhook.script(move |request| {
-        (seen.lock().unwrap().get_or_insert(request.json()).is_null(), review::allow(request)).1
+        if request.json()["request"]["userInfo"]["username"] == "failopen-check" {
+            seen.lock().unwrap().get_or_insert(request.json());
+        }
+        review::allow(request)
     });
-    assert_eq!(check(webhook, &[&files.path("object")]).code, 0);
+    assert_eq!(check(webhook, &[&[&*files.path("objects")], flags].concat()).code, 0);
     first.lock().unwrap().take().unwrap()
 }
 
-/// Without what differs from one request to the next, and what the ServiceAccount plugin adds, which is off here.
-fn comparable(mut object: Value) -> Value {
-    for (pointer, fields) in
-        [("/metadata", &["managedFields", "namespace"][..]), ("/spec", &["serviceAccount", "serviceAccountName"])]
-    {
-        object
-            .pointer_mut(pointer)
-            .and_then(Value::as_object_mut)
-            .into_iter()
-            .for_each(|map| map.retain(|key, _| !fields.contains(&&**key)));
+/// A review's object, without what differs from one request to the next.
+fn comparable(review: &Value) -> Value {
+    let mut object = review["request"]["object"].clone();
+    object["metadata"].as_object_mut().unwrap().retain(|key, _| !["managedFields", "namespace"].contains(&&**key));
+    let text = object.to_string();
+    let token = text.find("kube-api-access-").map(|start| &text[start..start + 21]);
+    serde_json::from_str(&text.replace(token.unwrap_or("kube-api-access"), "kube-api-access")).unwrap()
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_definition_in_a_file_prunes_and_defaults_as_the_apiserver_does() {
+    let mut bench = Bench::start(&[]);
+    let (definition, mut widget) = (subjects()["definition"].take(), subjects()["widget"].take());
+    let more = json!({"note": null, "colour": null, "code": null, "typo": 1, "routes": [{"name": "a", "typo": 1}], "limits": {"a": 1}});
+    widget["spec"].as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    let (real, both) = (bench.creation(widget.clone()), [definition, widget]);
+    assert_eq!(comparable(&built_review(&bench.webhook, &both, &[])), comparable(&real.review.json()));
+
+    let files = Volume::with(&[("objects", &chart::text(&both, &[]))]);
+    for case in cases::read().iter().filter(|case| case.subject == "widget" && case.rule.starts_with("schema-")) {
+        let is_refused = bench.play(&real, &case.patch).0.is_err();
+        let output = check(&bench.webhook, &["--skip", "bare,reinvocation,update,finalizer", &files.path("objects")]);
+        assert!(case.is_contested || output.code == i32::from(is_refused), "line {}: {}", case.line, output.stdout);
     }
-    object
+}
+
+#[test]
+#[ignore = "needs NEWEST_ASSETS"]
+fn the_pod_of_a_workload_is_the_one_that_its_controller_sends() {
+    let (plane, webhook) = (Plane::with_policies(), Webhook::start());
+    let _controllers = plane.start_controllers("deployment,replicaset,statefulset,job,replicationcontroller");
+    let lane = plane.register(Hook::new(webhook.port, "Fail"));
+    for name in ["deployment", "statefulset", "job", "controller"] {
+        let (mut workload, sent) = (subjects()[name].take(), Arc::new(Mutex::new(None)));
+        workload["metadata"]["name"] = name.into();
+        let seen = sent.clone();
+        webhook.script(move |request| {
+            let (review, prefix) = (request.json(), "/request/object/metadata/generateName");
+            if review.pointer(prefix).is_some_and(|it| it.as_str().unwrap().starts_with(name)) {
+                seen.lock().unwrap().get_or_insert(review);
+            }
+            review::allow(request)
+        });
+        plane.must("POST", &collection(&workload, &lane), &workload);
+        let real = wait_for("its pod", || sent.lock().unwrap().clone());
+        workload["spec"]["template"]["spec"]["automountServiceAccountToken"] = false.into();
+        let [built, real] = [built_review(&webhook, &[workload], &["--kind", "Pod"]), real].map(|review| {
+            let (mut pod, keys) = (comparable(&review), |map: &Value| {
+                BTreeSet::from_iter(map.as_object().into_iter().flat_map(|it| it.keys().cloned()))
+            });
+            // This apiserver lacks the plugin ServiceAccount.
+            pod["spec"].as_object_mut().unwrap().retain(|key, _| !key.to_lowercase().contains("serviceaccount"));
+            let metadata = &pod["metadata"];
+            json!([keys(metadata), keys(&metadata["labels"]), metadata["ownerReferences"][0]["kind"], pod["spec"]])
+        });
+        assert_eq!(built, real, "{name}");
+    }
 }
 
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
 fn the_review_that_check_builds_leads_to_the_verdict_of_the_real_one() {
-    let (bench, judge) = (Bench::start(&[]), failopen::harness::Judge::new(&[]).unwrap());
+    let (bench, judge) = (Bench::on(Plane::with_accounts(), &[]), failopen::harness::Judge::new(&[]).unwrap());
     let reason = |review: &Value, patch: &str| {
         let answer = review::patch(&review::post(review), &patch);
         judge.judge(review.to_string().as_bytes(), 200, &answer.body).unwrap().reason
@@ -123,18 +172,24 @@ fn the_review_that_check_builds_leads_to_the_verdict_of_the_real_one() {
         if let Some(patch) =
             patch.and_then(|it| String::from_utf8(it).ok()).filter(|_| request["operation"] == "CREATE")
         {
-            let built = built_review(&bench.webhook, &request["object"]);
+            // These were recorded without the plugin ServiceAccount.
+            let mut object = request["object"].clone();
+            if object["kind"] == "Pod" {
+                object["spec"]["automountServiceAccountToken"] = false.into();
+            }
+            let built = built_review(&bench.webhook, &[object], &[]);
             let real = json!({"kind": "AdmissionReview", "apiVersion": "admission.k8s.io/v1", "request": request});
             assert_eq!(reason(&built, &patch), reason(&real, &patch), "{}", case["name"]);
         }
     }
+    let accounts = format!("/api/v1/namespaces/{}/serviceaccounts", bench.namespace);
+    bench.plane.must("POST", &accounts, &json!({"metadata": {"name": "shop"}}));
     // An older apiserver has other defaults.
     let is_newest = bench.plane.minor_version() >= 34;
     for (name, (object, patches)) in patches.into_iter().filter(|(name, _)| is_newest && name != "widget") {
-        let (real, built) = (bench.subject(&name), built_review(&bench.webhook, &object));
+        let (real, built) = (bench.subject(&name), built_review(&bench.webhook, &[object], &[]));
         let real = real.review.json();
-        let objects = [&built, &real].map(|review| comparable(review["request"]["object"].clone()));
-        assert_eq!(objects[0], objects[1], "{name}");
+        assert_eq!(comparable(&built), comparable(&real), "{name}");
         patches
             .iter()
             .filter(|patch| !patch.contains("/metadata/name"))

@@ -3,6 +3,7 @@
 mod admission_policy;
 mod admit;
 mod alerts;
+mod audit;
 mod component;
 mod deadline;
 mod dialect;

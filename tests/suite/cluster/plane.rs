@@ -31,18 +31,28 @@ pub struct Plane {
 
 /// A webhook registration. It covers one namespace of its own.
 #[derive(Clone, Copy)]
-pub struct Hook {
+pub struct Hook<'h> {
     pub port: u16,
     pub failure_policy: &'static str,
     pub timeout: u8,
     pub validating: bool,
     pub path: &'static str,
     pub reinvocation_policy: Option<&'static str>,
+    /// The `caBundle`, if it is not the test CA.
+    pub bundle: Option<&'h str>,
 }
 
-impl Hook {
+impl Hook<'_> {
     pub fn new(port: u16, failure_policy: &'static str) -> Self {
-        Self { port, failure_policy, timeout: 10, validating: false, path: "/mutate", reinvocation_policy: None }
+        Self {
+            port,
+            failure_policy,
+            timeout: 10,
+            validating: false,
+            path: "/mutate",
+            reinvocation_policy: None,
+            bundle: None,
+        }
     }
 }
 
@@ -174,7 +184,7 @@ impl Plane {
     }
 
     /// Returns the namespace, once the apiserver calls the hook for it.
-    pub fn register(&self, hook: Hook) -> String {
+    pub fn register(&self, hook: Hook<'_>) -> String {
         let name = self.unique_name("lane");
         self.must("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}));
         let account = json!({"metadata": {"name": "default"}});
@@ -183,7 +193,7 @@ impl Plane {
         name
     }
 
-    pub fn register_in(&self, namespace: &str, hook: Hook) {
+    pub fn register_in(&self, namespace: &str, hook: Hook<'_>) {
         let name = format!("{}.example.test", self.unique_name("hook"));
         let mut webhook = json!({
             "name": name,
@@ -200,7 +210,7 @@ impl Plane {
                 "scope": "Namespaced",
             }],
             "clientConfig": {
-                "caBundle": BASE64_STANDARD.encode(pki::CA.pem()),
+                "caBundle": BASE64_STANDARD.encode(hook.bundle.map_or_else(|| pki::CA.pem(), str::to_owned)),
                 "service": {"namespace": "default", "name": "hook", "port": hook.port, "path": hook.path},
             },
         });

@@ -26,10 +26,20 @@ pub struct Pair {
 
 impl Authority {
     pub fn new(name: &str) -> Self {
+        Self::below(None, name, |_| {})
+    }
+
+    /// It signs itself if it has no `parent`.
+    pub fn below(parent: Option<&Self>, name: &str, adjust: impl FnOnce(&mut CertificateParams)) -> Self {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        adjust(&mut params);
+        let key = KeyPair::generate().unwrap();
+        Self(match parent {
+            Some(parent) => CertifiedIssuer::signed_by(params, key, &parent.0).unwrap(),
+            None => CertifiedIssuer::self_signed(params, key).unwrap(),
+        })
     }
 
     pub fn pem(&self) -> String {
@@ -120,9 +130,7 @@ impl Pair {
         });
         let builder =
             ServerConfig::builder_with_provider(default_provider().into()).with_protocol_versions(versions).unwrap();
-        Arc::new(
-            builder.with_client_cert_verifier(verifier).with_single_cert(self.chain(), self.private_key()).unwrap(),
-        )
+        Arc::new(builder.with_client_cert_verifier(verifier).with_cert_resolver(self.resolver()))
     }
 }
 
