@@ -66,7 +66,8 @@ pub(super) fn single_replica(audited: &AuditedHook<'_>) -> Option<Conclusion> {
 fn scale(AuditedHook { backend, context, .. }: &AuditedHook<'_>, id: Id) -> String {
     let workload = context.manifests.object(id);
     // An autoscaler leaves a workload at zero alone.
-    let autoscaler = context.autoscaler_of(id).filter(|_| context.manifests.workload(id).replicas() != Some(0));
+    let autoscaler =
+        context.autoscaler_of(id, backend.namespace).filter(|_| context.manifests.workload(id).replicas() != Some(0));
     match (autoscaler.unwrap_or(workload).controller(), autoscaler) {
         (Some(controller), _) => format!("Have {controller}, which owns {}, keep two.", autoscaler.unwrap_or(workload)),
         (None, Some(autoscaler)) => {
@@ -76,9 +77,8 @@ fn scale(AuditedHook { backend, context, .. }: &AuditedHook<'_>, id: Id) -> Stri
             format!("Set its autoscaler's minReplicas to 2, or: {command}")
         }
         (None, None) => {
-            let command =
-                context.kubectl("", &["scale", "-n", backend.namespace, &workload.reference(), "--replicas=2"]);
-            format!("Set replicas to 2, or: {command}")
+            let command = context.kubectl("", &["scale", "-n", backend.namespace, &workload.reference()]);
+            format!("Set replicas to 2, or: {command} --replicas=2")
         }
     }
 }

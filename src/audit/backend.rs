@@ -65,7 +65,7 @@ impl<'m> Backend<'m> {
             None => (Vec::new(), direct),
         };
         let count = |&id: &Id| {
-            let least = context.autoscaler_of(id).map_or(0, |autoscaler| autoscaler.min_replicas());
+            let least = context.autoscaler_of(id, namespace).map_or(0, |autoscaler| autoscaler.min_replicas());
             manifests.workload(id).replicas().map(|replicas| if replicas == 0 { 0 } else { replicas.max(least) })
         };
         let replicas = workloads.iter().map(count).sum::<Option<u64>>().filter(|_| !workloads.is_empty());

@@ -41,9 +41,11 @@ pub(super) fn autoscalers(manifests: &Manifests) -> Autoscalers<'_> {
 }
 
 impl<'m> Context<'m> {
-    pub fn autoscaler_of(&self, workload: Id) -> Option<Object<'m>> {
+    /// `namespace` is that of the workload's Service. In a rendered chart, either object may name none.
+    pub fn autoscaler_of(&self, workload: Id, namespace: &str) -> Option<Object<'m>> {
         let object = self.manifests.object(workload);
-        self.autoscalers.get(&[object.namespace(), object.kind_name(), object.name()]).copied()
+        let within = |namespace| self.autoscalers.get(&[namespace, object.kind_name(), object.name()]).copied();
+        within(namespace).or_else(|| within(""))
     }
 
     pub fn kubectl(&self, namespace: &str, arguments: &[&str]) -> String {

@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use crate::manifest::Object;
 use crate::manifest::value::{at, list_mut, set};
 use crate::verdict::defaults::{self, Scalar};
 
@@ -11,8 +12,8 @@ pub(super) fn defaults(ty: &str, value: &mut Value) {
     match ty {
         "Pod" => value.get_mut("spec").into_iter().for_each(pod),
         "Secret" => secret(value),
-        // The StorageObjectInUseProtection plugin adds this, though not to a StatefulSet's template.
-        "PersistentVolumeClaim" if value.pointer("/metadata/managedFields").is_some() => {
+        // The StorageObjectInUseProtection plugin adds this to a new claim, and not to a StatefulSet's template.
+        "PersistentVolumeClaim" if value.pointer("/metadata/managedFields").is_some() && !Object(value).has_uid() => {
             set_absent(
                 value.get_mut("metadata").unwrap_or(&mut Value::Null),
                 json!({"finalizers": ["kubernetes.io/pvc-protection"]}),

@@ -122,7 +122,7 @@ fn namespaces_and_autoscalers_in_the_input_settle_what_was_open() {
     let namespace =
         |name, labels| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}});
     let spec = json!({"minReplicas": 2, "scaleTargetRef": {"kind": "Deployment", "name": "operator"}});
-    let scaler = json!({"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler", "metadata": {"name": "a", "namespace": "default"}, "spec": spec});
+    let scaler = json!({"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler", "metadata": {"name": "a"}, "spec": spec});
     let more = [namespace("default", json!({})), namespace("kube-system", json!({"system": "yes"})), scaler];
     assert_eq!(
         ids(&input(&[hook("a", json!({"namespaceSelector": not_in("system", &["yes"])}))], &more)),

@@ -7,7 +7,7 @@ use crate::support::http::Message;
 use crate::support::review::{self, bad_patch, pod};
 use crate::support::sidecar::{Output, Volume, command, run};
 use crate::support::webhook::{Act, Webhook};
-use crate::support::{chart, pki};
+use crate::support::{chart, pki, repository};
 
 pub fn check(webhook: &Webhook, flags: &[&str]) -> Output {
     run(command(&[]).args(["check", "--url", &format!("https://localhost:{}/mutate", webhook.port)]).args(flags), "")
@@ -183,6 +183,12 @@ fn a_webhook_that_changes_nothing_is_a_fault_only_if_a_patch_is_expected() {
         1
     );
     assert_eq!(remarks(inject_once, &expecting), (0, String::new()));
+    // What the apiserver itself fills in is not the webhook's change.
+    let subjects: Value =
+        serde_json::from_slice(&std::fs::read(repository("tests/cases/subjects.json")).unwrap()).unwrap();
+    let all: Vec<_> = subjects.as_object().unwrap().values().cloned().collect();
+    let files = Volume::with(&[("all", &chart::text(&all, &[]))]);
+    assert!(check(&Webhook::start(), &["--expect-patch", &files.path("all")]).stdout.contains("no-patch"));
 }
 
 #[test]
