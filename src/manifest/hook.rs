@@ -154,11 +154,11 @@ impl<'v> Webhook<'v> {
         list(self.entry, "/matchConditions").len() > 0
     }
 
-    /// The resources that its rules name with no wildcard, in the versions that are served. `*` is taken for `v1`.
+    /// The resources that its rules name, in the versions that are served. The version `*` is taken for `v1`.
     pub fn resources(self) -> Vec<Resource<'v>> {
         let mut found = Vec::new();
         for rule in list(self.entry, "/rules") {
-            for group in texts(rule, "/apiGroups").filter(|&group| group != "*") {
+            for group in texts(rule, "/apiGroups") {
                 let versions = texts(rule, "/apiVersions").map(|version| if version == "*" { "v1" } else { version });
                 for version in versions.filter(|version| is_served(group, version)) {
                     let names = texts(rule, "/resources").filter(|name| !name.contains('*'));

@@ -98,7 +98,7 @@ fn template_changed<'a>(check: &mut Check<'a>, object: Json<'a>) {
         && object.at(&["metadata", "ownerReferences"]).items().any(is_deployment)
     {
         let exempt = |owner: &str, field: &str| owner == "ReplicaSetSpec" && field != "template";
-        differences(check, &Comparison { exempt: &exempt, of_pod: false }, object.get("spec"));
+        differences(check, &Comparison { exempt: &exempt, of_pod: false, counts_gated: true }, object.get("spec"));
     }
 }
 

@@ -157,6 +157,8 @@ fn a_second_call_and_the_slowest_validating_hook_add_to_the_time() {
     assert_eq!([&[24][..], &[5, 24], &[23, 23]].map(|it| adds_up(&[json!({})], it)), [true, true, false]);
     assert!(!adds_up(&[], &[30, 30]) && !adds_up(&[again(30)], &[]));
     assert_eq!([12, 11].map(|seconds| adds_up(&[again(seconds), json!({})], &[])), [true, false]);
+    let in_any_group = json!({"timeoutSeconds": 20, "rules": on("*", "widgets")});
+    assert!(adds_up(&[in_any_group.clone(), in_any_group], &[]));
     for (policy, expected) in [("Equivalent", true), ("Exact", false)] {
         let of_version = |version| {
             let rule = json!({"apiGroups": ["example.test"], "apiVersions": [version], "operations": ["*"], "resources": ["widgets"]});

@@ -85,6 +85,8 @@ fn a_template_counts_only_under_a_deployment_and_if_it_differs_from_the_stored_o
             json!([{"apiVersion": api_version, "kind": kind, "name": "web", "uid": "1", "controller": true}]);
         assert_eq!(blamed(&set, None, &add(image, json!("app:2"))), expected);
         assert_eq!(blamed(&set, None, &add("/spec/template/spec/containers/0/env", json!([]))), expected);
+        let sleep = add("/spec/template/spec/containers/0/lifecycle", json!({"preStop": {"sleep": {"seconds": 5}}}));
+        assert_eq!(blamed(&set, None, &sleep), expected);
         assert_eq!(blamed(&set, Some(&set), &add(image, json!("app:2"))), expected);
     }
     let mut edited = set.clone();

@@ -48,5 +48,5 @@ fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
         ("PersistentVolumeClaimSpec", field) => !matches!(field, "accessModes" | "selector" | "volumeMode"),
         _ => false,
     };
-    differences(check, &Comparison { exempt: &exempt, of_pod: false }, spec);
+    differences(check, &Comparison { exempt: &exempt, of_pod: false, counts_gated: false }, spec);
 }

@@ -14,6 +14,8 @@ pub(in crate::verdict) struct Comparison<'c> {
     pub exempt: &'c dyn Fn(&str, &str) -> bool,
     /// A Pod gets defaults that a template does not.
     pub of_pod: bool,
+    /// Whether adding a field counts although an older cluster would drop it, for being new or behind a feature gate.
+    pub counts_gated: bool,
 }
 
 /// Reports, under the running rule, each place where `spec` differs from the stored object's.
@@ -29,7 +31,7 @@ pub(in crate::verdict) fn differences<'a>(check: &mut Check<'a>, comparison: &Co
 
 pub(super) fn container_differences<'a>(check: &mut Check<'a>, container: Json<'a>, old: Json<'a>) {
     if let Some(ty) = Table::embedded().struct_named("EphemeralContainer") {
-        let comparison = &Comparison { exempt: &|_, _| false, of_pod: true };
+        let comparison = &Comparison { exempt: &|_, _| false, of_pod: true, counts_gated: false };
         Walk { check, comparison, host_network: false, is_recent: false }.fields(ty, container, old, container);
     }
 }
@@ -52,7 +54,8 @@ impl<'a> Walk<'_, 'a> {
             let (new_value, old_value) = (new.get(&field.name), old.get(&field.name));
             let place = |owner| Place { ty: &ty.name, field: &field.name, owner, host_network: self.host_network };
             // Only a stored value shows that this cluster keeps the field.
-            if (field.recent || meaning::is_gated(&place(new))) && !old_value.exists() {
+            if (field.recent || meaning::is_gated(&place(new))) && !old_value.exists() && !self.comparison.counts_gated
+            {
                 continue;
             }
             let site = (near, &*field.name);
@@ -101,7 +104,7 @@ impl<'a> Walk<'_, 'a> {
         let is_set = |place: &Place<'a>| field.by_value || place.value().exists() || meaning::is_made(place);
         match (is_set(new), is_set(old)) {
             (true, true) => self.value(&field.ty, new.value(), old.value(), site),
-            (true, false) if meaning::is_dropped(new) => {}
+            (true, false) if meaning::is_dropped(new) && !self.comparison.counts_gated => {}
             (false, true) if meaning::may_be_made(new) => {}
             (new, old) => self.check.require(new == old, site.0, site.1),
         }

@@ -57,7 +57,7 @@ fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
         ("PodSpec", "priority" | "preemptionPolicy") => !spec.has(field),
         _ => false,
     };
-    differences(check, &Comparison { exempt: &exempt, of_pod: true }, spec);
+    differences(check, &Comparison { exempt: &exempt, of_pod: true, counts_gated: false }, spec);
 }
 
 fn toleration_removed<'a>(check: &mut Check<'a>, spec: Json<'a>) {

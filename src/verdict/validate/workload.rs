@@ -210,7 +210,7 @@ fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
         ("ObjectMeta", field) => field != "name",
         _ => owner.ends_with("Spec") && !frozen.contains(&field),
     };
-    differences(check, &Comparison { exempt: &exempt, of_pod: false }, spec);
+    differences(check, &Comparison { exempt: &exempt, of_pod: false, counts_gated: false }, spec);
 }
 
 /// On a create, the apiserver generates the selector and these labels after admission.
@@ -244,7 +244,7 @@ fn job_immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
         | ("Container", "resources") => suspended,
         _ => false,
     };
-    differences(check, &Comparison { exempt: &exempt, of_pod: false }, spec);
+    differences(check, &Comparison { exempt: &exempt, of_pod: false, counts_gated: false }, spec);
 }
 
 fn cron_job<'a>(check: &mut Check<'a>, spec: Json<'a>) {

@@ -47,6 +47,7 @@ fn a_replica_set_patch_is_a_hazard_exactly_when_the_controller_loops() {
     for (patch, loops) in [
         (in_container("image", json!("cache.example.test/app:1")), true),
         (add("/spec/template/metadata/annotations", json!({"seen": "yes"})), true),
+        (add("/spec/template/spec/schedulingGates", json!([{"name": "example.test/wait"}])), true),
         (add("/metadata/labels/seen", json!("yes")), false),
         (in_container("resources", json!({"limits": {"cpu": "1000m"}})), false),
         (in_container("envFrom", json!([])), false),
