@@ -1,6 +1,8 @@
 //! What Linux says about a process.
 
 use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
@@ -35,12 +37,15 @@ pub fn descriptors(process: &Process) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", process.0.id())).unwrap().count()
 }
 
-/// A command's seconds and peak MiB, and its output. That must come last and be more than a pipe holds, so that the
-/// process is still there to be asked.
+/// A command's seconds and peak MiB, and its output. That must come last and be more than a small socket buffer
+/// holds, so that the process is still there to be asked.
 pub fn time_and_peak(command: &mut Command) -> ((f64, f64), String) {
+    let ((mut pipe, theirs), mut output) = (UnixStream::pair().unwrap(), vec![0]);
+    socket2::SockRef::from(&theirs).set_send_buffer_size(4096).unwrap();
     let start = Instant::now();
-    let mut process = Process(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
-    let (mut pipe, mut output) = (process.0.stdout.take().unwrap(), vec![0]);
+    let process = Process(command.stdout(OwnedFd::from(theirs)).stderr(Stdio::null()).spawn().unwrap());
+    // The command holds its end open until it is given another.
+    command.stdout(Stdio::null());
     pipe.read_exact(&mut output).unwrap();
     let measured = (start.elapsed().as_secs_f64(), memory(&process, "VmHWM"));
     pipe.read_to_end(&mut output).unwrap();

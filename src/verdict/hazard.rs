@@ -1,5 +1,7 @@
 //! Patches that the apiserver accepts, and that do harm afterwards.
 
+use std::cell::LazyCell;
+
 use super::case::Case;
 use super::fault::{LateStage, Located};
 use super::json::{Json, ScanError};
@@ -59,6 +61,17 @@ impl Hazard {
         }
     }
 
+    /// Those that a patch in this request can have.
+    pub(super) fn possible_in(case: &Case<'_>) -> &'static [Self] {
+        match (&*case.gvk.group, &*case.gvk.kind, &*case.review.field("subResource").text()) {
+            ("apps", "ReplicaSet", "") => &Self::ALL,
+            (_, _, "") => &[Self::FinalizerRestored, Self::RootUnderNonRoot],
+            ("", "Namespace", "finalize") => &[Self::FinalizerRestored],
+            ("", "Pod", "ephemeralcontainers") => &[Self::RootUnderNonRoot],
+            _ => &[],
+        }
+    }
+
     /// Where the patched object has this hazard.
     pub(super) fn find<'a>(self, case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Located<'a>>, ScanError> {
         let Some(located) = self.first_against(case, after, case.review.field("object")) else { return Ok(None) };
@@ -91,10 +104,7 @@ fn template_changed<'a>(check: &mut Check<'a>, object: Json<'a>) {
             && owner.get("kind").is("Deployment")
             && owner.get("apiVersion").text().starts_with("apps/")
     };
-    if check.kind() == "ReplicaSet"
-        && check.case.gvk.group == "apps"
-        && check.case.review.field("subResource").is_empty()
-        && object.at(&["spec", "template"]).touched()
+    if object.at(&["spec", "template"]).touched()
         && object.at(&["metadata", "ownerReferences"]).items().any(is_deployment)
     {
         let exempt = |owner: &str, field: &str| owner == "ReplicaSetSpec" && field != "template";
@@ -107,11 +117,7 @@ fn finalizer_restored<'a>(check: &mut Check<'a>, object: Json<'a>) {
     if !check.is_update() {
         return;
     }
-    let owner = match (&*check.case.gvk.group, check.kind(), &*check.case.review.field("subResource").text()) {
-        (_, _, "") => "metadata",
-        ("", "Namespace", "finalize") => "spec",
-        _ => return,
-    };
+    let owner = if check.case.review.field("subResource").is("finalize") { "spec" } else { "metadata" };
     let requested: Seen<_> = check.old.at(&[owner, "finalizers"]).items().map(Json::text).collect();
     for finalizer in check.each(object.at(&[owner, "finalizers"])) {
         check.require(requested.contains(&finalizer.text()), finalizer, "");
@@ -119,23 +125,25 @@ fn finalizer_restored<'a>(check: &mut Check<'a>, object: Json<'a>) {
 }
 
 fn root_under_non_root<'a>(check: &mut Check<'a>, object: Json<'a>) {
-    let path: &[&str] = match (&*check.case.gvk.group, check.kind(), &*check.case.review.field("subResource").text()) {
-        ("", "Pod", "" | "ephemeralcontainers") => &["spec"],
-        ("apps", _, "") | ("batch", "Job", "") | ("", "ReplicationController", "") => &["spec", "template", "spec"],
-        ("batch", "CronJob", "") => &["spec", "jobTemplate", "spec", "template", "spec"],
+    let path: &[&str] = match (&*check.case.gvk.group, check.kind()) {
+        ("", "Pod") => &["spec"],
+        ("apps", _) | ("batch", "Job") | ("", "ReplicationController") => &["spec", "template", "spec"],
+        ("batch", "CronJob") => &["spec", "jobTemplate", "spec", "template", "spec"],
         _ => return,
     };
     let (spec, requested) = (object.at(path), check.old.at(path));
     // The subresource discards every change but those to its own list.
-    let is_ephemeral = !check.case.review.field("subResource").is_empty();
+    let is_ephemeral = check.case.review.field("subResource").is("ephemeralcontainers");
     let pod = if is_ephemeral { requested } else { spec }.get("securityContext");
     let lists: &[&str] = if is_ephemeral { &["ephemeralContainers"] } else { &["containers", "initContainers"] };
-    let containers = lists.iter().flat_map(|list| spec.get(list).items());
-    let mut stuck = containers.filter(|it| cannot_start(pod, *it)).peekable();
-    if stuck.peek().is_some() {
-        let already = all_containers(requested).filter(|it| cannot_start(requested.get("securityContext"), *it));
-        let already: Seen<_> = already.map(|container| container.get("name").text()).collect();
-        stuck.for_each(|it| check.require(already.contains(&it.get("name").text()), it, "securityContext"));
+    let already = LazyCell::new(|| {
+        let stuck = all_containers(requested).filter(|it| cannot_start(requested.get("securityContext"), *it));
+        stuck.map(|container| container.get("name").text()).collect::<Seen<_>>()
+    });
+    for container in lists.iter().flat_map(|list| spec.get(list).items()) {
+        if (container.touched() || pod.touched()) && cannot_start(pod, container) {
+            check.require(already.contains(&container.get("name").text()), container, "securityContext");
+        }
     }
 }
 

@@ -59,9 +59,9 @@ fn effects<'j>(case: &'j Case<'j>, forbidden: &Forbidden, patch: Json<'_>, after
         fault.by(operation)
     })?;
     let mut hazards = Vec::new();
-    for hazard in Hazard::ALL {
+    for hazard in Hazard::possible_in(case) {
         match hazard.find(case, after)?.map(|located| blamed(patch, after, located)) {
-            Some(fault) if forbidden.hazards.contains(&hazard) => return Err(fault.into()),
+            Some(fault) if forbidden.hazards.contains(hazard) => return Err(fault.into()),
             fault => hazards.extend(fault),
         }
     }
