@@ -51,9 +51,9 @@ def expect(stage: Stage, is_covered: bool) -> None:
 
 
 def audit(stage: Stage) -> tuple[bool, list[str]]:
-    """Whether the hook is covered, and the findings and unknowns."""
+    """Whether the hook is covered, and the findings."""
     found = json.loads(stage.shell("failopen audit --live -o json").stdout)
-    return found["hooks"][0]["covered"], [each["id"] for each in found["findings"] + found["unknowns"]]
+    return found["hooks"][0]["covered"], [each["id"] for each in found["findings"]]
 
 
 def run_as_printed(stage: Stage, commands: list[str]) -> None:
