@@ -9,7 +9,6 @@ use crate::manifest::{Hook, Id, Kind, Manifests, Namespaces, Object};
 use crate::shell::{kubectl, to_shell};
 
 /// What a cluster shows and a file cannot: that something is absent, and what could not be read.
-#[derive(Default)]
 pub(crate) struct Live {
     /// The namespaces whose Services were all read, each with its EndpointSlices if those were too.
     pub namespaces: BTreeMap<String, Option<Vec<Value>>>,

@@ -122,9 +122,12 @@ fn graph(blocks: &[Vec<Block>], counts: fn(&Block) -> bool) -> Graph {
 }
 
 /// The first of one hook's blocks that is part of a circle, with the workloads of the shortest such circle.
-fn find_circle<'b>(blocks: impl Iterator<Item = &'b Block>, graph: &Graph) -> Option<(&'b Block, Vec<manifest::Id>)> {
+fn find_circle<'b>(
+    mut blocks: impl Iterator<Item = &'b Block>,
+    graph: &Graph,
+) -> Option<(&'b Block, Vec<manifest::Id>)> {
     let mut searched = None;
-    blocks.into_iter().find_map(|block| {
+    blocks.find_map(|block| {
         // A hook's blocks nearly always need the same workloads, so one search serves them all.
         searched.take_if(|(starts, _)| *starts != &block.needs);
         let (_, before) = searched.get_or_insert_with(|| (&block.needs, search(graph, &block.needs)));

@@ -138,6 +138,7 @@ impl Sequence<'_> {
         outcome.has_changed_object = patched != *object;
         // What the apiserver fills in again is not lost.
         if let Assessment::Notable(effects) = &mut outcome.assessment
+            && !effects.removed.is_empty()
             && let Some(lasting) = self.judge_whole(review, &patched).filter(|it| it.reason() == Reason::Ok)
         {
             effects.removed = lasting.removed().to_vec();

@@ -11,7 +11,7 @@ use x509_parser::extensions::GeneralName;
 use x509_parser::x509::X509Version;
 
 use super::bundle::Chains;
-use super::pem::{Validity, has_name, has_short_key, is_signed_with_sha1, parse};
+use super::pem::{Validity, has_name, has_short_key, is_signed_with_sha1, may_serve, parse};
 
 /// The certificates of a `caBundle`.
 pub(crate) struct Roots(Vec<CertificateDer<'static>>);
@@ -41,7 +41,7 @@ pub(crate) enum Flaw {
 impl Roots {
     /// What is no certificate is passed over, as Go passes over it.
     pub fn read(pem: &[u8]) -> Self {
-        Self(CertificateDer::pem_slice_iter(pem).flatten().filter(|der| parse(der).is_some()).collect())
+        Self(CertificateDer::pem_slice_iter(pem).flatten().collect())
     }
 
     /// The validity that ends last. `None` if there is no certificate.
@@ -63,8 +63,7 @@ impl Roots {
             .filter_map(|name| if let GeneralName::DNSName(name) = name { Some(*name) } else { None })
             .collect();
         let is_for_service = names.iter().chain(&common_name).any(|it| it.split('.').next() == host.split('.').next());
-        let usage = leaf.extended_key_usage().ok().flatten();
-        let is_for_servers = usage.is_none_or(|usage| usage.value.server_auth || usage.value.any);
+        let is_for_servers = may_serve(&leaf);
         // A self-signed server certificate is often marked as a CA, and then its names tell it from one that signs.
         let only_signs = leaf.is_ca() && names.is_empty() && common_name != Some(host);
         if only_signs || !(is_for_servers || names.contains(&host)) {

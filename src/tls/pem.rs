@@ -47,8 +47,8 @@ impl Identity {
         if key.public_key().is_some_and(|public| public.as_ref() != leaf.public_key().raw) {
             return Err("the key does not belong to the certificate".to_owned());
         }
-        let (validity, is_ca, usage) = (Validity::of(&leaf), leaf.is_ca(), leaf.extended_key_usage().ok().flatten());
-        let is_server_leaf = !is_ca && usage.is_none_or(|usage| usage.value.server_auth || usage.value.any);
+        let (validity, is_ca) = (Validity::of(&leaf), leaf.is_ca());
+        let is_server_leaf = !is_ca && may_serve(&leaf);
         Ok(Self { validity, is_ca, is_server_leaf, key: CertifiedKey::new(chain, key).into(), private: private.into() })
     }
 
@@ -68,6 +68,11 @@ impl Validity {
         let validity = certificate.validity();
         Self { from: validity.not_before.timestamp(), until: validity.not_after.timestamp() }
     }
+}
+
+/// Whether its extended key usage, if it has one, lets a server present it.
+pub(super) fn may_serve(certificate: &X509Certificate<'_>) -> bool {
+    certificate.extended_key_usage().ok().flatten().is_none_or(|usage| usage.value.server_auth || usage.value.any)
 }
 
 pub(super) fn has_short_key(certificate: &X509Certificate<'_>) -> bool {

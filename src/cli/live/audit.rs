@@ -40,8 +40,9 @@ pub(super) async fn read(reader: Reader<'_>, only: Option<&str>, flags: Vec<Stri
         let (name, mut objects) = (namespace.name, namespace.read_backends().await?);
         objects.extend(reader.list_all(&[optional("autoscaling", "horizontalpodautoscalers")], name, |_| true).await?);
         let (pods, unread) = read_pods(&reader, name, &objects, &policies).await?;
+        objects.extend(pods);
         let slices = reader.list(SLICES, name, ListParams::default(), |it| namespace.has_slice(it)).await?;
-        Ok((name.to_owned(), [objects, pods].concat(), slices, unread))
+        Ok((name.to_owned(), objects, slices, unread))
     };
     let (mut objects, mut namespaces, mut unread) = (Vec::new(), BTreeMap::new(), Vec::new());
     for (name, found, slices, refusals) in
