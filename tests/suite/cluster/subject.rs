@@ -90,7 +90,12 @@ impl Bench {
                     .take();
                 body["metadata"]["ownerReferences"] =
                     json!([{"apiVersion": "v1", "kind": "Node", "name": "node", "uid": uid, "controller": true}]);
-                ("POST", format!("{collection}?dryRun=All"))
+                let path = format!("{collection}?dryRun=All");
+                // NodeRestriction looks the Node up in a cache, which follows the write.
+                wait_until("the plugin to know the Node", || {
+                    self.plane.call_as(NODE_TOKEN, "POST", &path, &body).status() == 201
+                });
+                ("POST", path)
             }
             "scale" => {
                 body = self.plane.must("GET", &format!("{item}/scale"), &Value::Null);
