@@ -13,7 +13,7 @@ use crate::policy::{Choice, Judge, Policy};
 use crate::verdict::facts::Facts;
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
-use crate::verdict::{ClusterView, HooksOnPath};
+use crate::verdict::{ClusterView, HookPolicies, HooksOnPath};
 
 /// The failopen in front of one hook.
 pub(super) struct Sidecar<'m> {
@@ -58,7 +58,9 @@ impl<'m> Sidecar<'m> {
         judge.cluster = service.map(|ours| {
             let is_ours = |other: &&Hook| other.service.as_ref().is_some_and(|it| ours.covers(it));
             let on_path = all.iter().filter(|other| other.path == hook.path).filter(is_ours);
-            Arc::new(HooksOnPath::of(on_path.map(|it| (it.ignores, it.is_reinvoked)))) as _
+            let policies =
+                |&Hook { is_mutating, ignores, is_reinvoked, .. }| HookPolicies { is_mutating, ignores, is_reinvoked };
+            Arc::new(HooksOnPath::of(on_path.map(policies))) as _
         });
         Some(Self { judge, deadline, path: &hook.path })
     }

@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::error::{Blame, CallError};
 use super::socket;
+use super::source::Source;
 use crate::config::values::Origin;
 use crate::verdict::Reason;
 
@@ -61,7 +62,7 @@ impl Addresses {
         }
     }
 
-    pub(super) async fn connect(&self) -> Result<TcpStream, CallError> {
+    pub(super) async fn connect(&self, source: Option<Source>) -> Result<TcpStream, CallError> {
         let mut endpoints = Result::clone(&self.known.load())?;
         if self.name.is_some() {
             // Each dial starts at another address, so that every replica gets connections.
@@ -70,7 +71,7 @@ impl Addresses {
         }
         let (mut attempts, mut failures) = (JoinSet::new(), Vec::new());
         for next in endpoints.into_iter().map(Some).chain(iter::repeat(None)) {
-            next.map(|endpoint| attempts.spawn(async move { (endpoint.address, endpoint.connect().await) }));
+            next.map(|endpoint| attempts.spawn(async move { (endpoint.address, endpoint.connect(source).await) }));
             match timeout(ATTEMPT_DELAY, attempts.join_next()).await {
                 Ok(Some(Ok((_, Ok(stream))))) => return Ok(stream),
                 Ok(Some(Ok((address, Err(error))))) => failures.push((address, error)),
@@ -96,11 +97,17 @@ impl Endpoint {
 
     /// kube-proxy refuses a Service that has no backend by ICMP, of which the kernel sends one a second. So another
     /// dial's refusal ends this one too, once a healthy replica would have answered its SYN.
-    async fn connect(&self) -> io::Result<TcpStream> {
+    async fn connect(&self, source: Option<Source>) -> io::Result<TcpStream> {
         let refusal = self.refusals.notified();
+        let connect = async {
+            match source {
+                Some(source) => source.connect(self.address).await,
+                None => TcpStream::connect(self.address).await,
+            }
+        };
         let connected = tokio::select! {
             biased;
-            connected = TcpStream::connect(self.address) => connected,
+            connected = connect => connected,
             () = async { sleep(ATTEMPT_DELAY).await; refusal.await } => return Err(Errno::CONNREFUSED.into()),
         };
         let is_refusal = |error| matches!(Errno::from_io_error(error), Some(Errno::CONNREFUSED | Errno::HOSTUNREACH));
@@ -123,13 +130,13 @@ mod tests {
         let port = server.local_addr().unwrap().port();
         // A name with a NUL fails without a query.
         let mut addresses = Addresses::new(&Origin { tls: false, host: "\0".to_owned(), port });
-        assert_eq!(addresses.connect().await.unwrap_err().blame, Blame::Shortage);
+        assert_eq!(addresses.connect(None).await.unwrap_err().blame, Blame::Shortage);
         addresses.refresh().await;
-        assert_eq!(addresses.connect().await.unwrap_err().blame, Blame::Us);
+        assert_eq!(addresses.connect(None).await.unwrap_err().blame, Blame::Us);
         for host in ["127.0.0.1", "\0"] {
             addresses.name = Some((host.to_owned(), port));
             addresses.refresh().await;
-            assert!(addresses.connect().await.is_ok());
+            assert!(addresses.connect(None).await.is_ok());
         }
     }
 
@@ -140,11 +147,11 @@ mod tests {
         server.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
         server.listen(0).unwrap();
         let endpoint = Endpoint::new(server.local_addr().unwrap().as_socket().unwrap());
-        let _queued = endpoint.connect().await.unwrap();
-        let mut unanswered = std::pin::pin!(endpoint.connect());
+        let _queued = endpoint.connect(None).await.unwrap();
+        let mut unanswered = std::pin::pin!(endpoint.connect(None));
         assert!(timeout(Duration::from_millis(10), &mut unanswered).await.is_err());
         drop(server);
-        endpoint.connect().await.unwrap_err();
+        endpoint.connect(None).await.unwrap_err();
         tokio::time::pause();
         let ended = timeout(ATTEMPT_DELAY, unanswered).await.unwrap();
         assert_eq!(ended.unwrap_err().kind(), io::ErrorKind::ConnectionRefused);

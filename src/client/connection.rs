@@ -12,6 +12,7 @@ use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -35,6 +36,7 @@ pub(crate) struct Connection<B> {
     sender: SendRequest<B>,
     /// Some byte has come since the last request was sent.
     has_read: Arc<AtomicBool>,
+    closed: Arc<Mutex<CancellationToken>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -58,13 +60,15 @@ impl<B: RequestBody> Connection<B> {
         builder.max_buf_size(head::MAX_BYTES).writev(true);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.map_err(CallError::of_http)?;
         let (connection, has_answered) = (Box::pin(connection), has_read.clone());
+        let closed = Arc::new(Mutex::new(closed));
+        let on_close = closed.clone();
         let task = tokio::spawn(async move {
             let _ = connection.await;
             if !lacks_certificate || has_answered.load(Relaxed) || opened.elapsed() > SETTLED {
-                closed.cancel();
+                on_close.lock().cancel();
             }
         });
-        Ok(Self { lacks_certificate, sender, has_read, _task: AbortOnDropHandle::new(task) })
+        Ok(Self { lacks_certificate, sender, has_read, closed, _task: AbortOnDropHandle::new(task) })
     }
 
     pub async fn send(&mut self, request: Request<B>) -> Result<Response<Incoming>, SendError<B>> {
@@ -76,6 +80,17 @@ impl<B: RequestBody> Connection<B> {
             unsent: failure.take_message().map(Box::new),
             error: CallError::of_http(failure.into_error()),
         })
+    }
+
+    /// Gives the connection another token to cancel when it closes. Says whether it is open and between two calls: the
+    /// last request has been written whole, and its answer read to the end.
+    pub fn hand_over(&self, closed: CancellationToken) -> bool {
+        let mut current = self.closed.lock();
+        let is_idle = self.sender.is_ready() && !current.is_cancelled();
+        if is_idle {
+            *current = closed;
+        }
+        is_idle
     }
 
     pub fn is_closed(&self) -> bool {

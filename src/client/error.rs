@@ -59,7 +59,7 @@ impl CallError {
             Some(Errno::CONNREFUSED | Errno::CONNRESET | Errno::HOSTUNREACH | Errno::TIMEDOUT | Errno::PERM) => {
                 Self::explained(Blame::Webhook, Reason::Unreachable, "the webhook is unreachable", error)
             }
-            errno if errno == Some(Errno::ADDRNOTAVAIL) || socket::is_shortage(error) => {
+            errno if matches!(errno, Some(Errno::ADDRNOTAVAIL | Errno::ADDRINUSE)) || socket::is_shortage(error) => {
                 Self::explained(Blame::Shortage, Reason::Internal, "out of file descriptors or local ports", error)
             }
             _ => Self::explained(Blame::Us, Reason::Unreachable, "cannot connect to the webhook", error),

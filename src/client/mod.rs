@@ -7,9 +7,11 @@ mod error;
 mod handshakes;
 mod head;
 pub(crate) mod socket;
+mod source;
 mod upstream;
 
 pub(crate) use connection::{Connection, SETTLED, SendError};
 pub(crate) use error::{Blame, CallError};
 pub(crate) use handshakes::RECENT;
-pub(crate) use upstream::{Upstream, despite_shortage};
+pub(crate) use source::Source;
+pub(crate) use upstream::{Caller, Upstream, despite_shortage};

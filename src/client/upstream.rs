@@ -18,6 +18,7 @@ use super::connection::{Connection, RequestBody, SETTLED};
 use super::error::{Blame, CallError};
 use super::handshakes::{CallersName, Handshakes, RECENT};
 use super::socket::{SHORTAGE_PAUSE, TLS_RECORD};
+use super::source::Source;
 use crate::config::values::Origin;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::tls::{ClientTls, Handshake};
@@ -27,6 +28,14 @@ use crate::verdict::Reason;
 const TEST_DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 type Secured = (TlsStream<TcpStream>, Option<Handshake>);
+
+/// All that a dial takes from the caller for whom it is made.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Caller {
+    /// The server name that it asked for.
+    pub name: Option<ServerName<'static>>,
+    pub source: Option<Source>,
+}
 
 pub(crate) struct Upstream {
     pub origin: Origin,
@@ -50,20 +59,20 @@ impl Upstream {
     }
 
     /// A stream to splice a caller to.
-    pub async fn connect(&self) -> Result<TcpStream, CallError> {
-        self.note_result(self.addresses.connect().await)
+    pub async fn connect(&self, caller: &Caller) -> Result<TcpStream, CallError> {
+        self.note_result(self.addresses.connect(caller.source).await)
     }
 
     /// `closed` is cancelled when the webhook closes the connection.
     pub async fn dial<B: RequestBody>(
         &self,
-        name: CallersName<'_>,
+        caller: &Caller,
         closed: CancellationToken,
     ) -> Result<Connection<B>, CallError> {
         if !self.origin.tls {
-            return Connection::over(self.connect().await?, false, closed).await;
+            return Connection::over(self.connect(caller).await?, false, closed).await;
         }
-        let (mut stream, shown) = self.note_result(self.secure(name).await)?;
+        let (mut stream, shown) = self.note_result(self.secure(caller.name.as_ref(), caller.source).await)?;
         stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
         Connection::over(stream, shown.is_some_and(|shown| shown.wants_certificate()), closed).await
     }
@@ -83,6 +92,11 @@ impl Upstream {
         }
     }
 
+    pub fn probe_in_background(self: &Arc<Self>, name: Option<ServerName<'static>>) {
+        let this = self.clone();
+        tokio::spawn(async move { this.probe(name.as_ref()).await });
+    }
+
     /// A probe that someone waits for. Anyone may ask for one, so it takes its turn with the others.
     pub async fn test_dial(&self) -> Result<(), CallError> {
         let dial = async {
@@ -93,12 +107,16 @@ impl Upstream {
     }
 
     async fn dial_and_hang_up(&self, name: CallersName<'_>) -> Result<(), CallError> {
-        if self.origin.tls { self.secure(name).await.map(drop) } else { self.addresses.connect().await.map(drop) }
+        if self.origin.tls {
+            self.secure(name, None).await.map(drop)
+        } else {
+            self.addresses.connect(None).await.map(drop)
+        }
     }
 
     /// Connects, shakes hands, and records what that showed.
-    async fn secure(&self, name: CallersName<'_>) -> Result<Secured, CallError> {
-        let secured = self.handshake(name).await;
+    async fn secure(&self, name: CallersName<'_>, source: Option<Source>) -> Result<Secured, CallError> {
+        let secured = self.handshake(name, source).await;
         match secured.as_ref().map_err(|error| error.blame) {
             Ok((_, Some(shown))) => self.handshakes.record(name, shown.clone()),
             Err(Blame::Tls) => self.handshakes.record(name, Handshake::Refused),
@@ -111,16 +129,16 @@ impl Upstream {
 
     /// Tries once more after a hang-up. A webhook that is dying closes any connection. One that waits for our hello,
     /// and then hangs up again, is refusing it without an alert.
-    async fn handshake(&self, name: CallersName<'_>) -> Result<Secured, CallError> {
+    async fn handshake(&self, name: CallersName<'_>, source: Option<Source>) -> Result<Secured, CallError> {
         let unusable = || CallError::new(Blame::Us, Reason::Internal, "the TLS files for the webhook are unusable");
         let (tls, recent) = (self.tls.load_full().ok_or_else(unusable)?, self.handshakes.within(name, RECENT));
         let may_resume = matches!(recent, Some(Handshake::Accepted { wants_certificate: false, .. }));
         let connect = |stream| Box::pin(tls.connect(stream, self.handshakes.name_to_send(name).clone(), may_resume));
-        let first = match connect(self.addresses.connect().await?).await.map_err(CallError::of_handshake) {
+        let first = match connect(self.addresses.connect(source).await?).await.map_err(CallError::of_handshake) {
             Err(error) if error.blame == Blame::Webhook => error,
             result => return result,
         };
-        let mut stream = self.addresses.connect().await?;
+        let mut stream = self.addresses.connect(source).await?;
         if timeout(SETTLED, stream.read_u8()).await.is_ok() {
             return Err(first);
         }

@@ -1,8 +1,6 @@
 //! `CHECKS=admit`: the objects that the apiserver's own admission plugins go by.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
 
 use kube::api::DynamicObject;
 
@@ -11,12 +9,7 @@ use super::watched::Watched;
 use crate::telemetry::Metrics;
 use crate::verdict::facts::{Facts, LimitRange, PriorityClass, Quota, RuntimeClass, Security};
 
-/// How often the apiserver is asked for its version, which an upgrade changes.
-const VERSION_REFRESH: Duration = Duration::from_secs(60);
-
 pub(crate) struct Admission {
-    /// 0 while it is not known.
-    minor: Arc<AtomicU32>,
     namespaces: Arc<Watched<Security>>,
     limit_ranges: Arc<Watched<LimitRange>>,
     quotas: Arc<Watched<Quota>>,
@@ -26,19 +19,9 @@ pub(crate) struct Admission {
 
 impl Admission {
     pub fn start(connector: &Arc<Connector>, metrics: &Arc<Metrics>) -> Self {
-        let minor = Arc::new(AtomicU32::new(0));
-        let (asking, known) = (connector.clone(), minor.clone());
-        tokio::spawn(async move {
-            loop {
-                let version = asking.minor_version().await;
-                known.store(version.unwrap_or(0), Relaxed);
-                tokio::time::sleep(if version.is_some() { VERSION_REFRESH } else { VERSION_REFRESH / 10 }).await;
-            }
-        });
         let security =
             |it: &DynamicObject| Security::of(|key| it.metadata.labels.as_ref()?.get(key).map(String::as_str));
         Self {
-            minor,
             namespaces: Watched::start(connector, metrics, ("", "namespaces"), security),
             limit_ranges: Watched::start(connector, metrics, ("", "limitranges"), |it| {
                 Some(LimitRange::read(&it.data))
@@ -54,9 +37,8 @@ impl Admission {
     }
 
     /// For a command that judges one patch. Returns what could not be read.
-    pub async fn loaded(&self, connector: &Connector) -> Vec<String> {
-        self.minor.store(connector.minor_version().await.unwrap_or(0), Relaxed);
-        let Self { namespaces, limit_ranges, quotas, priority_classes, runtime_classes, .. } = self;
+    pub async fn loaded(&self) -> Vec<String> {
+        let Self { namespaces, limit_ranges, quotas, priority_classes, runtime_classes } = self;
         let mut errors = Vec::new();
         for list in [
             &namespaces.first_list,
@@ -70,9 +52,9 @@ impl Admission {
         errors
     }
 
-    pub fn facts(&self, namespace: &str) -> Facts {
+    pub fn facts(&self, namespace: &str, minor: Option<u32>) -> Facts {
         Facts {
-            minor: Some(self.minor.load(Relaxed)).filter(|&minor| minor > 0),
+            minor,
             security: self.namespaces.named(namespace).as_deref().copied(),
             limit_ranges: self.limit_ranges.within(namespace),
             quotas: self.quotas.within(namespace),

@@ -45,7 +45,7 @@ impl Connector {
         Ok(Some(Fetched { published, etag: head.headers.get(ETAG).cloned() }))
     }
 
-    pub(super) async fn minor_version(&self) -> Option<u32> {
+    pub async fn minor_version(&self) -> Option<u32> {
         minor_of(&serde_json::from_slice(self.get("/version", None).await.ok()?.body()).ok()?)
     }
 

@@ -10,13 +10,16 @@ mod schemas;
 mod watched;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use crate::config::Judging;
 use crate::telemetry::{Events, Metrics};
 use crate::verdict::facts::Facts;
-use crate::verdict::review::Gvk;
+use crate::verdict::json::Json;
+use crate::verdict::review::{Gvk, Review};
 use crate::verdict::schema::Published;
 use crate::verdict::{ClusterView, HooksOnPath};
 pub(crate) use admission::Admission;
@@ -25,10 +28,14 @@ pub(crate) use fetch::minor_of;
 use hooks::Hooks;
 use schemas::Schemas;
 
+/// How often the apiserver is asked for its version, which an upgrade changes.
+const VERSION_REFRESH: Duration = Duration::from_secs(60);
+
 pub(crate) struct Cluster {
     connector: Arc<Connector>,
     metrics: Arc<Metrics>,
     runtime: Handle,
+    minor_version: Arc<Mutex<Option<u32>>>,
     schemas: Schemas,
     hooks: Option<Hooks>,
     /// Started when it is first asked for, which a rule may do at any time.
@@ -41,6 +48,7 @@ impl Cluster {
         let Some(source) = judging.kubeconfig.clone() else { return Ok(None) };
         let connector = Arc::new(Connector::new(source)?);
         let this = Self {
+            minor_version: Arc::default(),
             schemas: Schemas::new(connector.clone(), metrics.clone()),
             hooks: judging.service.as_ref().map(|service| Hooks::start(&connector, metrics, service)),
             connector,
@@ -48,6 +56,7 @@ impl Cluster {
             runtime: Handle::current(),
             admission: OnceLock::new(),
         };
+        tokio::spawn(keep_version_current(this.connector.clone(), this.minor_version.clone()));
         judging.judge.may_admit().then(|| this.admission());
         Ok(Some(this))
     }
@@ -59,6 +68,14 @@ impl Cluster {
     fn admission(&self) -> &Admission {
         let _inside = self.runtime.enter();
         self.admission.get_or_init(|| Admission::start(&self.connector, &self.metrics))
+    }
+}
+
+async fn keep_version_current(connector: Arc<Connector>, minor_version: Arc<Mutex<Option<u32>>>) {
+    loop {
+        let fetched = connector.minor_version().await;
+        *minor_version.lock() = fetched;
+        tokio::time::sleep(if fetched.is_some() { VERSION_REFRESH } else { VERSION_REFRESH / 10 }).await;
     }
 }
 
@@ -76,10 +93,18 @@ impl ClusterView for Cluster {
     }
 
     fn facts(&self, namespace: &str) -> Option<Facts> {
-        Some(self.admission().facts(namespace))
+        Some(self.admission().facts(namespace, self.minor_version()))
+    }
+
+    fn minor_version(&self) -> Option<u32> {
+        *self.minor_version.lock()
     }
 
     fn hooks(&self, path: &str) -> HooksOnPath {
         self.hooks.as_ref().map(|hooks| hooks.on_path(path)).unwrap_or_default()
+    }
+
+    fn is_last_to_mutate(&self, path: &str, review: &Review<'_>, patched: Json<'_>) -> bool {
+        self.hooks.as_ref().is_some_and(|hooks| hooks.is_last_to_mutate(path, review, patched))
     }
 }

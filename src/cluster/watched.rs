@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, WatchEvent, WatchParams};
-use parking_lot::RwLock;
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -28,7 +28,7 @@ pub(super) const MIN_BACKOFF: Duration = Duration::from_secs(1);
 pub(super) const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 /// A namespace and a name.
-type Key = (Box<str>, Box<str>);
+pub(super) type Key = (Box<str>, Box<str>);
 type Read<T> = Box<dyn Fn(&DynamicObject) -> Option<T> + Send + Sync>;
 
 pub(super) struct Watched<T> {
@@ -60,6 +60,11 @@ impl<T: Send + Sync + 'static> Watched<T> {
         let found =
             objects.as_ref()?.range((namespace.into(), "".into())..).take_while(|((it, _), _)| **it == *namespace);
         Some(found.map(|((_, name), object)| (name.clone(), object.clone())).collect())
+    }
+
+    /// Every object, in the order of their names. The watch waits for as long as this is held.
+    pub fn all(&self) -> Option<MappedRwLockReadGuard<'_, BTreeMap<Key, Arc<T>>>> {
+        RwLockReadGuard::try_map(self.objects.read(), Option::as_ref).ok()
     }
 
     /// The cluster-scoped object of this name.

@@ -105,7 +105,7 @@ impl Settings {
             reader.error("EVENTS", "needs FAILOPEN_KUBECONFIG");
         }
         let is_off_loopback = admin.and_then(|it| it.ip).is_some_and(|ip| !ip.is_unspecified() && !ip.is_loopback());
-        if is_status_private == Some(true) && is_off_loopback {
+        if is_status_private == Some(true) && is_off_loopback && reader.given("STATUS").is_some() {
             reader.error("STATUS", "is loopback, and FAILOPEN_ADMIN_ADDR does not listen there");
         }
         check_ports(reader, [listen, admin], upstream.as_ref(), shutdown_after);

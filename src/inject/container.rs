@@ -112,10 +112,7 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
         volumes.push(volume);
         mounts.push(mount);
     }
-    let probe = |path, period, failures| {
-        let get = json!({"path": path, "port": sidecar.admin});
-        json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 3, "failureThreshold": failures})
-    };
+    let [readiness, liveness, startup] = probes(sidecar.admin);
     let mut port = json!({"name": blueprint.port_name, "containerPort": sidecar.listen, "protocol": "TCP"});
     set(&mut port, "hostPort", sidecar.moved.as_ref().and_then(|moved| moved.host_port));
     // Throttling would slow every write, but where the webhook has a CPU limit, a quota may well demand one.
@@ -125,18 +122,31 @@ fn build(plan: &mut Plan<'_>, workload: Id, blueprint: &Blueprint<'_>) -> Result
         "image": plan.request.image,
         "env": variables,
         "ports": [port, {"name": blueprint.admin_name, "containerPort": sidecar.admin, "protocol": "TCP"}],
-        "readinessProbe": probe("/readyz", 1, 6),
-        "livenessProbe": probe("/livez", 10, 6),
+        "readinessProbe": readiness,
+        "livenessProbe": liveness,
         "resources": resources::reserve(plan, workload, options, needs_cpu_limit, settings.memory_bound())?,
         "securityContext": security_context(blueprint),
         "volumeMounts": mounts,
     });
     if options.native {
         set(&mut container, "restartPolicy", "Always");
-        set(&mut container, "startupProbe", probe("/livez", 1, 60));
+        set(&mut container, "startupProbe", startup);
         set(&mut container, "lifecycle", shutdown::native_lifecycle());
     }
     Ok((container, volumes))
+}
+
+/// For readiness, liveness and start-up. A frozen sidecar holds every call that it gets, so the first two act soon. But
+/// one that is short of CPU can take over a second to answer, and must be neither taken out nor killed for that.
+fn probes(admin_port: u16) -> [Value; 3] {
+    let probe = |path, period, timeout, failures| {
+        let get = json!({"path": path, "port": admin_port});
+        json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": timeout, "failureThreshold": failures})
+    };
+    let mut liveness = probe("/livez", 3, 3, 5);
+    // A sidecar that cannot answer a probe cannot drain either.
+    set(&mut liveness, "terminationGracePeriodSeconds", 1);
+    [probe("/readyz", 1, 2, 3), liveness, probe("/livez", 1, 3, 60)]
 }
 
 /// The webhook's own user, who can read whatever it wrote. With none named, the image's applies, or OpenShift's.

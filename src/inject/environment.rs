@@ -15,7 +15,7 @@ use crate::config::values::Listen;
 use crate::manifest::Hook;
 use crate::manifest::value::set;
 use crate::policy::Policy;
-use crate::policy::deadline::DEFAULT_MARGIN;
+use crate::policy::deadline::{DEFAULT_MARGIN, LEASES};
 
 /// What a setting says for the pod's own namespace. The kubelet fills it in.
 pub(super) const OWN_NAMESPACE: &str = "$(POD_NAMESPACE)";
@@ -70,33 +70,28 @@ pub(super) fn build(
 fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mut Notes) -> BTreeMap<String, String> {
     let judge = &settings.judging.judge;
     let (mut given, mut rules) = (options.settings.clone(), judge.rules.written.clone());
-    let Paths { ignore_paths, mutating_paths, margin_paths, .. } = paths;
     let is_marking = options.mark && can_mark(settings, paths, notes);
-    let has_margin = judge.default == Policy::Inherit && !margin_paths.is_empty() && settings.deadline.margin.is_none();
-    // The first rule that matches decides, so a path with a margin gets its mark from the same rule.
-    let marked: Vec<_> = mutating_paths.iter().filter(|path| !has_margin || !margin_paths.contains(path)).collect();
+    let mut marked = paths.mutating_paths.clone();
+    if judge.default == Policy::Inherit && !paths.margin_paths.is_empty() && settings.deadline.margin.is_none() {
+        // The first rule that matches decides, so a request with a margin gets its mark from the same rule.
+        let mut rule = margin_rule(&paths.margin_paths, notes);
+        set(&mut rule, "mark", is_marking.then_some(true));
+        if settings.judging.service.is_some() {
+            // The sidecar gives the margin itself, for as long as the path's hooks are all mutating and Ignore. Leases
+            // keep theirs even while it cannot see the hooks.
+            rule = for_leases(rule);
+        } else {
+            marked.retain(|path| !paths.margin_paths.contains(path));
+        }
+        rules.push(rule);
+    }
     if is_marking && !marked.is_empty() {
         rules.push(json!({"paths": marked, "policy": judge.default.name(), "mark": true}));
     }
     match judge.default {
-        Policy::Ignore if ignore_paths.is_empty() => notes.warn(
-            "",
-            "--policy Ignore opens nothing here, since no path is known to have only mutating Ignore hooks; --rules can",
-        ),
-        Policy::Ignore => {
-            rules.push(json!({"paths": ignore_paths, "policy": "Ignore"}));
-            ignore_paths.iter().for_each(|path| notes.add(path, "policy Ignore; all other paths are Inherit"));
-        }
-        Policy::Repair => rules.extend(spare_validators(settings, paths, notes)),
-        _ if has_margin => {
-            let margin = format!("{}ms", DEFAULT_MARGIN.as_millis());
-            let mut rule = json!({"paths": margin_paths, "policy": "Inherit", "timeoutMargin": margin});
-            set(&mut rule, "mark", is_marking.then_some(true));
-            rules.push(rule);
-            let effect = format!("{}. {NO_MARGIN}", margin_effect());
-            margin_paths.iter().for_each(|path| notes.add(path, &effect));
-        }
-        _ => {}
+        Policy::Ignore => rules.extend(ignore(settings, paths, notes)),
+        Policy::Repair => rules.extend(repair(settings, paths, notes)),
+        Policy::Inherit | Policy::Fail => {}
     }
     let default = if judge.default == Policy::Ignore { Policy::Inherit } else { judge.default };
     given.insert("POLICY".to_owned(), if options.has_policy("Watch") { "Watch" } else { default.name() }.to_owned());
@@ -105,23 +100,56 @@ fn with_policy(options: &Options, settings: &Settings, paths: &Paths, notes: &mu
     given
 }
 
-/// Under Repair, the rule that takes the margin off validating hooks. An early error would let an Ignore hook admit
-/// what its webhook was about to deny.
-fn spare_validators(
-    settings: &Settings,
-    Paths { validating_paths: paths, .. }: &Paths,
-    notes: &mut Notes,
-) -> Option<Value> {
+fn margin_rule(paths: &[String], notes: &mut Notes) -> Value {
+    let effect = format!("{}. {NO_MARGIN}", margin_effect());
+    paths.iter().for_each(|path| notes.add(path, &effect));
+    json!({"paths": paths, "policy": "Inherit", "timeoutMargin": format!("{}ms", DEFAULT_MARGIN.as_millis())})
+}
+
+fn ignore(settings: &Settings, Paths { ignore_paths, mutating_paths, .. }: &Paths, notes: &mut Notes) -> Vec<Value> {
+    if ignore_paths.is_empty() {
+        notes.warn(
+            "",
+            "--policy Ignore opens nothing here, since no path is known to have only mutating Ignore hooks; --rules can",
+        );
+        return Vec::new();
+    }
+    ignore_paths.iter().for_each(|path| notes.add(path, "policy Ignore; all other paths are Inherit"));
+    let validated: Vec<_> = ignore_paths.iter().filter(|path| !mutating_paths.contains(path)).cloned().collect();
+    let mut rules = spare_validators(settings, &validated, Policy::Ignore);
+    rules.push(json!({"paths": ignore_paths, "policy": "Ignore"}));
+    rules
+}
+
+fn repair(settings: &Settings, Paths { validating_paths: paths, .. }: &Paths, notes: &mut Notes) -> Vec<Value> {
     notes.add(
         "",
         "policy Repair: a bad patch is mended if it can be, and otherwise blocks the request, as with no sidecar",
     );
-    if settings.deadline.margin.is_some() {
-        return None;
+    if settings.deadline.margin.is_none() {
+        let but = if paths.is_empty() { "" } else { ". On a validating hook's path, that is only so for Leases" };
+        notes.add("", format!("{}{but}. {NO_MARGIN}", margin_effect()));
     }
-    let but = if paths.is_empty() { "" } else { ", except on a validating hook's path" };
-    notes.add("", format!("{}{but}. {NO_MARGIN}", margin_effect()));
-    (!paths.is_empty()).then(|| json!({"paths": paths, "policy": "Repair", "timeoutMargin": "0"}))
+    spare_validators(settings, paths, Policy::Repair)
+}
+
+/// The rules that take a policy's default margin off the paths of validating hooks, for all but Leases. With it, a
+/// requester could give a short timeout, and so get past a webhook that was about to deny.
+fn spare_validators(settings: &Settings, paths: &[String], policy: Policy) -> Vec<Value> {
+    if paths.is_empty() || settings.deadline.margin.is_some() {
+        return Vec::new();
+    }
+    let policy = policy.name();
+    vec![
+        for_leases(json!({"paths": paths, "policy": policy})),
+        json!({"paths": paths, "policy": policy, "timeoutMargin": "0"}),
+    ]
+}
+
+fn for_leases(mut rule: Value) -> Value {
+    set(&mut rule, "apiGroups", json!([LEASES.group]));
+    set(&mut rule, "resources", json!([LEASES.name]));
+    rule
 }
 
 fn margin_effect() -> String {

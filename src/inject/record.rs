@@ -116,7 +116,7 @@ pub(super) struct Paths {
     /// The paths that get a timeout margin.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub margin_paths: Vec<String>,
-    /// The paths of validating hooks, which get no margin under `--policy Repair`.
+    /// The paths of validating hooks, on which only Leases get a margin under `--policy Repair`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub validating_paths: Vec<String>,
     /// `--service` named the Service, so its validating hooks count too.

@@ -10,15 +10,8 @@ use super::value::{at, bytes, list, text, texts};
 use crate::config::ServiceName;
 use crate::tls::CaBundle;
 use crate::verdict::Selector;
+use crate::verdict::hook_rules::{Resource, has_rule_for, is_served};
 use crate::verdict::types::Table;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Resource<'r> {
-    pub group: &'r str,
-    pub version: &'r str,
-    /// As `pods` or `pods/status`.
-    pub name: &'r str,
-}
 
 pub(crate) const PODS: Resource<'_> = Resource { group: "", version: "v1", name: "pods" };
 
@@ -169,21 +162,8 @@ impl<'v> Webhook<'v> {
         found
     }
 
-    /// Unless its `matchPolicy` is Exact, a rule for one served version also matches requests in the others.
     pub fn has_rule_for(self, resource: Resource<'_>, operation: &str, is_namespaced: bool) -> bool {
-        let split = |name| str::split_once(name, '/').unwrap_or((name, ""));
-        let (name, subresource) = resource.name.split_once('/').unwrap_or((resource.name, ""));
-        let fits = |pattern: &str, value: &str| pattern == "*" || pattern == value;
-        let converts_to = |version| text(self.entry, "/matchPolicy") != "Exact" && is_served(resource.group, version);
-        list(self.entry, "/rules").any(|rule| {
-            texts(rule, "/apiGroups").any(|group| fits(group, resource.group))
-                && texts(rule, "/apiVersions").any(|version| fits(version, resource.version) || converts_to(version))
-                && texts(rule, "/resources")
-                    .map(split)
-                    .any(|(first, second)| fits(first, name) && fits(second, subresource))
-                && texts(rule, "/operations").any(|pattern| fits(pattern, operation))
-                && text(rule, "/scope") != if is_namespaced { "Cluster" } else { "Namespaced" }
-        })
+        has_rule_for(self.entry, resource, operation, is_namespaced)
     }
 
     pub fn matches_only_custom_resources(self) -> bool {
@@ -195,9 +175,4 @@ impl<'v> Webhook<'v> {
     pub fn has_rules(self) -> bool {
         list(self.entry, "/rules").len() > 0
     }
-}
-
-/// A custom group may serve any version. The alpha and beta versions of a built-in one are off, or have been removed.
-fn is_served(group: &str, version: &str) -> bool {
-    !Table::embedded().has_group(group) || version == "v1" || (group, version) == ("autoscaling", "v2")
 }

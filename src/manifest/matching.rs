@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::hook::{Resource, Webhook};
+use super::hook::Webhook;
 use super::object::{Kind, Object};
 use super::set::Manifests;
+use crate::verdict::hook_rules::{NAME_LABEL, Resource};
 
-const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 /// Stands for a namespace that has no labels, and that no selector names.
 pub(crate) const ORDINARY_NAMESPACE: &str = "*";
 

@@ -19,9 +19,10 @@ pub(crate) mod value;
 mod volume;
 mod workload;
 
+pub(crate) use crate::verdict::hook_rules::Resource;
 pub(crate) use container::{Container, ContainerPort, PreStop, Setting, handler_port_pointers};
 pub(crate) use definition::Definition;
-pub(crate) use hook::{PODS, Resource, Webhook};
+pub(crate) use hook::{PODS, Webhook};
 pub(crate) use matching::{Match, Namespaces, ORDINARY_NAMESPACE, Request};
 pub(crate) use names::{suggests_tls, suggests_webhook, words};
 pub(crate) use network_policy::{NetworkPolicy, PodPort, TrafficRule};

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::hook::Resource;
+use super::Resource;
 use super::object::{Kind, Object};
 use super::set::{Id, Manifests};
 use super::value::{at, list, text, texts};

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::table::Policy;
+use crate::verdict::hook_rules::Resource;
 
 /// The apiserver rounds the time left up to a second, so this leaves at least a quarter of one to answer in.
 pub(crate) const DEFAULT_MARGIN: Duration = Duration::from_millis(1250);
@@ -15,6 +16,7 @@ pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(34);
 
 /// What a controller gives each write to its lease: half of its usual renew deadline.
 pub(crate) const LEASE_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const LEASES: Resource<'_> = Resource { group: "coordination.k8s.io", version: "v1", name: "leases" };
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Deadline {
@@ -29,13 +31,19 @@ impl Deadline {
     }
 
     /// How long the webhook gets, out of the apiserver's `timeout`.
-    pub fn wait(self, timeout: Duration, policy: Policy) -> Duration {
-        let margin = self.margin.unwrap_or(match policy {
-            Policy::Ignore | Policy::Repair => DEFAULT_MARGIN,
-            Policy::Inherit | Policy::Fail => Duration::ZERO,
-        });
+    pub fn wait(self, timeout: Duration, default_margin: Duration) -> Duration {
+        let margin = self.margin.unwrap_or(default_margin);
         let wait = timeout.saturating_sub(margin).max(if margin.is_zero() { timeout } else { FLOOR });
         self.cap.map_or(wait, |cap| cap.min(wait))
+    }
+}
+
+impl Policy {
+    pub(super) fn default_margin(self) -> Duration {
+        match self {
+            Self::Ignore | Self::Repair => DEFAULT_MARGIN,
+            Self::Inherit | Self::Fail => Duration::ZERO,
+        }
     }
 }
 
@@ -44,7 +52,7 @@ mod tests {
     use super::*;
 
     fn wait(deadline: Deadline, seconds: u64, policy: Policy) -> u128 {
-        deadline.wait(Duration::from_secs(seconds), policy).as_millis()
+        deadline.wait(Duration::from_secs(seconds), policy.default_margin()).as_millis()
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The one sequence from a request and its answer to an assessment: rules, envelope, checks.
 
+use std::cell::LazyCell;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,13 +8,13 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 
 use super::assessment::Assessment;
-use super::deadline::Deadline;
+use super::deadline::{Deadline, LEASES};
 use super::errors::Errors;
 use super::mark;
 use super::rules::{PolicyRule, Rules};
 use super::skip::Skip;
 use super::table::{Action, Policy};
-use super::work::{Work, is_large};
+use super::work::{Work, is_large, memory_to_check};
 use crate::verdict::envelope::{self, Answer, Envelope};
 use crate::verdict::review::{Head, Reach, Review};
 use crate::verdict::{self, Checks, ClusterView, Fault, Forbidden, HooksOnPath, Options, Reason, json};
@@ -42,11 +43,15 @@ pub(crate) struct Choice {
     /// The rule that decided, whose own settings replace the global ones.
     settings: Option<Arc<PolicyRule>>,
     hooks: HooksOnPath,
+    /// A margin is cut from a timeout that the requester chooses, and could cost a validating hook its denial. So where
+    /// one may be calling, only a Lease has a margin that the operator did not set.
+    has_default_margin: bool,
 }
 
 /// A review whose answer is to be judged.
 #[derive(Clone)]
 pub(crate) struct Classified<B> {
+    pub path: Box<str>,
     pub request: B,
     pub head: Head,
     pub choice: Choice,
@@ -71,7 +76,7 @@ impl Judge {
             // A review that is too deep for the rules must not slip past a stricter one.
             _ => self.choose(path, &request).or(by_path).unwrap_or(Choice::FORWARD),
         };
-        Some(Classified { request, head, choice })
+        Some(Classified { path: path.into(), request, head, choice })
     }
 
     /// Judges an answer that came whole. Only the check of a patch is left for later, so a denial never waits.
@@ -81,12 +86,13 @@ impl Judge {
         answer: Answer<B>,
     ) -> Work<'a, Assessment> {
         let envelope = envelope::read(&review.head, answer.borrow());
-        if !matches!(&envelope, Envelope::Allowed { patch } if is_large(&review.request, patch)) {
-            return Work::Done(self.check(review, envelope));
-        }
+        let memory = match &envelope {
+            Envelope::Allowed { patch } if is_large(&review.request, patch) => memory_to_check(&review.request, patch),
+            _ => return Work::Done(self.check(review, envelope)),
+        };
         let (judge, review) = (self.clone(), review.clone());
         // The patch is decoded again in its turn, so that work in the queue holds only the answer's own bytes.
-        Work::Large(Box::new(move || judge.check(&review, envelope::read(&review.head, answer.borrow()))))
+        Work::Large(memory, Box::new(move || judge.check(&review, envelope::read(&review.head, answer.borrow()))))
     }
 
     /// Judges a call that the webhook failed, after sending `partial` of its answer's body.
@@ -133,9 +139,10 @@ impl Judge {
     }
 
     fn choose(&self, path: &str, request: &[u8]) -> Option<Choice> {
-        let text = json::lossy(request);
         let file_rules = self.file_rules.load();
-        let review = Review::read(&text, self.rules.reach().max(file_rules.reach())).ok()?;
+        let (reach, text) = (self.rules.reach().max(file_rules.reach()), LazyCell::new(|| json::lossy(request)));
+        let target = (reach == Reach::Attributes).then(|| Review::read_target(request)).flatten();
+        let review = target.or_else(|| Review::read(&text, reach).ok())?;
         self.cluster.iter().for_each(|cluster| cluster.prefetch(&review.gvk()));
         let from_file = file_rules.first_match(path, &review).map(Choice::by_file);
         let choice = from_file
@@ -143,10 +150,14 @@ impl Judge {
             .unwrap_or_else(|| self.fallback());
         let hooks = self.cluster.as_ref().map(|cluster| cluster.hooks(path)).unwrap_or_default();
         let policy = if choice.policy == Policy::Inherit && hooks.all_ignore { Policy::Ignore } else { choice.policy };
-        Some(Choice { policy, hooks, ..choice })
+        Some(Choice { policy, hooks, has_default_margin: !hooks.may_validate || is_lease(&review), ..choice })
     }
 
-    fn check(&self, Classified { request, choice, .. }: &Classified<impl Text>, envelope: Envelope) -> Assessment {
+    fn check(
+        &self,
+        Classified { path, request, choice, .. }: &Classified<impl Text>,
+        envelope: Envelope,
+    ) -> Assessment {
         let rule = choice.settings.as_deref();
         let codes = rule.and_then(|rule| rule.error_codes.as_ref()).unwrap_or(&self.errors.codes);
         let messages = rule.and_then(|rule| rule.error_messages.as_ref()).or(self.errors.messages.as_ref());
@@ -155,6 +166,7 @@ impl Judge {
             forbidden: &self.forbidden,
             repair: choice.policy == Policy::Repair || (self.repair && choice.policy != Policy::Fail),
             cluster: self.cluster.as_deref(),
+            path,
             may_be_reinvoked: choice.hooks.any_reinvoked,
         };
         match Assessment::of(envelope, (codes, messages), |patch| verdict::judge(request, patch, options)) {
@@ -171,12 +183,14 @@ impl Choice {
         rule: None,
         file_rule: None,
         settings: None,
-        hooks: HooksOnPath { all_ignore: false, all_fail: false, any_reinvoked: false },
+        hooks: HooksOnPath { all_ignore: false, all_fail: false, any_reinvoked: false, may_validate: false },
+        has_default_margin: true,
     };
 
     /// How long the webhook gets, out of the apiserver's `timeout`.
     pub fn wait(&self, deadline: Deadline, timeout: Duration) -> Duration {
-        deadline.with_margin(self.settings.as_ref().and_then(|rule| rule.margin)).wait(timeout, self.policy)
+        let default_margin = if self.has_default_margin { self.policy.default_margin() } else { Duration::ZERO };
+        deadline.with_margin(self.settings.as_ref().and_then(|rule| rule.margin)).wait(timeout, default_margin)
     }
 
     pub fn skip(&self, action: Action, assessment: &Assessment) -> Option<Skip> {
@@ -190,6 +204,11 @@ impl Choice {
     fn by_file(found: (usize, &Arc<PolicyRule>)) -> Self {
         Self { rule: None, file_rule: Some(found.0), ..Self::by(found) }
     }
+}
+
+fn is_lease(review: &Review<'_>) -> bool {
+    let resource = review.field("resource");
+    resource.get("group").is(LEASES.group) && resource.get("resource").is(LEASES.name)
 }
 
 /// Often only a review's first bytes have been read. Nothing is allowed for a body that merely starts like one.
@@ -213,7 +232,7 @@ mod tests {
         let review = judge.classify("/", request.as_bytes()).unwrap();
         let waits = |response: &str| {
             let echo = format!(r#"{unclosed},"response":{{"uid":"u",{response}}}}}"#);
-            matches!(judge.examine(&review, Answer::ok(echo.as_bytes())), Work::Large(_))
+            matches!(judge.examine(&review, Answer::ok(echo.as_bytes())), Work::Large(..))
         };
         assert!(!waits(r#""allowed":false"#) && !waits(r#""allowed":true"#));
         assert!(waits(r#""allowed":true,"patchType":"JSONPatch","patch":"W10=""#));

@@ -11,6 +11,8 @@ use crate::verdict::{Fault, Reason, printable};
 
 /// The apiserver may cut a longer warning short.
 const MAX_WARNING: usize = 256;
+/// For the webhook's host, and for its path.
+const MAX_NAME: usize = 64;
 const MAX_QUOTE: usize = 3000;
 const REPAIRED: &str = "repaired the webhook's patch";
 
@@ -31,8 +33,15 @@ pub(crate) enum Patch<'p> {
     Mark(&'p str),
 }
 
-/// An allow in place of an answer, with its `remarks`.
-pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, patch: Option<Patch<'_>>) -> Response<String> {
+/// An allow in place of an answer, with its `remarks`. The apiserver does not say whose warning it shows, so ours names
+/// the webhook's `host` and `path`.
+pub(crate) fn allow(
+    head: &Head,
+    (host, path): (&str, &str),
+    remarks: Remarks,
+    fault: &Fault,
+    patch: Option<Patch<'_>>,
+) -> Response<String> {
     let is_mended = matches!(patch, Some(Patch::Mended(_)));
     let did = match fault.reason {
         _ if is_mended => REPAIRED,
@@ -41,7 +50,8 @@ pub(crate) fn allow(head: &Head, remarks: Remarks, fault: &Fault, patch: Option<
         _ => "allowed without the webhook's answer",
     };
     let Remarks { mut warnings, audit_annotations } = remarks;
-    warnings.push(printable(&format!("failopen: {did}: {fault}"), MAX_WARNING) + &quote(fault));
+    let [host, path] = [host, path].map(|name| printable(name, MAX_NAME));
+    warnings.push(printable(&format!("failopen: {did} ({host}{path}): {fault}"), MAX_WARNING) + &quote(fault));
     let mut annotations: Map<_, _> = audit_annotations.into_iter().map(|(key, value)| (key, value.into())).collect();
     annotations.insert("failopen-reason".to_owned(), fault.reason.label().into());
 

@@ -49,8 +49,7 @@ pub(super) fn parse(value: &Value) -> Result<Selector, String> {
 
 /// An object with no metadata, such as the options of a CONNECT, cannot have labels and never matches.
 pub(super) fn matches(selector: &Selector, object: Json<'_>) -> bool {
-    let labels = object.at(&["metadata", "labels"]);
-    object.has("metadata") && selector.matches(|key| Some(labels.member(key)).filter(|it| it.exists()).map(Json::text))
+    object.has("metadata") && selector.selects(object.at(&["metadata", "labels"]))
 }
 
 impl Requirement {

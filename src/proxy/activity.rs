@@ -24,16 +24,21 @@ impl Activity {
         self.calls.token()
     }
 
+    /// A count that grows with each event.
+    pub fn events(&self) -> usize {
+        self.events.load(Relaxed)
+    }
+
     pub fn calls(&self) -> usize {
         self.calls.len()
     }
 
     /// Returns once there has been no event and no call for `limit`, give or take a tenth.
     pub async fn idle_for(&self, limit: Duration) {
-        let (mut seen, mut since) = (self.events.load(Relaxed), Instant::now());
+        let (mut seen, mut since) = (self.events(), Instant::now());
         loop {
             sleep((limit / 10).max(Duration::from_millis(10))).await;
-            let events = self.events.load(Relaxed);
+            let events = self.events();
             if events != seen || self.calls() > 0 {
                 (seen, since) = (events, Instant::now());
             } else if since.elapsed() >= limit {

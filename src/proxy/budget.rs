@@ -1,4 +1,5 @@
-//! The limits on memory: a semaphore of connections, and one of bytes, which every body that is held whole draws on.
+//! The limits on memory. Connections, bodies that are held whole and large checks all draw on what the memory formula
+//! allows, and what finds no room there is spliced, streamed or forwarded unjudged.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,37 +8,53 @@ use bytes::Bytes;
 use hyper::body::Body as _;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 use super::body::Body;
 use crate::client::CallError;
 use crate::config::CONNECTION_BYTES;
-use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::verdict::{Fault, Reason};
 
-/// A sender that takes longer than this may not keep more than half of the budget from the others.
+/// A sender that takes longer than this may not keep more than half of `MAX_BUFFERED` from the others.
 const SLOW_SENDER: Duration = Duration::from_secs(1);
 
-/// What a pair of connections takes at most, which is while a long body moves through its buffers.
+/// What a pair of connections takes at most, which is while a long body moves through its buffers. That cannot be
+/// refused, so each reserves this much from the start.
 const BUSY_CONNECTION_BYTES: usize = 128 << 10;
+/// What a connection takes that is not terminated: its task and its two sockets.
+pub(super) const SPLICE_BYTES: usize = 4 << 10;
 
 pub(super) struct Budget {
     max_body: usize,
-    total: usize,
-    free: Semaphore,
-    held: Gauge,
-    /// `MAX_CONNECTIONS`: a permit for each connection that we terminate.
-    pub connections: Arc<Semaphore>,
+    max_buffered: usize,
     max_connections: usize,
-    /// The most connections that have been open of late, and when.
-    recent_peak: Mutex<(usize, Instant)>,
+    /// The memory formula, less its base.
+    total: usize,
+    used: Mutex<Used>,
+    held: Gauge,
 }
 
-/// A body as it arrives. It keeps its permits until the last copy of its bytes is dropped.
+#[derive(Default)]
+struct Used {
+    connections: usize,
+    body_bytes: usize,
+    /// Bodies included.
+    bytes: usize,
+}
+
+/// Memory that is counted until this is dropped.
+pub(super) struct Reservation {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+/// A share of `MAX_CONNECTIONS`, with its memory.
+pub(super) struct ConnectionPermit(Reservation);
+
+/// A body as it arrives. It is counted until the last copy of its bytes is dropped.
 pub(super) struct Held {
     budget: Arc<Budget>,
-    permits: usize,
+    reserved: usize,
     bytes: Vec<u8>,
 }
 
@@ -49,31 +66,75 @@ pub(super) enum Unfinished {
 }
 
 impl Budget {
-    pub fn new(max_body: usize, total: usize, max_connections: usize, held: Gauge) -> Arc<Self> {
-        let total = total.min(Semaphore::MAX_PERMITS);
-        let recent_peak = Mutex::new((0, Instant::now()));
-        let (free, connections) = (Semaphore::new(total), Semaphore::new(max_connections).into());
-        Arc::new(Self { max_body, total, free, held, connections, max_connections, recent_peak })
+    pub fn new(max_body: usize, max_buffered: usize, max_connections: usize, held: Gauge) -> Arc<Self> {
+        let total = max_buffered.saturating_add(BUSY_CONNECTION_BYTES.max(CONNECTION_BYTES * max_connections));
+        // Connections leave bodies a quarter of `MAX_BUFFERED`, as they do with the default limits.
+        let max_connections = max_connections.min((total - max_buffered / 4) / BUSY_CONNECTION_BYTES);
+        Arc::new(Self { max_body, max_buffered, max_connections, total, used: Mutex::default(), held })
     }
 
-    /// What bodies may still take. The memory formula has room for every connection at rest, but not for all to be
-    /// busy at once. So near `MAX_CONNECTIONS`, bodies leave the difference free, up to the three quarters of their
-    /// budget that it comes to with the default limits.
-    fn available(&self) -> usize {
-        let (open, now) = (self.max_connections - self.connections.available_permits(), Instant::now());
-        // Until a burst's calls have all ended, what its closed connections have freed is in pieces too small for a body.
-        let mut peak = self.recent_peak.lock();
-        if open >= peak.0 || now > peak.1 + LONGEST_TIMEOUT {
-            *peak = (open, now);
-        }
-        let excess = (peak.0 * BUSY_CONNECTION_BYTES).saturating_sub(self.max_connections * CONNECTION_BYTES);
-        self.free.available_permits().saturating_sub(excess.min(self.total / 4 * 3))
+    pub fn has_room_for_connection(&self) -> bool {
+        self.fits_connection(&self.used.lock())
+    }
+
+    pub fn try_connection(self: &Arc<Self>) -> Option<ConnectionPermit> {
+        let mut used = self.used.lock();
+        self.fits_connection(&used).then(|| {
+            used.connections += 1;
+            ConnectionPermit(self.count(&mut used, BUSY_CONNECTION_BYTES))
+        })
+    }
+
+    pub fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {
+        let mut used = self.used.lock();
+        (bytes <= self.free(&used)).then(|| self.count(&mut used, bytes))
+    }
+
+    /// For what cannot be refused. It leaves less room for all else.
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
+        self.count(&mut self.used.lock(), bytes)
+    }
+
+    /// Counts a body of our own, which takes the place of the webhook's.
+    pub fn hold(self: &Arc<Self>, bytes: Vec<u8>) -> Bytes {
+        let mut held = Held { budget: self.clone(), reserved: 0, bytes };
+        held.count(&mut self.used.lock(), held.bytes.capacity());
+        held.freeze()
+    }
+
+    fn count(self: &Arc<Self>, used: &mut Used, bytes: usize) -> Reservation {
+        used.bytes += bytes;
+        Reservation { budget: self.clone(), bytes }
+    }
+
+    fn fits_connection(&self, used: &Used) -> bool {
+        used.connections < self.max_connections && BUSY_CONNECTION_BYTES <= self.free(used)
+    }
+
+    fn free(&self, used: &Used) -> usize {
+        self.total.saturating_sub(used.bytes)
+    }
+
+    fn free_for_bodies(&self, used: &Used) -> usize {
+        self.free(used).min(self.max_buffered.saturating_sub(used.body_bytes))
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.budget.used.lock().bytes -= self.bytes;
+    }
+}
+
+impl Drop for ConnectionPermit {
+    fn drop(&mut self) {
+        self.0.budget.used.lock().connections -= 1;
     }
 }
 
 impl Held {
     pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, permits: 0, bytes: Vec::new() }
+        Self { budget, reserved: 0, bytes: Vec::new() }
     }
 
     /// Reads to the end of a body. If that fails, or the future is dropped, what came so far is still here.
@@ -86,7 +147,7 @@ impl Held {
                 chunk = body.next_chunk() => chunk.transpose().map_err(Unfinished::Broken)?,
                 () = async { sleep_until(slow_at).await } => {
                     slow_at += SLOW_SENDER;
-                    if self.permits > 0 && self.budget.free.available_permits() < self.budget.total / 2 {
+                    if self.reserved > 0 && self.budget.used.lock().body_bytes > self.budget.max_buffered / 2 {
                         break (Reason::BufferFull, Bytes::new());
                     }
                     continue;
@@ -97,7 +158,7 @@ impl Held {
                 Ok(()) => self.bytes.extend_from_slice(&chunk),
                 // It came in one read, so streaming it would save nothing.
                 Err(Reason::BufferFull)
-                    if self.bytes.is_empty() && body.held().is_some() && chunk.len() <= self.budget.total =>
+                    if self.bytes.is_empty() && body.held().is_some() && chunk.len() <= self.budget.max_buffered =>
                 {
                     self.bytes.extend_from_slice(&chunk);
                 }
@@ -117,21 +178,24 @@ impl Held {
             return Err(Reason::TooLarge);
         }
         // A body of unknown length doubles, so that it is not copied for each chunk.
-        let roomy = if is_final { length } else { length.max(2 * self.permits).min(self.budget.max_body) };
-        if length > self.permits && !self.grow_to(roomy) && !self.grow_to(length) {
+        let roomy = if is_final { length } else { length.max(2 * self.reserved).min(self.budget.max_body) };
+        if length > self.reserved && !self.grow_to(roomy) && !self.grow_to(length) {
             return Err(Reason::BufferFull);
         }
-        self.bytes.reserve_exact(self.permits - self.bytes.len());
+        self.bytes.reserve_exact(self.reserved - self.bytes.len());
         Ok(())
     }
 
-    fn grow_to(&mut self, permits: usize) -> bool {
-        let more = u32::try_from(permits - self.permits).ok().filter(|&more| more as usize <= self.budget.available());
-        let Some(taken) = more.and_then(|more| self.budget.free.try_acquire_many(more).ok()) else { return false };
-        self.budget.held.inc_by(taken.num_permits() as i64);
-        taken.forget();
-        self.permits = permits;
-        true
+    fn grow_to(&mut self, bytes: usize) -> bool {
+        let (budget, more) = (self.budget.clone(), bytes - self.reserved);
+        let mut used = budget.used.lock();
+        (more <= budget.free_for_bodies(&used)).then(|| self.count(&mut used, more)).is_some()
+    }
+
+    fn count(&mut self, used: &mut Used, more: usize) {
+        (used.bytes, used.body_bytes) = (used.bytes + more, used.body_bytes + more);
+        self.budget.held.inc_by(more as i64);
+        self.reserved += more;
     }
 }
 
@@ -143,8 +207,9 @@ impl AsRef<[u8]> for Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.budget.free.add_permits(self.permits);
-        self.budget.held.dec_by(self.permits as i64);
+        let mut used = self.budget.used.lock();
+        (used.bytes, used.body_bytes) = (used.bytes - self.reserved, used.body_bytes - self.reserved);
+        self.budget.held.dec_by(self.reserved as i64);
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) async fn call<S: Next<BufferedCall, Box<Reply>, Infallible>>(
             *body = Body::whole(whole.clone());
             (whole.clone(), Ok(whole))
         }
-        // A copy, so that the permits go as soon as the bytes have been sent.
+        // A copy, so that the memory is freed as soon as the bytes have been sent.
         Ok(Err(Unfinished::PastLimit(limit))) => (
             Bytes::copy_from_slice(body.start().get(..KEPT_START).unwrap_or(body.start())),
             Err(past_limit(limit, "request")),

@@ -78,6 +78,8 @@ pub(super) struct Reply {
     pub assessment: Assessment,
     /// The webhook answered 404.
     pub has_unknown_path: bool,
+    /// The time that the rules took.
+    pub classifying: Duration,
     /// From calling the webhook to having its answer or giving up.
     pub waited: Option<Range<Instant>>,
     pub choice: Option<Choice>,
@@ -101,7 +103,7 @@ impl Reply {
             let cancelled = CallError::cancelled();
             reply::error(assessment.fault().unwrap_or(&cancelled.fault)).map(Body::whole)
         });
-        let (has_unknown_path, waited, choice, request) = Default::default();
-        Box::new(Self { response, action, assessment, has_unknown_path, waited, choice, request })
+        let (has_unknown_path, classifying, waited, choice, request) = Default::default();
+        Box::new(Self { response, action, assessment, has_unknown_path, classifying, waited, choice, request })
     }
 }

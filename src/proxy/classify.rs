@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use hyper::Method;
+use tokio::time::Instant;
 use tower::ServiceExt;
 
 use super::call::{BufferedCall, ClassifiedCall, Next, Reply};
@@ -19,6 +20,7 @@ pub(super) async fn call<S: Next<ClassifiedCall, Box<Reply>, Infallible>>(
     inner: S,
     (call, body): BufferedCall,
 ) -> Result<Box<Reply>, Infallible> {
+    let started = Instant::now();
     let (path, is_post) = (call.request.uri().path(), call.request.method() == Method::POST);
     let review = match body.and_then(|body| catch_panic(|| is_post.then(|| judge.classify(path, body)).flatten())) {
         Ok(Some(review)) => Ok(review),
@@ -26,7 +28,8 @@ pub(super) async fn call<S: Next<ClassifiedCall, Box<Reply>, Infallible>>(
         Err(fault) => Err(Box::new(Assessment::Unjudged(*fault))),
     };
     let choice = review.as_ref().ok().map(|review| review.choice.clone());
+    let classifying = started.elapsed();
     let mut reply = inner.oneshot((call, review)).await?;
-    reply.choice = choice;
+    (reply.choice, reply.classifying) = (choice, classifying);
     Ok(reply)
 }

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use tower::ServiceExt;
 
 use super::body::Body;
+use super::budget::Budget;
 use super::call::{Answer, ClassifiedCall, Next, NoAnswer, Reply, TimedCall, Unauthenticated};
 use super::headers;
 use super::worker::{Worker, catch_panic};
@@ -17,12 +18,17 @@ use crate::client::Blame;
 use crate::policy::reply::{self, Patch};
 use crate::policy::{Action, Assessment, Classified, Judge, Policy};
 use crate::telemetry::captures::Captures;
+use crate::telemetry::shorten_tokens;
 use crate::verdict::envelope::Remarks;
 
+#[derive(Clone)]
 pub(super) struct Examiner {
     pub judge: Arc<Judge>,
     pub worker: Worker,
-    pub captures: Option<Captures>,
+    pub budget: Arc<Budget>,
+    pub captures: Option<Arc<Captures>>,
+    /// The name of the webhook's Service, if it is known.
+    pub host: Option<String>,
 }
 
 pub(super) async fn call<S: Next<TimedCall, Answer, NoAnswer>>(
@@ -86,7 +92,9 @@ impl Examiner {
                 let remarks = catch_panic(|| Remarks::read(answer.map_or(&[], |body| body))).unwrap_or_default();
                 let mark = catch_panic(|| Judge::mark(review, fault.reason)).unwrap_or_default();
                 let patch = assessment.mended().map(Patch::Mended).or(mark.as_deref().map(Patch::Mark));
-                Some(reply::allow(&review.head, remarks, fault, patch).map(Body::whole))
+                let webhook = (self.host.as_deref().unwrap_or_default(), &*shorten_tokens(&review.path));
+                let allow = reply::allow(&review.head, webhook, remarks, fault, patch);
+                Some(allow.map(|text| Body::whole(self.budget.hold(text.into()))))
             }
             _ => response.filter(|_| action == Action::Forward),
         };

@@ -28,7 +28,7 @@ use super::body::Body;
 use super::call::{Call, Next, Pending};
 use super::drain::Drain;
 use super::headers;
-use super::socket::{CallerStream, MAX_HEAD};
+use super::socket::{CallerStream, HeadLength, MAX_HEAD};
 use crate::client::socket::TLS_RECORD;
 use crate::client::{CallError, SETTLED};
 use crate::config::values::Origin;
@@ -43,14 +43,15 @@ pub(super) struct Inbound {
     closing: CancellationToken,
     first_call: SetOnce<()>,
     activity: Arc<Activity>,
+    head: HeadLength,
     /// For a request that names no host.
     default_host: Option<HeaderValue>,
 }
 
 impl Inbound {
-    pub fn new(drain: Arc<Drain>, closing: CancellationToken, webhook: &Origin) -> Arc<Self> {
-        let (first_call, activity) = Default::default();
-        Arc::new(Self { drain, closing, first_call, activity, default_host: webhook.authority().try_into().ok() })
+    pub fn new(drain: Arc<Drain>, closing: CancellationToken, activity: Arc<Activity>, webhook: &Origin) -> Arc<Self> {
+        let (first_call, head) = Default::default();
+        Arc::new(Self { drain, closing, first_call, activity, head, default_host: webhook.authority().try_into().ok() })
     }
 
     pub async fn serve(
@@ -60,7 +61,7 @@ impl Inbound {
         stack: impl Next<Call, Response<Body>, Infallible>,
         long_heads: Arc<Semaphore>,
     ) {
-        let stream = TokioIo::new(CallerStream::new(stream, self.activity.clone(), long_heads));
+        let stream = TokioIo::new(CallerStream::new(stream, self.activity.clone(), self.head.clone(), long_heads));
         let this = self.clone();
         let service = service_fn(move |request| this.call(stack.clone(), request));
         if is_h2 {
@@ -104,7 +105,9 @@ impl Inbound {
     ) -> InFlight {
         let (this, tokens) = (self.clone(), (self.activity.begin_call(), self.drain.activity.begin_call()));
         let _ = self.first_call.set(());
-        let mut request = request.map(|body| Body::arriving(body.map_err(|_| CallError::cancelled())));
+        let head = self.head.clone();
+        let mut request = request
+            .map(|body| Body::arriving(body.inspect_frame(move |_| head.reset()).map_err(|_| CallError::cancelled())));
         headers::ensure_host(&mut request, self.default_host.as_ref());
         let hung_up = CancellationToken::new();
         let call = Call::new(request, hung_up.clone());

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio::task::yield_now;
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
+use super::activity::Activity;
+use super::budget::ConnectionPermit;
 use super::callers::Callers;
+use super::descriptors::Descriptors;
 use super::drain::Drain;
+use super::handover::Spares;
 use super::session::{Proxy, Session};
 use super::socket::LONG_HEADS;
 use super::stack::Stack;
@@ -17,11 +21,8 @@ use crate::client::Upstream;
 use crate::client::socket::{self, SHORTAGE_PAUSE};
 use crate::config::Settings;
 use crate::policy::Judge;
-use crate::telemetry::{Occasional, Telemetry, admin};
+use crate::telemetry::{Occasional, Telemetry};
 use crate::tls::Store;
-
-/// For the admin port's connections, and for the listeners, the TLS files, DNS and the runtime.
-const RESERVED_DESCRIPTORS: u64 = admin::MAX_CONNECTIONS as u64 + 24;
 
 /// Serves until the drain has gone quiet, and every connection has closed.
 pub(crate) async fn serve(
@@ -35,10 +36,10 @@ pub(crate) async fn serve(
     let stack = Stack::new(settings, judge, &telemetry);
     let proxy = Arc::new(Proxy {
         may_splice: settings.may_splice(),
-        room: stack.budget.connections.clone(),
         stack,
         long_heads: Semaphore::new(LONG_HEADS).into(),
         callers: Callers::new(),
+        spares: Spares::default(),
         refusal_warning: Occasional::default(),
         upstream,
         certificates,
@@ -57,39 +58,51 @@ pub(crate) async fn serve(
     }
 }
 
-/// No connection is ever closed to make room: its caller may be about to use it, and does not send a POST again.
 async fn accept(listener: TcpListener, proxy: &Arc<Proxy>, sessions: &TaskTracker) {
-    let warning = Occasional::default();
-    let pause = || {
+    let (mut descriptors, warning) = (Descriptors::default(), Occasional::default());
+    let warn = || {
         if warning.is_due() {
             tracing::warn!(
                 "out of file descriptors, or at FAILOPEN_MAX_CONNECTIONS with no splice: new connections wait"
             );
         }
-        sleep(SHORTAGE_PAUSE)
+    };
+    let free_descriptors = async |descriptors: &mut Descriptors| {
+        if proxy.spares.close_oldest() {
+            return yield_now().await;
+        }
+        warn();
+        if descriptors.close_one() { yield_now().await } else { sleep(SHORTAGE_PAUSE).await }
     };
     loop {
         match listener.accept().await {
             Ok((stream, address)) => {
+                while sessions.len() >= descriptors.max_callers() {
+                    free_descriptors(&mut descriptors).await;
+                }
                 let permit = loop {
-                    if sessions.len() < max_callers() {
-                        let permit = proxy.room.clone().try_acquire_owned().ok();
-                        if permit.is_some() || proxy.may_splice {
-                            break permit;
-                        }
+                    match permit(proxy) {
+                        None if !proxy.may_splice => warn(),
+                        permit => break permit,
                     }
-                    pause().await;
+                    sleep(SHORTAGE_PAUSE).await;
                 };
-                sessions.spawn(Session { proxy: proxy.clone(), address: address.ip(), permit }.run(stream));
+                let (address, activity) = (address.ip(), Arc::<Activity>::default());
+                let session = Session { proxy: proxy.clone(), address, activity: activity.clone(), permit };
+                descriptors.add(address, sessions.spawn(session.run(stream)).abort_handle(), activity, sessions.len());
             }
-            Err(error) if socket::is_shortage(&error) => pause().await,
-            Err(_) => tokio::task::yield_now().await,
+            Err(error) if socket::is_shortage(&error) => free_descriptors(&mut descriptors).await,
+            Err(_) => yield_now().await,
         }
     }
 }
 
-/// How many callers there are descriptors for, since each needs a connection to the webhook too.
-fn max_callers() -> usize {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / 2).clamp(1, 1 << 20) as usize
+/// No caller's connection is closed for this: it may be about to use it, and does not send a POST again.
+fn permit(Proxy { stack, spares, .. }: &Proxy) -> Option<ConnectionPermit> {
+    loop {
+        match stack.budget.try_connection() {
+            None if spares.close_oldest() => {}
+            permit => return permit,
+        }
+    }
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use hyper::header::HOST;
 use hyper::{Method, Response};
-use tokio::time::Instant;
 use tower::ServiceExt;
 
 use super::body::Body;
@@ -54,7 +53,7 @@ impl Observer {
         metrics.count(path, is_hook, action.outcome(), assessment.reason());
         if let Some(waited) = &reply.waited {
             metrics.webhook_seconds.observe((waited.end - waited.start).as_secs_f64());
-            metrics.own_seconds.observe((Instant::now() - waited.end).as_secs_f64());
+            metrics.own_seconds.observe((reply.classifying + waited.end.elapsed()).as_secs_f64());
         }
         if let removed @ [_, ..] = assessment.removed() {
             metrics.count_removed(path, removed);

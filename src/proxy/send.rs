@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::body::Body;
 use super::call::{Outbound, Pending, Unauthenticated};
+use super::handover::Unused;
 use super::headers;
 use crate::client::{Blame, CallError, Connection, RECENT, SETTLED, SendError, despite_shortage};
 use crate::policy::deadline::LONGEST_TIMEOUT;
@@ -33,16 +34,27 @@ pub(super) struct Paired {
 #[derive(Default)]
 struct State {
     dialling: Option<AbortOnDropHandle<(Dialled, Instant)>>,
-    /// With when the dial ended.
+    /// With when the dial ended, or the last call did.
     dialled: Option<(Dialled, Instant)>,
 }
 
 impl Paired {
-    /// Starts to dial.
-    pub fn new(dial: impl Fn() -> Pending<Dialled> + Send + Sync + 'static, redials: Counter) -> Self {
-        let first = dial();
-        let dialling = Some(AbortOnDropHandle::new(tokio::spawn(async { (first.await, Instant::now()) })));
-        Self { dial: Box::new(dial), state: State { dialling, dialled: None }.into(), redials, on_refused: None }
+    /// Starts to dial, unless it is given a `spare` connection.
+    pub fn new(
+        dial: impl Fn() -> Pending<Dialled> + Send + Sync + 'static,
+        spare: Option<Unused>,
+        redials: Counter,
+    ) -> Self {
+        let dialled = spare.map(|(connection, last_used)| (Ok(connection), last_used));
+        let first = dialled.is_none().then(&dial);
+        let dialling = first.map(|first| AbortOnDropHandle::new(tokio::spawn(async { (first.await, Instant::now()) })));
+        Self { dial: Box::new(dial), state: State { dialling, dialled }.into(), redials, on_refused: None }
+    }
+
+    /// The connection, once the caller has left.
+    pub fn into_unused(self) -> Option<Unused> {
+        let (dialled, last_used) = self.state.into_inner().dialled?;
+        Some((dialled.ok()?, last_used))
     }
 
     pub async fn wait_for_dial(&mut self) {
@@ -54,12 +66,15 @@ impl Paired {
         headers::for_webhook(&mut request);
         state.wait_for_dial().await;
         match &mut state.dialled {
-            Some((Ok(connection), _)) => match connection.send(*request).await {
+            Some((Ok(connection), last_used)) => match connection.send(*request).await {
                 Err(SendError { unsent: Some(unsent), .. }) => {
                     self.redials.inc();
                     request = unsent;
                 }
-                sent => return self.pass_up(sent, connection.lacks_certificate).await,
+                sent => {
+                    *last_used = Instant::now();
+                    return self.pass_up(sent, connection.lacks_certificate).await;
+                }
             },
             // An older failure says nothing about now: the apiserver keeps connections that it has not used yet.
             Some((Err(error), at)) if at.elapsed() < RECENT && error.blame != Blame::Shortage => {

@@ -4,6 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -59,25 +60,35 @@ impl<S: AsyncRead + Unpin> AsyncRead for ReadAhead<S> {
 
 socket::forward_writes!(ReadAhead, on_write: note_write);
 
+/// How many bytes of a request's head have been read: those that came with no call in flight, since the last write or the
+/// last piece of a body. A webhook may answer before the body has all come, and the rest of that is no head.
+#[derive(Clone, Default)]
+pub(super) struct HeadLength(Arc<AtomicUsize>);
+
+impl HeadLength {
+    pub fn reset(&self) {
+        self.0.store(0, Relaxed);
+    }
+}
+
 /// The decrypted stream.
 pub(super) struct CallerStream<S> {
     stream: S,
     activity: Arc<Activity>,
-    /// The bytes that have been read since the last write, with no call in flight.
-    head: usize,
+    head: HeadLength,
     long_heads: Arc<Semaphore>,
     /// hyper keeps the buffer that a long head has grown, so these are held until the connection ends.
     permits: Vec<OwnedSemaphorePermit>,
 }
 
 impl<S> CallerStream<S> {
-    pub fn new(stream: S, activity: Arc<Activity>, long_heads: Arc<Semaphore>) -> Self {
-        Self { stream, activity, head: 0, long_heads, permits: Vec::new() }
+    pub fn new(stream: S, activity: Arc<Activity>, head: HeadLength, long_heads: Arc<Semaphore>) -> Self {
+        Self { stream, activity, head, long_heads, permits: Vec::new() }
     }
 
     fn note_write(&mut self) {
         self.activity.note();
-        self.head = 0;
+        self.head.reset();
     }
 }
 
@@ -86,7 +97,7 @@ impl<S: AsyncBufRead + Unpin> AsyncRead for CallerStream<S> {
         let this = &mut *self;
         let ready = ready!(Pin::new(&mut this.stream).poll_fill_buf(context))?;
         let length = ready.len().min(MAX_READ).min(out.remaining());
-        let head = if this.activity.calls() == 0 { this.head + length } else { 0 };
+        let head = if this.activity.calls() == 0 { this.head.0.fetch_add(length, Relaxed) + length } else { 0 };
         if head > SHORT_HEAD * (1 + this.permits.len()) {
             // Waiting would not help: unfinished heads could hold all the permits, and each be waiting for more.
             let permit = this.long_heads.clone().try_acquire_many_owned(SHORT_HEAD as u32);
@@ -94,7 +105,6 @@ impl<S: AsyncBufRead + Unpin> AsyncRead for CallerStream<S> {
         }
         out.put_slice(ready.split_at(length).0);
         Pin::new(&mut this.stream).consume(length);
-        this.head = head;
         this.activity.note();
         Poll::Ready(Ok(()))
     }

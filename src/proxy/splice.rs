@@ -16,11 +16,8 @@ use super::drain::Drain;
 use crate::client::socket::TLS_RECORD;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 
-/// A cause that comes and goes must not churn connections. And the webhook's session ticket, which can cross the
-/// first request, must not be taken for the answer to it.
-const CAUSE_GONE_FOR: Duration = Duration::from_secs(10);
-/// A caller that has said nothing for this long is unlikely to be about to.
-const QUIET: Duration = Duration::from_secs(1);
+/// How often a splice asks whether it is still needed.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// More than a TLS alert after a ChangeCipherSpec, and less than the end of any handshake.
 const MAX_ALERT: usize = 40;
 
@@ -34,15 +31,8 @@ struct Traffic {
 
 /// Once it is no longer `needed`, the connection is closed between two calls, so that the caller dials again.
 /// Returns whether the caller refused the webhook's certificate: all that it had to say to that was an alert.
-pub(super) async fn run(
-    caller: TcpStream,
-    webhook: TcpStream,
-    is_multiplexed: bool,
-    drain: &Drain,
-    is_needed: impl Fn() -> bool,
-) -> bool {
-    let opened = Instant::now();
-    let traffic = Mutex::new(Traffic { last: opened, webhook_spoke_last: false, from_caller: None });
+pub(super) async fn run(caller: TcpStream, webhook: TcpStream, drain: &Drain, is_needed: impl Fn() -> bool) -> bool {
+    let traffic = Mutex::new(Traffic { last: Instant::now(), webhook_spoke_last: false, from_caller: None });
     let note = |is_webhook: bool, bytes: usize| {
         drain.activity.note();
         traffic.lock().note(is_webhook, bytes);
@@ -54,15 +44,8 @@ pub(super) async fn run(
         }
     };
     let needless = async {
-        // In h2, the answer to one call says nothing of the others.
-        let (mut needed, quiet) = (opened, if is_multiplexed { LONGEST_TIMEOUT } else { QUIET });
-        while needed.elapsed() < CAUSE_GONE_FOR || !traffic.lock().is_between_calls(quiet) {
-            sleep(QUIET / 2).await;
-            if drain.has_started() {
-                needed = opened;
-            } else if is_needed() {
-                needed = Instant::now();
-            }
+        while (!drain.has_started() && is_needed()) || !traffic.lock().is_between_calls() {
+            sleep(REVIEW_INTERVAL).await;
         }
     };
     tokio::select! {
@@ -80,8 +63,10 @@ impl Traffic {
         (self.last, self.webhook_spoke_last) = (Instant::now(), is_webhook);
     }
 
-    fn is_between_calls(&self, quiet: Duration) -> bool {
-        self.webhook_spoke_last && self.last.elapsed() >= quiet
+    /// What the webhook said last may be a session ticket, the head of a slow answer, or in h2 the answer to another
+    /// call. So the only proof is that any call would have timed out.
+    fn is_between_calls(&self) -> bool {
+        self.webhook_spoke_last && self.last.elapsed() >= LONGEST_TIMEOUT
     }
 }
 

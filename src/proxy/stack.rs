@@ -15,7 +15,7 @@ use super::observe::Observer;
 use super::worker::Worker;
 use super::{buffer, classify, deadline, fail_open, observe};
 use crate::client::CallError;
-use crate::config::Settings;
+use crate::config::{ServiceName, Settings};
 use crate::policy::Judge;
 use crate::telemetry::Telemetry;
 use crate::telemetry::captures::Captures;
@@ -25,7 +25,7 @@ pub(super) struct Stack {
     observer: Arc<Observer>,
     pub budget: Arc<Budget>,
     judge: Arc<Judge>,
-    examiner: Arc<Examiner>,
+    examiner: Examiner,
     timing: Arc<Timing>,
 }
 
@@ -34,21 +34,25 @@ impl Stack {
         let Telemetry { metrics, faults, events, .. } = telemetry.clone();
         let Settings { max_body, max_buffered, max_connections, .. } = *settings;
         let budget = Budget::new(max_body, max_buffered, max_connections, metrics.buffered_bytes.clone());
-        let captures = settings.capture_folder.clone().map(Captures::start);
+        let captures = settings.capture_folder.clone().map(|folder| Captures::start(folder).into());
+        let (worker, host) = (Worker::new(budget.clone()), settings.judging.service.as_ref().map(ServiceName::host));
         Self {
             observer: Observer { metrics, faults, events, fallback: judge.fallback() }.into(),
-            examiner: Examiner { judge: judge.clone(), worker: Worker::new(), captures }.into(),
+            examiner: Examiner { judge: judge.clone(), worker, budget: budget.clone(), captures, host },
             timing: Timing { deadline: settings.deadline, budget: budget.clone() }.into(),
             budget,
             judge,
         }
     }
 
-    /// `send` calls the webhook, on the connection that is paired with the caller's.
+    /// `send` calls the webhook, on the connection that is paired with the caller's. `server_name` is the one that the
+    /// caller asked for.
     pub fn over<S: Next<Outbound, Response<Body>, CallError>>(
         &self,
         send: S,
+        server_name: Option<String>,
     ) -> impl Next<Call, Response<Body>, Infallible> + use<S> {
+        let examiner = Arc::new(Examiner { host: self.examiner.host.clone().or(server_name), ..self.examiner.clone() });
         ServiceBuilder::new()
             // Counts and logs each request, even one whose caller hangs up.
             .layer_fn(|inner| bind(observe::call, self.observer.clone(), inner))
@@ -57,7 +61,7 @@ impl Stack {
             // Applies the rules, which say how to treat it.
             .layer_fn(|inner| bind(classify::call, self.judge.clone(), inner))
             // Judges the answer or the error, and replaces it if the policy says so.
-            .layer_fn(|inner| bind(fail_open::call, self.examiner.clone(), inner))
+            .layer_fn(|inner| bind(fail_open::call, examiner.clone(), inner))
             // Waits for the whole answer, and gives up in time to tell the caller.
             .layer_fn(|inner| bind(deadline::call, self.timing.clone(), inner))
             .service(send)

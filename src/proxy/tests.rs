@@ -103,7 +103,7 @@ async fn buffer_leaves_room_for_busy_connections_near_their_limit() {
     });
     for (open, reason) in [(5, Reason::Ok), (8, Reason::BufferFull)] {
         let (budget, (mut sender, body)) = (Budget::new(1 << 20, 1 << 20, 8, Gauge::default()), arriving());
-        let _open = budget.connections.clone().try_acquire_many_owned(open).unwrap();
+        let _open = (0..open).map(|_| budget.try_connection().unwrap()).collect::<Vec<_>>();
         sender.send_data(vec![0; 1 << 20].into()).await.unwrap();
         drop(sender);
         assert_eq!(buffer::call(budget, inner, call(body)).await.unwrap().assessment.reason(), reason);
@@ -123,7 +123,13 @@ async fn classify_gives_a_policy_to_a_review_and_to_nothing_else() {
 
 #[tokio::test(start_paused = true)]
 async fn fail_open_allows_only_what_is_the_webhooks_fault_and_closes_the_connection() {
-    let examiner = Arc::new(Examiner { judge: ignoring(), worker: Worker::new(), captures: None });
+    let examiner = Arc::new(Examiner {
+        judge: ignoring(),
+        worker: Worker::new(budget(1)),
+        budget: budget(1),
+        captures: None,
+        host: None,
+    });
     for (blame, partial, action) in [
         (Blame::Webhook, "", Action::Allow),
         (Blame::Webhook, r#"{"response":{"allowed":false"#, Action::Error),
@@ -201,7 +207,7 @@ fn paired(errors: Vec<Blame>) -> (Arc<Paired>, mpsc::UnboundedReceiver<DuplexStr
         ends.send(theirs).unwrap();
         Box::pin(Connection::over(ours, false, closing.clone()))
     };
-    (Paired::new(dial, Default::default()).into(), accepted, closed)
+    (Paired::new(dial, None, Default::default()).into(), accepted, closed)
 }
 
 fn outbound() -> Outbound {
@@ -265,7 +271,7 @@ fn inbound(drain: Arc<Drain>, closing: CancellationToken) -> (DuplexStream, Arc<
             Ok(Response::new(Body::default()))
         }
     });
-    let connection = http::Inbound::new(drain, closing, &Origin::parse("http://localhost").unwrap());
+    let connection = http::Inbound::new(drain, closing, Arc::default(), &Origin::parse("http://localhost").unwrap());
     tokio::spawn(connection.serve(BufReader::new(ours), false, stack, Semaphore::new(0).into()));
     (theirs, has_left)
 }

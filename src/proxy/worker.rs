@@ -6,15 +6,20 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
+use super::budget::Budget;
 use crate::policy::Work;
 use crate::verdict::{Fault, Reason};
 
-/// Large work runs on another thread, one piece at a time, which bounds its memory too.
-pub(super) struct Worker(Arc<Semaphore>);
+/// Large work runs on another thread, one piece at a time, if there is memory for it.
+#[derive(Clone)]
+pub(super) struct Worker {
+    turn: Arc<Semaphore>,
+    budget: Arc<Budget>,
+}
 
 impl Worker {
-    pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(1)))
+    pub fn new(budget: Arc<Budget>) -> Self {
+        Self { turn: Semaphore::new(1).into(), budget }
     }
 
     /// Only large work can have to wait, so only it can miss its `deadline`.
@@ -23,14 +28,16 @@ impl Worker {
         deadline: Instant,
         start: impl FnOnce() -> Work<'static, T>,
     ) -> Result<T, Box<Fault>> {
-        let work = match catch_panic(start)? {
+        let (memory, work) = match catch_panic(start)? {
             Work::Done(result) => return Ok(result),
-            Work::Large(work) => work,
+            Work::Large(memory, work) => (memory, work),
         };
         let queued = async {
-            let permit = self.0.clone().acquire_owned().await;
+            let permit = self.turn.clone().acquire_owned().await;
+            let no_room = || Fault::plain(Reason::CheckLimit, "too little memory was free to check so large a patch");
+            let reservation = self.budget.try_reserve(memory).ok_or_else(no_room)?;
             let running = tokio::task::spawn_blocking(move || {
-                let _permit = permit;
+                let _held = (reservation, permit);
                 work()
             });
             running.await.map_err(|_| bug())
@@ -58,21 +65,35 @@ mod tests {
 
     const LONG: Duration = Duration::from_secs(60);
 
+    fn worker() -> Worker {
+        Worker::new(Budget::new(1 << 20, 1 << 20, 1, Default::default()))
+    }
+
+    #[tokio::test]
+    async fn large_work_runs_only_if_there_is_memory_for_it() {
+        let (worker, later) = (worker(), Instant::now() + LONG);
+        let run = || worker.run(later, || Work::Large(1 << 20, Box::new(|| ())));
+        let other = worker.budget.reserve(1 << 19);
+        assert_eq!(run().await.unwrap_err().reason, Reason::CheckLimit);
+        drop(other);
+        assert!(run().await.is_ok() && run().await.is_ok());
+    }
+
     #[tokio::test]
     async fn a_panic_is_a_fault_of_ours_and_frees_the_thread() {
-        let (worker, later) = (Worker::new(), Instant::now() + LONG);
+        let (worker, later) = (worker(), Instant::now() + LONG);
         let small = worker.run::<()>(later, || panic!("a bug")).await;
-        let large = worker.run::<()>(later, || Work::Large(Box::new(|| panic!("a bug")))).await;
+        let large = worker.run::<()>(later, || Work::Large(0, Box::new(|| panic!("a bug")))).await;
         assert_eq!([small, large].map(|result| result.unwrap_err().reason), [Reason::Internal; 2]);
-        assert_eq!(worker.run(later, || Work::Large(Box::new(|| 1))).await.unwrap(), 1);
+        assert_eq!(worker.run(later, || Work::Large(0, Box::new(|| 1))).await.unwrap(), 1);
     }
 
     #[tokio::test]
     async fn small_work_passes_large_work_and_queued_work_keeps_its_deadline() {
-        let (worker, later, (sender, receiver)) = (Worker::new(), Instant::now() + LONG, channel());
-        let large = worker.run(later, || Work::Large(Box::new(move || receiver.recv_timeout(LONG))));
+        let (worker, later, (sender, receiver)) = (worker(), Instant::now() + LONG, channel());
+        let large = worker.run(later, || Work::Large(0, Box::new(move || receiver.recv_timeout(LONG))));
         let others = async {
-            let queued = worker.run(Instant::now(), || Work::Large(Box::new(|| ()))).await;
+            let queued = worker.run(Instant::now(), || Work::Large(0, Box::new(|| ()))).await;
             assert_eq!(queued.unwrap_err().reason, Reason::CheckLimit);
             worker.run(later, || Work::Done(sender.send(7))).await
         };

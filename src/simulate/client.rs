@@ -11,7 +11,7 @@ use hyper::{Request, Response};
 use tokio::sync::OnceCell;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use crate::client::{Blame, CallError, Upstream};
+use crate::client::{Blame, CallError, Caller, Upstream};
 use crate::config::values::Origin;
 use crate::tls::{Authority, ClientTls};
 use crate::verdict::Reason;
@@ -46,7 +46,7 @@ impl WebhookClient {
     pub async fn wait_until_listening(&self, limit: Duration) {
         let is_up = async || {
             self.upstream.addresses.refresh().await;
-            let dialled = self.upstream.dial::<String>(None, Default::default()).await;
+            let dialled = self.upstream.dial::<String>(&Caller::default(), Default::default()).await;
             dialled.err().is_none_or(|error| matches!(error.blame, Blame::Tls | Blame::Untrusted))
         };
         let wait = async {
@@ -64,7 +64,7 @@ impl WebhookClient {
     /// Each call has a connection of its own, so that none can race with the close of the one before.
     async fn send(&self, review: &str) -> Result<Response<Bytes>, CallError> {
         self.resolved.get_or_init(|| self.upstream.addresses.refresh()).await;
-        let mut connection = self.upstream.dial(None, Default::default()).await?;
+        let mut connection = self.upstream.dial(&Caller::default(), Default::default()).await?;
         let request = Request::post(&self.target)
             .header(HOST, self.upstream.origin.authority())
             .header(CONTENT_TYPE, "application/json")

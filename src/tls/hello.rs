@@ -15,7 +15,6 @@ const MAX_HELLO: usize = 16 * 1024 + 5;
 pub(crate) struct Hello {
     /// The server name that the caller asks for. One that dials an address sends none.
     pub name: Option<ServerName<'static>>,
-    pub offers_h2: bool,
     /// It offers h2 and not HTTP/1.1, which the apiserver never does.
     pub needs_h2: bool,
     /// With its length in bytes. `None` if rustls cannot read it; the webhook may yet be able to.
@@ -57,7 +56,6 @@ impl Hello {
         let offers = |protocol: &[u8]| hello.alpn().into_iter().flatten().any(|offered| offered == protocol);
         Some(Self {
             name: hello.server_name().and_then(|name| name.to_owned().try_into().ok()),
-            offers_h2: offers(b"h2"),
             needs_h2: offers(b"h2") && !offers(b"http/1.1"),
             parsed: Some(Box::new((accepted, bytes.len() - rest.len()))),
         })

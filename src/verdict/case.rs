@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
+use super::cluster_view::ClusterView;
 use super::facts::Facts;
-use super::json::Step;
+use super::json::{Json, Step};
 use super::review::{Gvk, Review};
 use super::schema::{Published, Shape};
 use super::types::{Form, Table, Type};
@@ -41,6 +42,9 @@ pub(super) struct Case<'a> {
     pub facts: &'a Facts,
     /// This may be the second round of webhooks, after which no built-in plugin mutates the object.
     pub may_be_reinvoked: bool,
+    pub cluster: Option<&'a dyn ClusterView>,
+    /// The path at which the webhook was called.
+    pub path: &'a str,
 }
 
 impl<'a> Case<'a> {
@@ -52,7 +56,25 @@ impl<'a> Case<'a> {
             .unwrap_or(Table::embedded());
         let ty = table.kind(&gvk);
         let is_built_in = ty.is_some() || Table::embedded().has_group(&gvk.group);
-        Self { review, gvk, published, checks, table, ty, is_built_in, facts: &Facts::UNKNOWN, may_be_reinvoked: false }
+        let (facts, may_be_reinvoked, cluster, path) = (&Facts::UNKNOWN, false, None, "");
+        Self { review, gvk, published, checks, table, ty, is_built_in, facts, may_be_reinvoked, cluster, path }
+    }
+
+    /// The object itself if it is a Pod, or else its pod template, if its kind has one.
+    pub fn pod_in<'j>(&self, object: Json<'j>) -> Json<'j> {
+        match (&*self.gvk.group, &*self.gvk.kind) {
+            ("", "Pod") => object,
+            ("", "PodTemplate") => object.get("template"),
+            ("apps", _) | ("batch", "Job") | ("", "ReplicationController") => object.at(&["spec", "template"]),
+            ("batch", "CronJob") => object.at(&["spec", "jobTemplate", "spec", "template"]),
+            _ => Json::ABSENT,
+        }
+    }
+
+    /// Whether the review shows Kubernetes 1.34 or later, the first to leave `creationTimestamp: null` out of a new pod
+    /// or a template. A review does not name its version.
+    pub fn is_from_1_34(&self) -> bool {
+        !self.pod_in(self.review.field("object")).get("metadata").member("creationTimestamp").exists()
     }
 
     pub fn runs_admit_stage(&self) -> bool {

@@ -15,8 +15,9 @@ static BASE64: std::sync::LazyLock<engine::Simd> = std::sync::LazyLock::new(|| e
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 static BASE64: engine::GeneralPurpose = engine::GeneralPurpose::new(&base64::alphabet::STANDARD, GO);
 
-/// Many webhooks echo the request, which says nothing about their answer.
-const SCAN: Scan = Scan { unread: &[(2, "object"), (2, "oldObject")], ..Scan::STRICT };
+/// Many webhooks echo the request, which says nothing about their answer. An envelope is read at once, so that a denial
+/// never waits, and its tokens must therefore fit in the base of the memory formula.
+const SCAN: Scan = Scan { unread: &[(2, "object"), (2, "oldObject")], max_tokens: 60_000, ..Scan::STRICT };
 
 /// The parts of an HTTP response that bear on its meaning.
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::verdict::quantity::Quantity;
 
 /// The newest Kubernetes whose lists of allowed values we have.
-pub(super) const NEWEST: u32 = 34;
+pub(crate) const NEWEST: u32 = 37;
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 /// What a quota demands of every container, if it limits it.
 pub(super) const DEMANDS: [(&str, &str, &str); 6] = [

@@ -28,7 +28,8 @@ pub(crate) struct Fault {
 pub(super) enum LateStage {
     Admit,
     Keep,
-    Hazard,
+    /// With the hazard's name.
+    Hazard(&'static str),
 }
 
 impl Fault {
@@ -54,14 +55,14 @@ impl Fault {
         match self.stage {
             Some(LateStage::Admit) => "admit",
             Some(LateStage::Keep) => "keep",
-            Some(LateStage::Hazard) => "hazard",
+            Some(LateStage::Hazard(_)) => "hazard",
             None => self.reason.stage(),
         }
     }
 
     /// The name of its hazard, if it is one.
     pub fn hazard(&self) -> Option<&'static str> {
-        matches!(self.stage, Some(LateStage::Hazard)).then_some(self.rule)
+        if let Some(LateStage::Hazard(name)) = self.stage { Some(name) } else { None }
     }
 
     pub fn at(self, pointer: &str) -> Self {

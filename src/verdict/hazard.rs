@@ -1,4 +1,5 @@
-//! Patches that the apiserver accepts, and that do harm afterwards.
+//! Patches that are forwarded and reported: those that the apiserver accepts and that do harm afterwards, and those
+//! that it accepts only if a later webhook completes them.
 
 use std::cell::LazyCell;
 
@@ -13,6 +14,8 @@ pub(crate) enum Hazard {
     ReplicaSetTemplate,
     FinalizerRestored,
     RootUnderNonRoot,
+    /// The `validate` stage finds this one, under the name of the rule that it breaks.
+    Incomplete,
 }
 
 const REPLICA_SET_TEMPLATE: Rule = rule(
@@ -37,7 +40,8 @@ const ROOT_UNDER_NON_ROOT: Rule = rule(
 .hint("Give the container another user, or runAsNonRoot: false of its own. It inherits both fields from its pod.");
 
 impl Hazard {
-    pub const ALL: [Self; 3] = [Self::ReplicaSetTemplate, Self::FinalizerRestored, Self::RootUnderNonRoot];
+    pub const ALL: [Self; 4] =
+        [Self::ReplicaSetTemplate, Self::FinalizerRestored, Self::RootUnderNonRoot, Self::Incomplete];
 
     /// `DROP_HAZARDS`.
     pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
@@ -50,21 +54,22 @@ impl Hazard {
     }
 
     pub fn label(self) -> &'static str {
-        self.rule().name
+        self.rule().map_or("incomplete", |rule| rule.name)
     }
 
-    fn rule(self) -> &'static Rule {
+    fn rule(self) -> Option<&'static Rule> {
         match self {
-            Self::ReplicaSetTemplate => &REPLICA_SET_TEMPLATE,
-            Self::FinalizerRestored => &FINALIZER_RESTORED,
-            Self::RootUnderNonRoot => &ROOT_UNDER_NON_ROOT,
+            Self::ReplicaSetTemplate => Some(&REPLICA_SET_TEMPLATE),
+            Self::FinalizerRestored => Some(&FINALIZER_RESTORED),
+            Self::RootUnderNonRoot => Some(&ROOT_UNDER_NON_ROOT),
+            Self::Incomplete => None,
         }
     }
 
-    /// Those that a patch in this request can have.
+    /// Those to look for in a patch for this request, once it has passed the other stages.
     pub(super) fn possible_in(case: &Case<'_>) -> &'static [Self] {
         match (&*case.gvk.group, &*case.gvk.kind, &*case.review.field("subResource").text()) {
-            ("apps", "ReplicaSet", "") => &Self::ALL,
+            ("apps", "ReplicaSet", "") => &[Self::ReplicaSetTemplate, Self::FinalizerRestored, Self::RootUnderNonRoot],
             (_, _, "") => &[Self::FinalizerRestored, Self::RootUnderNonRoot],
             ("", "Namespace", "finalize") => &[Self::FinalizerRestored],
             ("", "Pod", "ephemeralcontainers") => &[Self::RootUnderNonRoot],
@@ -82,7 +87,7 @@ impl Hazard {
                 self.first_against(case, after, Json(&case.review.scan_old_object()?)).is_some()
             }
             Self::FinalizerRestored => Json(&case.review.scan_old_object()?).get("metadata").has("deletionTimestamp"),
-            Self::ReplicaSetTemplate | Self::RootUnderNonRoot => true,
+            Self::ReplicaSetTemplate | Self::RootUnderNonRoot | Self::Incomplete => true,
         };
         Ok(holds.then_some(located))
     }
@@ -90,10 +95,13 @@ impl Hazard {
     /// Each rule compares `after` with [`Check::old`], which is `other`.
     fn first_against<'a>(self, case: &'a Case<'a>, after: Json<'a>, other: Json<'a>) -> Option<Located<'a>> {
         let mut check = Check::new(case, other, Extent::Touched);
-        check.run(std::slice::from_ref(self.rule()), after);
-        let located = check.finish().first()?.located();
-        let fault = located.fault.in_stage(LateStage::Hazard);
-        Some(Located { fault: fault.into(), ..located })
+        check.run(std::slice::from_ref(self.rule()?), after);
+        Some(self.tag(check.finish().first()?.located()))
+    }
+
+    /// The same fault, as a case of this hazard.
+    pub(super) fn tag(self, located: Located<'_>) -> Located<'_> {
+        Located { fault: located.fault.in_stage(LateStage::Hazard(self.label())).into(), ..located }
     }
 }
 
@@ -125,13 +133,10 @@ fn finalizer_restored<'a>(check: &mut Check<'a>, object: Json<'a>) {
 }
 
 fn root_under_non_root<'a>(check: &mut Check<'a>, object: Json<'a>) {
-    let path: &[&str] = match (&*check.case.gvk.group, check.kind()) {
-        ("", "Pod") => &["spec"],
-        ("apps", _) | ("batch", "Job") | ("", "ReplicationController") => &["spec", "template", "spec"],
-        ("batch", "CronJob") => &["spec", "jobTemplate", "spec", "template", "spec"],
-        _ => return,
-    };
-    let (spec, requested) = (object.at(path), check.old.at(path));
+    if check.kind() == "PodTemplate" {
+        return;
+    }
+    let [spec, requested] = [object, check.old].map(|object| check.case.pod_in(object).get("spec"));
     // The subresource discards every change but those to its own list.
     let is_ephemeral = check.case.review.field("subResource").is("ephemeralcontainers");
     let pod = if is_ephemeral { requested } else { spec }.get("securityContext");

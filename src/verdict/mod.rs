@@ -4,14 +4,17 @@
 //! [`hazard`] look at what a patch that passed them all does.
 
 mod admit;
+mod amount;
 mod apply;
 mod case;
+mod cluster_view;
 mod decode;
 pub(crate) mod defaults;
 pub(crate) mod envelope;
 pub(crate) mod facts;
 mod fault;
 mod hazard;
+pub(crate) mod hook_rules;
 pub(crate) mod json;
 mod mirror;
 pub(crate) mod names;
@@ -28,63 +31,26 @@ mod stages;
 pub(crate) mod types;
 mod validate;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
+pub(crate) use apply::COPY_LIMIT;
 use case::Case;
 pub(crate) use case::Checks;
+pub(crate) use cluster_view::{ClusterView, HookPolicies, HooksOnPath};
 use fault::Stop;
 pub(crate) use fault::{Fault, printable};
 pub(crate) use hazard::Hazard;
 pub(crate) use mirror::MIRROR_ANNOTATION;
 pub(crate) use reason::Reason;
 pub(crate) use removal::{Keep, Removed};
-use review::{Gvk, Reach, Review};
+use review::{ATTRIBUTES_END, Reach, Review};
 use schema::Published;
 pub(crate) use selector::Selector;
 pub(crate) use stages::{Effects, Forbidden};
 
 const SMALL_PATCH: usize = 16 * 1024;
-/// The apiserver has written a review's operation by this byte.
-const ATTRIBUTES_END: usize = 1024;
-
-/// What a cluster tells us. In the server, none of these waits.
-pub(crate) trait ClusterView: Send + Sync {
-    /// A request for this kind has come, so its schema may soon be needed.
-    fn prefetch(&self, _: &Gvk<'_>) {}
-    fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>>;
-    /// A patch was faulted by the schema of this kind, which may be out of date.
-    fn request_refresh(&self, _: &Gvk<'_>) {}
-    fn facts(&self, namespace: &str) -> Option<facts::Facts>;
-    fn hooks(&self, _path: &str) -> HooksOnPath {
-        HooksOnPath::default()
-    }
-}
-
-/// What is known now of the hooks that call one path. All are false while nothing is.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct HooksOnPath {
-    /// There is one at least, and each has `failurePolicy: Ignore`.
-    pub all_ignore: bool,
-    /// There is one at least, and each has `failurePolicy: Fail`.
-    pub all_fail: bool,
-    /// One has `reinvocationPolicy: IfNeeded`.
-    pub any_reinvoked: bool,
-}
-
-impl HooksOnPath {
-    /// Each hook is given as whether it is Ignore, and whether it is reinvoked.
-    pub fn of(hooks: impl Iterator<Item = (bool, bool)> + Clone) -> Self {
-        let any = |holds: fn((bool, bool)) -> bool| hooks.clone().any(holds);
-        let (any_ignore, any_fail) = (any(|(ignores, _)| ignores), any(|(ignores, _)| !ignores));
-        Self {
-            all_ignore: any_ignore && !any_fail,
-            all_fail: any_fail && !any_ignore,
-            any_reinvoked: any(|(_, is_reinvoked)| is_reinvoked),
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Options<'a> {
@@ -92,6 +58,8 @@ pub(crate) struct Options<'a> {
     pub repair: bool,
     pub forbidden: &'a Forbidden,
     pub cluster: Option<&'a dyn ClusterView>,
+    /// The path at which the webhook was called.
+    pub path: &'a str,
     /// This may be the second round of webhooks, after which no built-in plugin mutates the object.
     pub may_be_reinvoked: bool,
 }
@@ -121,19 +89,18 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
 
     let published = outline.as_ref().map(lookup);
     if let (Some(outline), Some(published)) = (&outline, &published)
-        && let Some(effects) =
-            pass_on_outline(&Case::new(outline, published.as_deref(), options.checks), forbidden, &patch)
+        && let Some(effects) = pass_on_outline(&case_of(outline, published.as_deref(), options), forbidden, &patch)
     {
         return Verdict::Good(effects);
     }
     let Ok(review) = Review::read(&request, Reach::Object) else { return Verdict::Limit };
     let published = published.unwrap_or_else(|| lookup(&review));
-    let case = Case::new(&review, published.as_deref(), options.checks);
+    let case = case_of(&review, published.as_deref(), options);
     let facts = options
         .cluster
         .filter(|_| case.runs_admit_stage())
         .and_then(|cluster| cluster.facts(&review.field("namespace").text()));
-    let case = Case { facts: facts.as_ref().unwrap_or(case.facts), may_be_reinvoked: options.may_be_reinvoked, ..case };
+    let case = Case { facts: facts.as_ref().unwrap_or(case.facts), ..case };
     let fault = match stages::run(&case, forbidden, &patch) {
         Ok(effects) => return Verdict::Good(effects),
         Err(Stop::Limit) => return Verdict::Limit,
@@ -150,11 +117,16 @@ pub(crate) fn judge(request: &[u8], patch: &[u8], options: Options<'_>) -> Verdi
     Verdict::Bad { fault, mended }
 }
 
+fn case_of<'a>(review: &'a Review<'a>, published: Option<&'a Published>, options: Options<'a>) -> Case<'a> {
+    let Options { checks, cluster, path, may_be_reinvoked, .. } = options;
+    Case { cluster, path, may_be_reinvoked, ..Case::new(review, published, checks) }
+}
+
 /// The review's object with a patch applied, as JSON.
 pub(crate) fn patched(request: &str, patch: &[u8]) -> Option<String> {
     let (review, patch, arena) = (Review::read(request, Reach::Object).ok()?, json::lossy(patch), bumpalo::Bump::new());
     let patch = apply::read(&patch).ok()?;
-    Some(apply::apply(review.field("object"), json::Json(&patch), &arena).ok()?.text())
+    Some(apply::apply(review.field("object"), json::Json(&patch), &arena, || None).ok()?.text())
 }
 
 /// Most patches are small, good and for a create. An outline of the object is enough to pass one, though it takes the
@@ -166,11 +138,15 @@ fn suits_outline(request: &str, patch: &str) -> bool {
 }
 
 /// An outline is not enough where more is looked at: an update is compared with the stored object, a schema can compare
-/// any two items, and the rules for a ReplicaSet's template and for a mirror pod read every container.
+/// any two items, and the rules for a ReplicaSet's template, a mirror pod, and a pod's own resources and claims read
+/// every container. A hazard is blamed on the patch, which takes the whole too.
 fn pass_on_outline(case: &Case<'_>, forbidden: &Forbidden, patch: &str) -> Option<Effects> {
+    let spec = case.pod_in(case.review.field("object")).get("spec");
     let needs_more = !case.review.field("operation").is("CREATE")
         || matches!(case.published, Some(Published::Custom(_)))
         || case.gvk.kind == "ReplicaSet"
-        || mirror::is_mirror(case.review.field("object"));
-    (!needs_more).then(|| stages::run(case, forbidden, patch).ok()).flatten()
+        || mirror::is_mirror(case.review.field("object"))
+        || spec.has("resources")
+        || spec.has("resourceClaims");
+    (!needs_more).then(|| stages::run(case, forbidden, patch).ok()).flatten().filter(|it| it.hazards.is_empty())
 }

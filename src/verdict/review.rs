@@ -1,8 +1,14 @@
 //! The request: an AdmissionReview, read no further than the caller needs.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use super::json::{self, Json, Kind, Scan, ScanError, Token};
+
+/// The apiserver has written a review's operation by this byte, unless its names are very long.
+pub(super) const ATTRIBUTES_END: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Version {
@@ -60,6 +66,16 @@ pub(crate) struct Review<'a> {
 }
 
 impl<'a> Review<'a> {
+    /// What the request is for: its kind, resource, name, namespace and operation. The apiserver writes those first,
+    /// and `userInfo` next, so the rest is left alone. `None` for a review in any other form.
+    pub fn read_target(body: &'a [u8]) -> Option<Self> {
+        static USER_INFO: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#","userInfo":{"username":"#));
+        let start = body.get(..USER_INFO.find(body.get(..ATTRIBUTES_END).unwrap_or(body))?)?;
+        let this = Self { tokens: Scan::TRUSTED.read_start(str::from_utf8(start).ok()?) };
+        let (last_key, _) = Json(&this.tokens).get("request").members().last()?;
+        (last_key.is("operation") && this.field("requestResource").exists()).then_some(this)
+    }
+
     pub fn read(text: &'a str, reach: Reach) -> Result<Self, ScanError> {
         let unread: &[_] = match reach {
             Reach::Attributes => &[(2, "object"), (2, "oldObject")],

@@ -19,16 +19,30 @@ pub(super) struct Rule {
     /// The requirement, with no value in it.
     pub problem: &'static str,
     pub hint: &'static str,
+    /// What a later webhook could add to mend a violation, whose value then has the `name` to add it under.
+    pub mended_by: Option<Addition>,
     run: for<'a> fn(&mut Check<'a>, Json<'a>),
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Addition {
+    Volume,
+    Claim,
+    Image,
+}
+
 pub(super) const fn rule(name: &'static str, problem: &'static str, run: for<'a> fn(&mut Check<'a>, Json<'a>)) -> Rule {
-    Rule { name, problem, hint: "Have the webhook write a value that meets the rule, or leave the field alone.", run }
+    let hint = "Have the webhook write a value that meets the rule, or leave the field alone.";
+    Rule { name, problem, hint, mended_by: None, run }
 }
 
 impl Rule {
     pub const fn hint(self, hint: &'static str) -> Self {
         Self { hint, ..self }
+    }
+
+    pub const fn mended_by(self, addition: Addition) -> Self {
+        Self { mended_by: Some(addition), ..self }
     }
 
     /// The same rule, reached from another value.

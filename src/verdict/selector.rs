@@ -51,6 +51,11 @@ impl Selector {
         self.0.iter().all(|requirement| requirement.holds(label(&requirement.key).as_ref().map(T::as_ref)))
     }
 
+    /// `labels` is an object's map of them.
+    pub fn selects(&self, labels: Json<'_>) -> bool {
+        self.matches(|key| Some(labels.member(key)).filter(|value| value.exists()).map(Json::text))
+    }
+
     /// For an object of which only some labels are known: `label` gives `None` for the others.
     pub fn decide<'l>(&self, label: impl Fn(&str) -> Option<Option<&'l str>>) -> Option<bool> {
         let answers: Vec<_> =

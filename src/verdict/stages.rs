@@ -10,7 +10,8 @@ use super::json::{Json, Scan, Step};
 use super::reason::Reason;
 use super::removal::{self, Keep, Removed};
 use super::types::Table;
-use super::{admit, apply, pointer, validate};
+use super::validate::{self, Validity};
+use super::{admit, apply, pointer};
 
 /// What there is to say of a patch that the apiserver accepts.
 #[derive(Debug, Default)]
@@ -37,12 +38,16 @@ pub(super) fn run(case: &Case<'_>, forbidden: &Forbidden, patch: &str) -> Result
         return Err(fault.hint("Send no patch when request.object is null, as it is on DELETE.").into());
     }
     let arena = Bump::new();
-    let document = apply::apply(before, patch, &arena)?;
+    let document = apply::apply(before, patch, &arena, || case.cluster?.minor_version())?;
     let after = document.tokens()?;
     let after = Json(&after);
-    let result = match first_fault(case, after)? {
-        Some(located) => Err(blamed(patch, after, located).into()),
-        None => effects(case, forbidden, patch, after),
+    let result = match validity(case, after)? {
+        Validity::Valid => effects(case, forbidden, patch, after),
+        Validity::Invalid(located) => Err(blamed(patch, after, located).into()),
+        Validity::Incomplete(located) => {
+            let fault = blamed(patch, after, Hazard::Incomplete.tag(located));
+            incomplete(case, forbidden, patch, after, fault)
+        }
     };
     // Go decodes each value of a repeated key, and then merges them, which the rules do not follow.
     let rests_on_a_rule = match &result {
@@ -51,6 +56,24 @@ pub(super) fn run(case: &Case<'_>, forbidden: &Forbidden, patch: &str) -> Result
         Err(Stop::Limit) => false,
     };
     if rests_on_a_rule && patch.repeats_a_key() { Ok(Effects::default()) } else { result }
+}
+
+/// A patch that only a later webhook can make valid is bad where there is none, or where the operator says so.
+fn incomplete<'j>(
+    case: &'j Case<'j>,
+    forbidden: &Forbidden,
+    patch: Json<'_>,
+    after: Json<'j>,
+    fault: Fault,
+) -> Result<Effects, Stop> {
+    if forbidden.hazards.contains(&Hazard::Incomplete)
+        || case.cluster.is_some_and(|cluster| cluster.is_last_to_mutate(case.path, case.review, after))
+    {
+        return Err(fault.into());
+    }
+    let mut effects = effects(case, forbidden, patch, after)?;
+    effects.hazards.insert(0, fault);
+    Ok(effects)
 }
 
 fn effects<'j>(case: &'j Case<'j>, forbidden: &Forbidden, patch: Json<'_>, after: Json<'j>) -> Result<Effects, Stop> {
@@ -75,17 +98,19 @@ fn blamed<'j>(patch: Json<'_>, after: Json<'j>, located: Located<'j>) -> Fault {
     located.fault.by(apply::blame(patch, located.value, &pointer)).at(&pointer)
 }
 
-fn first_fault<'j>(case: &'j Case<'j>, after: Json<'j>) -> Result<Option<Located<'j>>, Stop> {
+fn validity<'j>(case: &'j Case<'j>, after: Json<'j>) -> Result<Validity<'j>, Stop> {
     if case.checks == Checks::Apply {
-        return Ok(None);
+        return Ok(Validity::Valid);
     }
     match check_types(case, after) {
-        Err(located) => Ok(Some(located)),
+        Err(located) => Ok(Validity::Invalid(located)),
         Ok(KindMatch::Same) if case.checks >= Checks::Validate => match validate::check(case, after)? {
-            None if case.runs_admit_stage() => Ok(admit::check(case, after)?),
-            located => Ok(located),
+            validity @ (Validity::Valid | Validity::Incomplete(_)) if case.runs_admit_stage() => {
+                Ok(admit::check(case, after)?.map_or(validity, Validity::Invalid))
+            }
+            validity => Ok(validity),
         },
-        Ok(_) => Ok(None),
+        Ok(_) => Ok(Validity::Valid),
     }
 }
 

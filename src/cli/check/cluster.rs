@@ -20,6 +20,7 @@ pub(super) struct OnDemand {
     /// The schemas fetched so far, by group and version, since `--url` judges many patches.
     schemas: Mutex<HashMap<String, Option<Arc<Published>>>>,
     admission: OnceLock<Admission>,
+    minor_version: OnceLock<Option<u32>>,
 }
 
 impl OnDemand {
@@ -34,6 +35,7 @@ impl OnDemand {
             runtime,
             schemas: Mutex::default(),
             admission: OnceLock::new(),
+            minor_version: OnceLock::new(),
         }))
     }
 }
@@ -51,10 +53,14 @@ impl ClusterView for OnDemand {
     fn facts(&self, namespace: &str) -> Option<Facts> {
         let load = async {
             let admission = Admission::start(&self.connector, &Arc::new(Metrics::new()));
-            admission.loaded(&self.connector).await.iter().for_each(|error| warn(error, "them"));
+            admission.loaded().await.iter().for_each(|error| warn(error, "them"));
             admission
         };
-        Some(self.admission.get_or_init(|| self.runtime.block_on(load)).facts(namespace))
+        Some(self.admission.get_or_init(|| self.runtime.block_on(load)).facts(namespace, self.minor_version()))
+    }
+
+    fn minor_version(&self) -> Option<u32> {
+        *self.minor_version.get_or_init(|| self.runtime.block_on(self.connector.minor_version()))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::config::values::Origin;
 use crate::policy::{Judge, duration};
 use crate::simulate::{Definitions, Outcome, Sequence, Step, WebhookClient, samples};
 use crate::tls::Authority;
-use crate::verdict::facts::{Facts, Level, Security};
+use crate::verdict::facts::{Facts, Level, NEWEST, Security};
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
 use crate::verdict::{Checks, ClusterView};
@@ -143,5 +143,10 @@ impl ClusterView for Assumed {
             Some(level) => Some(Facts::newest(Security { level, version: None })),
             None => self.cluster.as_ref()?.facts(namespace),
         }
+    }
+
+    /// With no cluster to ask, the webhook must also suit the newest.
+    fn minor_version(&self) -> Option<u32> {
+        self.cluster.as_ref().map_or(Some(NEWEST), |cluster| cluster.minor_version())
     }
 }

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use super::classes;
 use super::pod::Pod;
+use crate::verdict::amount::Amount;
 use crate::verdict::facts::{Amounts, Bounds, DEMANDS, LimitRange, Scope};
 use crate::verdict::json::Json;
-use crate::verdict::quantity::Quantity;
 use crate::verdict::rule::{Check, Rule, rule};
 
 pub(super) const RULES: &[Rule] = &[
@@ -20,14 +20,6 @@ pub(super) const RULES: &[Rule] = &[
     rule("quota-demand", "the namespace's quota needs every container to state its requests or limits", quota),
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Amount {
-    Absent,
-    Millis(i128),
-    /// It is too large to hold, LimitRanges disagree on its default, or their plugin may not run again.
-    Unknown,
-}
-
 /// A container's amounts of one resource, once the apiserver and the LimitRanger plugin have filled in their defaults.
 #[derive(Clone, Copy)]
 struct Usage {
@@ -40,12 +32,7 @@ fn ranges<'f>(pod: &Pod<'f>) -> impl Iterator<Item = &'f LimitRange> + use<'f> {
 }
 
 fn usage(pod: &Pod<'_>, container: Json<'_>, resource: &str) -> Usage {
-    let stated = |field| {
-        let amount = container.at(&["resources", field]).member(resource);
-        amount
-            .exists()
-            .then(|| Quantity::from_json(amount).and_then(Quantity::millis).map_or(Amount::Unknown, Amount::Millis))
-    };
+    let stated = |field| Amount::stated(container, field, resource);
     let default = |of: fn(&LimitRange) -> &Amounts| {
         let defaults = ranges(pod).filter_map(|range| of(range).get(resource)).map(Amount::Millis);
         let defaults = defaults.map(|default| if pod.may_be_reinvoked { Amount::Unknown } else { default });
@@ -125,30 +112,11 @@ fn container_bounds<'a>(check: &mut Check<'a>, object: Json<'a>) {
 fn pod_bounds<'a>(check: &mut Check<'a>, object: Json<'a>) {
     let pod = &Pod::of(check, object);
     let in_all = |name: &str| Usage {
-        request: total(pod, |container| usage(pod, container, name).request),
-        limit: total(pod, |container| usage(pod, container, name).limit),
+        request: Amount::total(pod.spec, |container| usage(pod, container, name).request),
+        limit: Amount::total(pod.spec, |container| usage(pod, container, name).limit),
     };
     let breaks = ranges(pod).any(|range| exceeds(&range.pod, in_all));
     check.require(pod.spec.has("resources") || !breaks, pod.spec, "containers");
-}
-
-/// The most that runs at once: all containers with the sidecars, or an init container with the sidecars before it.
-fn total<'a>(pod: &Pod<'a>, amount: impl Fn(Json<'a>) -> Amount) -> Amount {
-    let join = |one, other, by: fn(i128, i128) -> i128| match (one, other) {
-        (Amount::Absent, only) | (only, Amount::Absent) => only,
-        (Amount::Millis(one), Amount::Millis(other)) => Amount::Millis(by(one, other)),
-        _ => Amount::Unknown,
-    };
-    let sum = |one, other| join(one, other, i128::saturating_add);
-    let (mut sidecars, mut peak) = (Amount::Absent, Amount::Absent);
-    for container in pod.spec.get("initContainers").items() {
-        let running = sum(sidecars, amount(container));
-        peak = join(peak, running, i128::max);
-        if container.get("restartPolicy").is("Always") {
-            sidecars = running;
-        }
-    }
-    join(peak, pod.spec.get("containers").items().map(amount).fold(sidecars, sum), i128::max)
 }
 
 fn quota<'a>(check: &mut Check<'a>, object: Json<'a>) {

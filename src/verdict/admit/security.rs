@@ -37,6 +37,8 @@ const SYSCTLS: &[(&str, u32)] = &[
     ("net.ipv4.tcp_keepalive_time", 29),
     ("net.ipv4.tcp_rmem", 32),
     ("net.ipv4.tcp_wmem", 32),
+    ("net.ipv4.tcp_notsent_lowat", 37),
+    ("net.ipv4.tcp_slow_start_after_idle", 37),
 ];
 /// The sources that `restricted` refuses. One that is in neither list may be new, and allowed.
 const VOLUMES: &[&str] = &[

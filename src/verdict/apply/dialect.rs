@@ -11,12 +11,25 @@ use crate::verdict::fault::Stop;
 use crate::verdict::json::{Json, Kind, MAX_DEPTH};
 
 /// How many bytes the `copy` operations of one patch may add.
-const COPY_LIMIT: usize = 3 * 1024 * 1024;
+pub(crate) const COPY_LIMIT: usize = 3 * 1024 * 1024;
 
-pub(in crate::verdict) fn apply<'a>(object: Json<'a>, patch: Json<'a>, arena: &'a Bump) -> Result<Document<'a>, Stop> {
+/// The first Kubernetes whose library (v4.13.0) refuses to replace the root with a scalar. Older ones mean to, but wrap a
+/// nil error, and so do nothing.
+const REFUSES_SCALAR_ROOT: u32 = 35;
+
+/// `minor_version` is the apiserver's, which is asked for only where versions differ.
+pub(in crate::verdict) fn apply<'a>(
+    object: Json<'a>,
+    patch: Json<'a>,
+    arena: &'a Bump,
+    minor_version: impl Fn() -> Option<u32>,
+) -> Result<Document<'a>, Stop> {
     let mut document = Document::new(object, arena);
     for (index, operation) in operations(patch).enumerate() {
-        step(&mut document, &operation).map_err(|failure| failure.explain(index, &operation))?;
+        match step(&mut document, &operation) {
+            Err(Failure::ScalarRoot) if minor_version() < Some(REFUSES_SCALAR_ROOT) => {}
+            result => result.map_err(|failure| failure.explain(index, &operation))?,
+        }
     }
     Ok(document)
 }
@@ -79,8 +92,7 @@ fn replace_root<'a>(document: &mut Document<'a>, value: Json<'a>) -> Result<(), 
     match value.kind() {
         Kind::Map | Kind::List => document.root = document.leaves.hold(value, true)?,
         _ if !value.exists() => return Err(Failure::NoValue),
-        // The library means to refuse a scalar, but wraps a nil error, and so does nothing.
-        _ => {}
+        _ => return Err(Failure::ScalarRoot),
     }
     Ok(())
 }

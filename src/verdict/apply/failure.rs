@@ -15,6 +15,7 @@ pub(super) enum Failure {
     BadIndex,
     TestFailed,
     NoValue,
+    ScalarRoot,
     CopyLimit,
     /// A limit of ours, which says nothing about the patch.
     Limit,
@@ -48,6 +49,9 @@ impl Failure {
                 "The apiserver compares text: 1 is not 1.0, and an escaped character is not a plain one.",
             ),
             Self::NoValue => ("no-value", "the operation needs a value", "Give a value, if only null."),
+            Self::ScalarRoot => {
+                ("scalar-root", "the whole object cannot be replaced with a scalar", "Give the path of a field.")
+            }
             Self::CopyLimit => ("copy-limit", "the copies add more than 3 MiB", "Copy less."),
         };
         let pointer = if self == Self::NoSource { &operation.from } else { &operation.path };

@@ -36,7 +36,7 @@ impl Scan {
 
     /// Reads as far as the text is JSON, and closes what is open there. A key may be left without a value.
     pub fn read_start<'a>(self, text: &'a str) -> Vec<Token<'a>> {
-        let mut tokens = Vec::new();
+        let mut tokens = Vec::with_capacity(64);
         let _ = self.fill(text, &mut tokens);
         let end = tokens.len();
         for (start, token) in tokens.iter_mut().enumerate().filter(|(_, token)| token.span == 0) {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::plugins;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_descending_path, is_dns_label, is_port_name};
-use crate::verdict::rule::{Check, Rule, rule};
+use crate::verdict::rule::{Addition, Check, Rule, rule};
 
 pub(super) const PROTOCOLS: &[&str] = &["", "TCP", "UDP", "SCTP"];
 const PROBES: [&str; 4] = ["livenessProbe", "readinessProbe", "startupProbe", "lifecycle"];
@@ -14,7 +14,8 @@ pub(super) const RULES: &[Rule] = &[
     rule("container-name", "a container's name must be a DNS label", |check, container| {
         check.text(container, "name", is_dns_label);
     }),
-    rule("container-image", "a container needs an image", |check, container| check.present(container, "image")),
+    rule("container-image", "a container needs an image", |check, container| check.present(container, "image"))
+        .mended_by(Addition::Image),
     rule("pull-policy", "imagePullPolicy must be Always, IfNotPresent or Never", |check, container| {
         let is_known = matches!(&*container.get("imagePullPolicy").text(), "" | "Always" | "IfNotPresent" | "Never");
         let is_mended = || check.case.review.field("subResource").is_empty() && plugins::may_set_pull_policy(check);

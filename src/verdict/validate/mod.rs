@@ -1,7 +1,7 @@
 //! Whether the apiserver's validation would refuse the patched object, for a reason that the patch brought in.
 //!
 //! To add a rule, write one function, name it in its file's table, and give it a case in `tests/cases/rules.txt`.
-//! It must hold on every Kubernetes from 1.29 on.
+//! It must hold on every Kubernetes from 1.29 on, or run only where the review shows that the cluster has it.
 
 mod blame;
 mod claim;
@@ -10,13 +10,16 @@ mod container;
 mod custom;
 mod difference;
 mod env;
+mod incomplete;
 mod kinds;
 mod meaning;
 mod metadata;
 mod mirror;
 mod plugins;
 mod pod;
+mod pod_resources;
 mod probe;
+mod resource_claims;
 mod resources;
 mod scheduling;
 mod security;
@@ -34,17 +37,27 @@ use super::rule::Extent;
 pub(super) use difference::{Comparison, differences};
 use kinds::violations;
 
-/// The first violation that the patch is to blame for.
-pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Option<Located<'a>>, ScanError> {
+/// A patched object, with the first violation that the patch is to blame for.
+pub(super) enum Validity<'a> {
+    Valid,
+    /// A later webhook can mend every violation, by adding to the object.
+    Incomplete(Located<'a>),
+    Invalid(Located<'a>),
+}
+
+pub(super) fn check<'a>(case: &'a Case<'a>, after: Json<'a>) -> Result<Validity<'a>, ScanError> {
     // Most patches touch nothing that is compared with the old object, and that object can be large.
     let compares = case.review.field("oldObject").exists() && compares_with_old(after, case.review.field("object"));
     let old = if compares { Some(case.review.scan_old_object()?) } else { None };
     if violations(case, after, old.as_deref().map_or(Json::ABSENT, Json), Extent::Touched).is_empty() {
-        return Ok(None);
+        return Ok(Validity::Valid);
     }
     let old = old.map_or_else(|| case.review.scan_old_object(), Ok)?;
-    let violation = blame::first_new(case, after, Json(&old));
-    Ok(violation.map(|violation| Located { value: after.own(violation.value), ..violation.located() }))
+    let Some((violation, is_incomplete)) = blame::first_new(case, after, Json(&old)) else {
+        return Ok(Validity::Valid);
+    };
+    let located = Located { value: after.own(violation.value), ..violation.located() };
+    Ok(if is_incomplete { Validity::Incomplete(located) } else { Validity::Invalid(located) })
 }
 
 fn compares_with_old(after: Json<'_>, before: Json<'_>) -> bool {
@@ -79,8 +92,10 @@ mod tests {
             mirror::RULES,
             pod::POD,
             pod::SPEC,
+            pod_resources::RULES,
             probe::LIVENESS_OR_STARTUP,
             probe::PROBE,
+            resource_claims::RULES,
             resources::RULES,
             scheduling::RULES,
             security::ANNOTATIONS,

@@ -1,10 +1,10 @@
 //! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
 
 use super::container;
-use super::{env, mirror, probe, resources, scheduling, security, update, volume};
+use super::{env, mirror, pod_resources, probe, resource_claims, resources, scheduling, security, update, volume};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
-use crate::verdict::rule::{Check, PodScope, Rule, Seen, all_containers, rule};
+use crate::verdict::rule::{Addition, Check, PodScope, Rule, Seen, all_containers, rule};
 
 pub(super) const SPEC: &[Rule] = &[
     NO_CONTAINERS,
@@ -18,7 +18,8 @@ pub(super) const SPEC: &[Rule] = &[
     .on_repeat(),
     rule("duplicate-volume", "no two volumes may share a name", duplicate_volume).on_repeat(),
     rule("missing-volume", "a container may mount only a volume that the pod has", missing_volume)
-        .hint("Add the volume in the same patch. The ephemeralcontainers subresource cannot add one."),
+        .hint("Add the volume in the same patch. The ephemeralcontainers subresource cannot add one.")
+        .mended_by(Addition::Volume),
     rule("device-volume", "only a claim can be a volumeDevice, and not one that the container mounts", device_volume),
     rule("host-port-repeated", "no two ports may share a hostPort, protocol and hostIP", host_port_repeated)
         .on_repeat(),
@@ -88,6 +89,8 @@ pub(super) fn check_spec<'a>(check: &mut Check<'a>, owner: Json<'a>, claims: Jso
     for table in [SPEC, scheduling::RULES, security::POD] {
         check.run_anyway(table, spec);
     }
+    pod_resources::check(check, spec);
+    resource_claims::check(check, spec);
     own.into_iter().for_each(|volume| check.run(volume::RULES, volume));
     for (field, extra) in [("containers", &[][..]), ("initContainers", container::INIT)] {
         check.each(spec.get(field)).for_each(|container| check_container(check, container, extra));
@@ -148,7 +151,9 @@ fn device_volume<'a>(check: &mut Check<'a>, spec: Json<'a>) {
         let mounted: Seen<_> = container.get("volumeMounts").items().map(|mount| mount.get("name").text()).collect();
         for device in container.get("volumeDevices").items() {
             let name = device.get("name").text();
-            check.require(claims.contains(&name) && !mounted.contains(&name), device, "name");
+            // A volume that is not there at all is the fault of `missing-volume`.
+            let may_be_claim = claims.contains(&name) || !check.pod.volumes.contains(&name);
+            check.require(may_be_claim && !mounted.contains(&name), device, "name");
         }
     }
 }

@@ -10,17 +10,26 @@ use crate::verdict::quantity::Quantity;
 use crate::verdict::rule::{Check, Rule, rule};
 
 pub(super) const RULES: &[Rule] = &[
-    rule(
-        "resource-name",
-        "a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME",
-        resource_name,
-    ),
-    rule("resource-amount", "an amount may not be negative, and that of an extended resource must be whole", amount),
-    rule("request-above-limit", "a request may not exceed its limit", request_above_limit)
-        .hint("When the webhook sets one of the two, have it look at the other."),
+    NAME,
+    AMOUNT,
+    REQUEST_ABOVE_LIMIT,
     rule("resource-overcommit", "huge pages and extended resources need a limit equal to the request", overcommit),
     rule("huge-pages-alone", "a container with huge pages needs cpu or memory too", huge_pages_alone),
 ];
+
+/// Those of the rules that also hold for a pod's own resources.
+pub(super) const OF_POD: &[Rule] = &[NAME, AMOUNT, REQUEST_ABOVE_LIMIT];
+
+const NAME: Rule = rule(
+    "resource-name",
+    "a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME",
+    resource_name,
+);
+const AMOUNT: Rule =
+    rule("resource-amount", "an amount may not be negative, and that of an extended resource must be whole", amount);
+const REQUEST_ABOVE_LIMIT: Rule =
+    rule("request-above-limit", "a request may not exceed its limit", request_above_limit)
+        .hint("When the webhook sets one of the two, have it look at the other.");
 
 /// Names and amounts, of both requests and limits.
 fn entries(resources: Json<'_>) -> impl Iterator<Item = (Cow<'_, str>, Json<'_>)> {

@@ -86,20 +86,15 @@ fn template<'a>(check: &mut Check<'a>, object: Json<'a>, path: &[&str]) {
     }
     check.run(metadata::LABELS, template.get("metadata"));
     let is_stateful_set = check.kind() == "StatefulSet";
-    // On an update the apiserver skips the pod spec if the stored one is invalid, and we cannot tell that it is not.
-    if is_stateful_set && (check.is_update() || !validates_stateful_set_pods(check)) {
+    // Before 1.34 the apiserver stores a StatefulSet whatever its pod spec. On an update it still skips the pod spec if
+    // the stored one is invalid, and we cannot tell that it is not.
+    if is_stateful_set && (check.is_update() || !check.case.is_from_1_34()) {
         return;
     }
     let claims = if is_stateful_set { object.at(&["spec", "volumeClaimTemplates"]) } else { Json::ABSENT };
     check.each(claims).for_each(|claim| check.run(claim::RULES, claim));
     pod::check_spec(check, template, claims);
     check.run(TEMPLATE, template.get("spec"));
-}
-
-/// Before 1.34 the apiserver stores a StatefulSet whatever its pod spec. A review does not name its version, but
-/// 1.34 is also the first to leave `creationTimestamp: null` out of a template.
-fn validates_stateful_set_pods(check: &Check<'_>) -> bool {
-    !check.case.review.field("object").at(&["spec", "template", "metadata"]).member("creationTimestamp").exists()
 }
 
 fn counts<'a>(check: &mut Check<'a>, spec: Json<'a>) {
@@ -177,7 +172,7 @@ fn stateful_set_policies<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for field in ["whenDeleted", "whenScaled"] {
         check.open_enum(spec.get("persistentVolumeClaimRetentionPolicy"), field, &["Retain", "Delete"]);
     }
-    if !check.is_update() && validates_stateful_set_pods(check) {
+    if !check.is_update() && check.case.is_from_1_34() {
         check.optional_text(spec, "serviceName", is_dns_label);
     }
 }
