@@ -5,25 +5,27 @@
 
 #[allow(dead_code, reason = "shared with the other benchmark")]
 mod process;
+mod proxies;
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../tests/suite/support/mod.rs"]
 mod support;
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
+use serde_json::json;
 use tokio_rustls::rustls::version::TLS13;
 
 use process::{cpu_time, memory};
+use proxies::{Place, SUITE};
 use support::http::{Connection, Message};
-use support::sidecar::{Process, Volume, run};
+use support::sidecar::{Process, Volume, run, succeed};
 use support::webhook::Webhook;
-use support::{count, free_port, pki, repository, wait_until};
+use support::{count, free_port, kubeconfig, pki, repository};
 
 /// Each with the requests of one round under load, and on one connection.
 const EXCHANGES: [(&str, usize, usize); 3] = [("allow", 10_000, 1000), ("inject", 10_000, 1000), ("large", 300, 100)];
 const TARGET: &str = "/mutate?timeout=10s";
-const SUITE: &str = "TLS_AES_128_GCM_SHA256";
 
 struct Proxy {
     name: &'static str,
@@ -31,6 +33,7 @@ struct Proxy {
     process: Process,
     ready_ms: f64,
     idle_mib: f64,
+    _files: [Volume; 2],
 }
 
 #[derive(Default)]
@@ -41,12 +44,12 @@ struct Samples {
 }
 
 fn main() {
-    // The proxies get core 0. The webhook and the load, which inherit this, get core 1.
-    assert_eq!(run(Command::new("taskset").args(["-acp", "1", &std::process::id().to_string()]), "").code, 0);
+    // The webhook and the load share core 1.
+    pin_to("1");
     let webhook = Webhook::with_tls(Some(pki::LEAF.server(&[&TLS13], None)));
-    let files = Volume::with(&[("tls.crt", &pki::LEAF.cert), ("tls.crt.key", &pki::LEAF.key)]);
-    let names = ["nginx", "haproxy", "failopen"].into_iter().chain(std::env::var_os("BASELINE").map(|_| "baseline"));
-    let proxies: Vec<_> = names.map(|name| start(name, &files, webhook.port)).collect();
+    let baseline = std::env::var_os("BASELINE").map(|_| "baseline");
+    let names = ["nginx", "haproxy", "failopen", "recommended"].into_iter().chain(baseline);
+    let proxies: Vec<_> = names.map(|name| start(name, webhook.port)).collect();
 
     let columns = "CPU per request, µs | Of the better peer | Added p50, µs | Added p99, µs | Peak so far, MiB";
     println!("| Exchange | Proxy | {columns} |\n{}|", "| --- ".repeat(7));
@@ -81,50 +84,30 @@ fn main() {
     proxies.iter().for_each(|proxy| println!("| {} | {:.0} | {:.1} |", proxy.name, proxy.ready_ms, proxy.idle_mib));
 }
 
-fn start(name: &'static str, files: &Volume, webhook: u16) -> Proxy {
-    let (port, cert, key, directory) = (free_port(), files.path("tls.crt"), files.path("tls.crt.key"), files.path(""));
-    let configured = |template: &str| {
-        let pairs = [
-            ("@PORT@", port.to_string()),
-            ("@WEBHOOK@", webhook.to_string()),
-            ("@DIRECTORY@", directory.clone()),
-            ("@SUITE@", SUITE.to_owned()),
-        ];
-        std::fs::write(
-            files.file(name),
-            pairs.iter().fold(template.to_owned(), |text, (from, to)| text.replace(from, to)),
-        )
-        .unwrap();
-        files.path(name)
+/// The proxy gets core 0, and so do the threads that it starts.
+fn start(name: &'static str, webhook: u16) -> Proxy {
+    let (files, ours) = (proxies::pair_folder(&pki::LEAF), env!("CARGO_BIN_EXE_failopen"));
+    let place = Place { port: free_port(), files: &files, webhook };
+    // Nothing listens there, so the cluster's hooks and schemas stay unknown.
+    let cluster = Volume::with(&[("kubeconfig", &kubeconfig(free_port(), json!({})))]);
+    let mut command = match name {
+        "nginx" => place.nginx(),
+        "haproxy" => place.haproxy(),
+        "failopen" => place.failopen(ours),
+        "recommended" => place.recommended(ours, &cluster.path("kubeconfig")),
+        _ => place.failopen(&std::env::var("BASELINE").unwrap()),
     };
-    let baseline = std::env::var("BASELINE").ok().filter(|_| name == "baseline");
-    let mut command = Command::new("taskset");
-    command.args(["-c", "0"]).env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").stderr(Stdio::null());
-    match name {
-        "nginx" => command.args(["nginx", "-e", "stderr", "-c", &configured(include_str!("peers/nginx.conf"))]),
-        "haproxy" => command.args(["haproxy", "-f", &configured(include_str!("peers/haproxy.cfg"))]),
-        _ => command.arg(baseline.as_deref().unwrap_or(env!("CARGO_BIN_EXE_failopen"))).envs([
-            ("FAILOPEN_UPSTREAM", &*format!("https://127.0.0.1:{webhook}")),
-            ("FAILOPEN_LISTEN_ADDR", &format!("127.0.0.1:{port}")),
-            ("FAILOPEN_ADMIN_ADDR", "127.0.0.1:0"),
-            ("FAILOPEN_TLS_CERT", &cert),
-            ("FAILOPEN_TLS_KEY", &key),
-            ("FAILOPEN_POLICY", "Ignore"),
-            ("FAILOPEN_WORKERS", "1"),
-        ]),
-    };
-    let (started, mut process) = (Instant::now(), Process(command.spawn().unwrap()));
-    wait_until(name, || {
-        assert!(process.0.try_wait().unwrap().is_none(), "{name} did not start: is it installed?");
-        Connection::tls(port).is_ok()
-    });
-    Proxy {
-        name,
-        port,
-        ready_ms: started.elapsed().as_secs_f64() * 1e3,
-        idle_mib: memory(&process, "RssAnon"),
-        process,
-    }
+    pin_to("0");
+    let (port, started) = (place.port, Instant::now());
+    let process = proxies::start(&mut command, port);
+    let ready_ms = started.elapsed().as_secs_f64() * 1e3;
+    pin_to("1");
+    Proxy { name, port, ready_ms, idle_mib: memory(&process, "RssAnon"), process, _files: [files, cluster] }
+}
+
+/// Moves this process to a core. What it starts afterwards stays there.
+fn pin_to(core: &str) {
+    succeed(Command::new("taskset").args(["-acp", core, &std::process::id().to_string()]), "");
 }
 
 /// Every answer must be a 200 of the webhook's length, which a replaced one is not.

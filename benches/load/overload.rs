@@ -42,6 +42,9 @@ pub fn run() {
     scenario("20 answers that never end", endless_answers);
     scenario("Descriptors exhausted", few_descriptors);
     scenario("Hostile patches", hostile_patches);
+    scenario("Large checks, beside 60 MB of held bodies", large_checks);
+    scenario("60 MB of held bodies, and then 2,000 calls of 100 KB", bodies_then_crowd);
+    scenario("2,000 callers of 100 KB, and a webhook that answers before it reads", early_answers);
     drain_under_load();
 }
 
@@ -234,6 +237,41 @@ fn hostile_patches(sidecar: &Sidecar, webhook: &Webhook) {
         webhook.script(move |request| review::patch(request, &patch));
         assert_eq!(outcome(&sidecar.call(&post(&review("u")))) == "allowed", reason.starts_with("patch_"), "{name}");
     }
+}
+
+/// Callers that have sent all but the last byte of 3 MB each.
+fn hold_bodies(sidecar: &Sidecar) -> Vec<Connection> {
+    let request = post(&padded("deny", 3_000_000)).to_bytes();
+    (0..20).map(|_| begin(sidecar, &request[..request.len() - 1])).collect()
+}
+
+/// Valid pods with as many values as an object can have, each with a patch that makes the rules look at them all.
+fn large_checks(sidecar: &Sidecar, webhook: &Webhook) {
+    let tolerate = json!([{"op": "add", "path": "/spec/tolerations/-", "value": {"operator": "Wrong"}}]);
+    webhook.script(move |request| match &*review::uid(request) {
+        "large" => review::patch(request, &tolerate).into(),
+        _ => scripted(request),
+    });
+    let mut large = review("large");
+    large["request"]["object"]["spec"]["tolerations"] = vec![json!({"operator": "Exists"}); 125_000].into();
+    let request = post(&large);
+    let check = || (0..3).for_each(|_| assert_eq!(sidecar.call(&request).status(), 200));
+    assert_eq!(outcome(&sidecar.call(&request)), "allowed");
+    together(20, check);
+    let _held = hold_bodies(sidecar);
+    together(20, check);
+}
+
+fn bodies_then_crowd(sidecar: &Sidecar, webhook: &Webhook) {
+    let (_held, request) = (hold_bodies(sidecar), post(&padded("deny", 100_000)).to_bytes());
+    held_together(webhook, CROWD, || together(CROWD, || assert_denied(&call(sidecar, &request))));
+}
+
+fn early_answers(sidecar: &Sidecar, webhook: &Webhook) {
+    let request = post(&padded("deny", 100_000));
+    webhook.answer_heads_with(Some(review::deny(&request, 403)));
+    busy(sidecar, CROWD, 3, 100_000);
+    webhook.answer_heads_with(None);
 }
 
 /// Terminated and spliced calls alike get their answers.

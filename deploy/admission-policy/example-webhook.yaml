@@ -141,7 +141,7 @@ spec:
               dyn({"name": "FAILOPEN_KUBECONFIG", "value": "in-cluster"}),
               dyn({"name": "FAILOPEN_SERVICE", "value": "failopen-example/example-webhook:443"}),
               dyn({"name": "FAILOPEN_POLICY", "value": "Inherit"}),
-              dyn({"name": "FAILOPEN_RULES", "value": "[{\"paths\":[\"/mutate\"],\"policy\":\"Inherit\",\"timeoutMargin\":\"1250ms\"}]"})
+              dyn({"name": "FAILOPEN_RULES", "value": "[{\"paths\":[\"/mutate\"],\"policy\":\"Inherit\",\"timeoutMargin\":\"1250ms\",\"apiGroups\":[\"coordination.k8s.io\"],\"resources\":[\"leases\"]}]"})
             ]),
             "ports": dyn([
               dyn({"name": dyn("https"), "containerPort": dyn(19443), "protocol": dyn("TCP")}),
@@ -150,14 +150,15 @@ spec:
             "readinessProbe": dyn({
               "httpGet": dyn({"path": dyn("/readyz"), "port": dyn(19090)}),
               "periodSeconds": dyn(1),
-              "timeoutSeconds": dyn(3),
-              "failureThreshold": dyn(6)
+              "timeoutSeconds": dyn(2),
+              "failureThreshold": dyn(3)
             }),
             "livenessProbe": dyn({
               "httpGet": dyn({"path": dyn("/livez"), "port": dyn(19090)}),
-              "periodSeconds": dyn(10),
+              "periodSeconds": dyn(3),
               "timeoutSeconds": dyn(3),
-              "failureThreshold": dyn(6)
+              "failureThreshold": dyn(5),
+              "terminationGracePeriodSeconds": dyn(1)
             }),
             "resources": dyn({
               "requests": dyn({"cpu": "25m", "memory": "32Mi"}),

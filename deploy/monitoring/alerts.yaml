@@ -33,7 +33,7 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: A webhook sends patches that the apiserver accepts, and that do harm afterwards.
+        summary: A webhook sends patches that do harm once they are accepted, or that need a later webhook.
         runbook_url: docs/runbooks.md#failopenhazard
     # A sidecar that has gone exports nothing, so this compares the workloads that have one with those of the last day.
     # A workload's name is its pod's, less what a ReplicaSet, a DaemonSet or a StatefulSet appends.

@@ -94,8 +94,6 @@ impl Settings {
         let (max_body, max_buffered) = (reader.get("MAX_BODY", values::size), reader.get("MAX_BUFFERED", values::size));
         let max_connections = reader.get("MAX_CONNECTIONS", |text| values::count(text, 1_000_000));
         let workers = reader.get("WORKERS", |text| values::count(text, 256));
-        let workers =
-            workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(2)));
         let log = reader.get("LOG", values::log_filter);
         let log_as_json = reader.choice("LOG_FORMAT", &[("json", true), ("text", false)]);
         let is_status_private = reader.choice("STATUS", &[("anyone", false), ("loopback", true)]);
@@ -109,10 +107,9 @@ impl Settings {
             reader.error("STATUS", "is loopback, and FAILOPEN_ADMIN_ADDR does not listen there");
         }
         check_ports(reader, [listen, admin], upstream.as_ref(), shutdown_after);
-        let effective = SETTINGS.iter().filter_map(|setting| {
-            let value = if setting.name == "WORKERS" { workers.to_string() } else { reader.text(setting.name)? };
-            Some((format!("{PREFIX}{}", setting.name), value))
-        });
+        let effective = SETTINGS
+            .iter()
+            .filter_map(|setting| Some((format!("{PREFIX}{}", setting.name), reader.text(setting.name)?)));
         Some(Self {
             effective: effective.collect(),
             judging: judging?,
@@ -130,7 +127,7 @@ impl Settings {
             max_buffered: max_buffered?,
             max_connections: max_connections?,
             capture_folder: reader.text("CAPTURE_DIR").map(PathBuf::from),
-            workers,
+            workers: workers?,
             log: log?,
             log_as_json: log_as_json?,
         })

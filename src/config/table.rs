@@ -49,7 +49,7 @@ pub(crate) const SETTINGS: &[Setting] = &[
     setting("MAX_BUFFERED", "64Mi", "Body bytes held at once; past it, bodies are streamed through unjudged"),
     setting("MAX_CONNECTIONS", "1024", "Connections served at once; past it, new ones pass to the webhook unjudged"),
     setting("CAPTURE_DIR", "", "Keep the last 20 bad patches here, each with its review"),
-    setting("WORKERS", "", "Runtime threads; unset, one per CPU and at most 2"),
+    setting("WORKERS", "1", "Runtime threads. One costs least CPU, and serves thousands of calls a second"),
     setting("LOG", "info", "A level, or a tracing filter such as warn,failopen=debug"),
     setting("LOG_FORMAT", "json", "json or text"),
 ];

@@ -11,14 +11,14 @@ use super::client::{ClientTls, Handshake};
 use super::folder;
 use super::keyring::{Cache, Keyring, MissingCertificate};
 use super::pem::{Authority, Identity};
-use super::server::Offer;
+use super::server::{Configs, Offer};
 use super::verify::ClientVerifier;
 use crate::config::{Pair, ServingFiles, TlsFiles};
 
 pub(crate) struct Store {
     /// How to call the webhook. `None` until the files for that are usable.
     pub client: Arc<ArcSwapOption<ClientTls>>,
-    server: ArcSwapOption<(Keyring, Option<Arc<ClientVerifier>>)>,
+    server: ArcSwapOption<(Keyring, Arc<Configs>)>,
     cache: Arc<Cache>,
     files: TlsFiles,
     may_splice: bool,
@@ -46,9 +46,9 @@ impl Store {
         refused: Option<&CertificateDer<'_>>,
     ) -> Result<Offer, MissingCertificate> {
         let server = self.server.load();
-        let (keyring, clients) =
+        let (keyring, configs) =
             server.as_deref().filter(|_| self.client.load().is_some()).ok_or(MissingCertificate::NoCertificate)?;
-        Ok(Offer { identity: keyring.choose(name, webhook, refused)?, clients: clients.clone() })
+        Ok(Offer { identity: keyring.choose(name, webhook, refused)?, configs: configs.clone() })
     }
 
     pub fn has_only_a_ca(&self) -> bool {
@@ -66,7 +66,7 @@ impl Store {
         let server = authority("CLIENT_CA", self.files.client_ca.as_deref()).and_then(|clients| {
             let (clients, keyring) = (clients.map(ClientVerifier::new).transpose()?, self.read_keys()?);
             self.cache.keep(&keyring.pairs);
-            self.server.store(Some(Arc::new((keyring, clients.map(Arc::new)))));
+            self.server.store(Some(Arc::new((keyring, Configs::new(clients)))));
             Ok(())
         });
         let client = authority("UPSTREAM_CA", self.files.upstream_ca.as_deref()).and_then(|authority| {

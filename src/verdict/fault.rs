@@ -8,6 +8,7 @@ use super::reason::Reason;
 
 /// Long enough for real pointers, and short enough to leave room for the rule in a 256-character warning.
 const MAX_POINTER: usize = 100;
+pub(super) const INCOMPLETE: &str = "incomplete";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fault {
@@ -28,8 +29,10 @@ pub(crate) struct Fault {
 pub(super) enum LateStage {
     Admit,
     Keep,
-    /// With the hazard's name.
-    Hazard(&'static str),
+    /// One that has its rule's name.
+    Hazard,
+    /// The hazard that several rules of `validate` find.
+    Incomplete,
 }
 
 impl Fault {
@@ -55,14 +58,18 @@ impl Fault {
         match self.stage {
             Some(LateStage::Admit) => "admit",
             Some(LateStage::Keep) => "keep",
-            Some(LateStage::Hazard(_)) => "hazard",
+            Some(LateStage::Hazard | LateStage::Incomplete) => "hazard",
             None => self.reason.stage(),
         }
     }
 
     /// The name of its hazard, if it is one.
     pub fn hazard(&self) -> Option<&'static str> {
-        if let Some(LateStage::Hazard(name)) = self.stage { Some(name) } else { None }
+        match self.stage? {
+            LateStage::Hazard => Some(self.rule),
+            LateStage::Incomplete => Some(INCOMPLETE),
+            LateStage::Admit | LateStage::Keep => None,
+        }
     }
 
     pub fn at(self, pointer: &str) -> Self {

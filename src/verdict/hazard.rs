@@ -4,7 +4,7 @@
 use std::cell::LazyCell;
 
 use super::case::Case;
-use super::fault::{LateStage, Located};
+use super::fault::{INCOMPLETE, LateStage, Located};
 use super::json::{Json, ScanError};
 use super::rule::{Check, Extent, Rule, Seen, all_containers, rule};
 use super::validate::{Comparison, differences};
@@ -54,7 +54,7 @@ impl Hazard {
     }
 
     pub fn label(self) -> &'static str {
-        self.rule().map_or("incomplete", |rule| rule.name)
+        self.rule().map_or(INCOMPLETE, |rule| rule.name)
     }
 
     fn rule(self) -> Option<&'static Rule> {
@@ -101,7 +101,8 @@ impl Hazard {
 
     /// The same fault, as a case of this hazard.
     pub(super) fn tag(self, located: Located<'_>) -> Located<'_> {
-        Located { fault: located.fault.in_stage(LateStage::Hazard(self.label())).into(), ..located }
+        let stage = if self == Self::Incomplete { LateStage::Incomplete } else { LateStage::Hazard };
+        Located { fault: located.fault.in_stage(stage).into(), ..located }
     }
 }
 

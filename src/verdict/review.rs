@@ -161,3 +161,27 @@ impl Gvk<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_target_is_read_from_the_start_of_every_recorded_review() {
+        for line in include_str!("../../tests/cases/reviews.jsonl").lines() {
+            let text = serde_json::from_str::<serde_json::Value>(line).unwrap()["review"].to_string();
+            let (start, whole) = (Review::read_target(text.as_bytes()), Review::read(&text, Reach::Attributes));
+            let [start, whole] = [start.unwrap(), whole.unwrap()].map(|review| {
+                let names = ["name", "namespace", "operation"].map(|field| review.field(field).text().into_owned());
+                (names, review.resource().to_string(), review.gvk().kind.into_owned())
+            });
+            assert_eq!(start, whole);
+        }
+    }
+
+    #[test]
+    fn a_review_in_another_order_is_not_taken_at_its_start() {
+        let text = r#"{"request":{"requestResource":{},"userInfo":{"username":"a"},"operation":"DELETE"}}"#;
+        assert!(Review::read_target(text.as_bytes()).is_none());
+    }
+}

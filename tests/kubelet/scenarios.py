@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import re
+import signal
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 from fleet import fleet
 from node import isolate, load_image, node
-from plane import wait_for
+from plane import Json, wait_for
 from recovery import recovery
 from runbooks import runbooks
 from stage import Stage
@@ -77,11 +82,54 @@ def host_network(stage: Stage) -> None:
     spec["replicas"], spec["template"]["spec"]["hostNetwork"] = 1, True
     stage.node.kubectl("delete", "deployment/hook", "--cascade=foreground")
     stage.node.kubectl("label", "--overwrite", "namespace/default", f"{ENFORCE}=privileged")
+    # The rule that a kubelet adds by default, which this one is told not to. It keeps other addresses from loopback.
+    subprocess.run(["nft", "-f", "-"], text=True, check=True, input="""table ip kubelet {
+        chain firewall { type filter hook output priority 0; ip saddr != 127.0.0.0/8 ip daddr 127.0.0.0/8 drop; }
+    }""")
     stage.apply(stage.inject("".join(json.dumps(each) + "\n" for each in documents)))
     stage.expect("bad-patch", "failopen: the webhook sent a bad patch")
+    assert_no_peer_is_loopback(stage)
+    subprocess.run(["nft", "delete", "table", "ip", "kubelet"], check=True)
     stage.node.kubectl("delete", "deployment/hook", "--cascade=foreground")
     assert not failed_pre_stops(stage)
     stage.node.kubectl("label", "--overwrite", "namespace/default", f"{ENFORCE}=restricted")
+
+
+def pids(*arguments: str) -> list[int]:
+    """The node's processes that have this command line. Its namespace holds only what this script started."""
+    def matches(folder: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return (folder / "cmdline").read_text().split("\0")[:len(arguments)] == list(arguments)
+        return False
+
+    return [int(folder.name) for folder in Path("/proc").glob("[0-9]*") if matches(folder)]
+
+
+def assert_no_peer_is_loopback(stage: Stage) -> None:
+    """Going by the kernel's table of the webhook's connections, where 9443 is 24E3 and 01 is ESTABLISHED."""
+    stage.expect("good-patch", "patched")
+    rows = [line.split() for pid in pids("/webhook") for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()]
+    peers = [row[2] for row in rows if row[1].endswith(":24E3") and row[3] == "01"]
+    assert peers and not any(peer.split(":")[0].endswith("7F") for peer in peers), peers
+
+
+def frozen(stage: Stage) -> None:
+    """Prints how long a sidecar that has stopped running gets calls, and how long until it is replaced."""
+    stage.apply(stage.inject(stage.manifests()))
+    assert_no_peer_is_loopback(stage)
+
+    def sidecars() -> list[Json]:
+        return [each for pod in stage.list("pods") for each in pod["status"]["containerStatuses"] if each["name"] == "failopen"]
+
+    for restarts, pid in enumerate(pids("/failopen"), 1):
+        os.kill(pid, signal.SIGSTOP)
+        stopped = time.monotonic()
+        wait_for(lambda: not all(each["ready"] for each in sidecars()), "the pod to be unready", 15)
+        unready = time.monotonic() - stopped
+        wait_for(lambda: sum(each["restartCount"] for each in sidecars() if each["ready"]) == restarts, "a new sidecar", 45)
+        print(f"frozen: unready after {unready:.1f} s, and replaced after {time.monotonic() - stopped:.1f} s", flush=True)
+    assert [each["restartCount"] for each in sidecars()] == [1, 1]
+    stage.expect("bad-patch", "failopen: the webhook sent a bad patch")
 
 
 def can_dial(stage: Stage) -> bool:
@@ -113,7 +161,7 @@ def standalone(stage: Stage) -> None:
     stage.node.kubectl("delete", "deployment/hook-failopen")
 
 
-SCENARIOS = [sidecar, native, keep_port, in_cluster, fleet, recovery, runbooks, host_network, standalone]
+SCENARIOS = [sidecar, native, keep_port, in_cluster, fleet, recovery, runbooks, frozen, host_network, standalone]
 
 
 def main(binary: str, webhook: str, *prefixes: str) -> None:

@@ -11,6 +11,11 @@ use crate::support::sidecar::Sidecar;
 use crate::support::webhook::{Act, Webhook};
 use crate::support::{cases, repository, review};
 
+/// The apiserver gave its verdicts with no other webhook to complete a patch.
+pub fn judge_alone() -> Judge {
+    Judge::new(&[("FAILOPEN_DROP_HAZARDS", "incomplete")]).unwrap()
+}
+
 fn lines(file: &str) -> Vec<Value> {
     std::fs::read_to_string(repository(file)).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -38,7 +43,7 @@ fn recorded_answers_get_what_each_policy_owes_them() {
         lines("tests/cases/recorded.jsonl").into_iter().filter(|case| !needs_cluster(case)).collect();
     assert_eq!(recorded.len(), 262);
     for policy in ["Ignore", "Inherit", "Fail"] {
-        let sidecar = Sidecar::start(&webhook, &[("POLICY", policy)]);
+        let sidecar = Sidecar::start(&webhook, &[("POLICY", policy), ("DROP_HAZARDS", "incomplete")]);
         let mut connection = sidecar.connect();
         for case in &recorded {
             let text = |field: &str| case[field].as_str().unwrap();
@@ -73,7 +78,7 @@ fn each_rule_holds_on_both_sides_of_its_edge() {
     let reviews = lines("tests/cases/reviews.jsonl").into_iter();
     let reviews: HashMap<_, _> =
         reviews.map(|line| (line["subject"].as_str().unwrap().to_owned(), review::post(&line["review"]))).collect();
-    let judge = Judge::new(&[]).unwrap();
+    let judge = judge_alone();
     let disagreement = |case: &cases::Case| {
         let request =
             reviews.get(&case.subject).expect("a new subject needs its review recorded: see docs/development.md");
@@ -89,7 +94,7 @@ fn each_rule_holds_on_both_sides_of_its_edge() {
 
 #[test]
 fn a_create_gets_the_same_verdict_in_outline_as_in_whole() {
-    let (judge, mut compared) = (Judge::new(&[]).unwrap(), 0);
+    let (judge, mut compared) = (judge_alone(), 0);
     let patches: Vec<_> = cases::read().into_iter().map(|case| case.patch).filter(|patch| patch.len() < 2000).collect();
     let workload = std::fs::read_to_string(repository("benches/workloads/inject.request.json")).unwrap();
     let reviews = lines("tests/cases/reviews.jsonl").into_iter().map(|mut line| line["review"].take());

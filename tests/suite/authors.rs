@@ -60,6 +60,22 @@ fn each_step_finds_its_own_sort_of_fault() {
 }
 
 #[test]
+fn with_no_cluster_the_newest_kubernetes_decides() {
+    let scalar_root = |_: &Value| json!([{"op": "replace", "path": "", "value": 1}]);
+    assert_eq!(remarks(scalar_root, &[]), (1, "create:scalar-root bare:scalar-root".to_owned()));
+    let sysctls = |pod: &Value| {
+        let sysctls = ["slow_start_after_idle", "notsent_lowat"]
+            .map(|it| json!({"name": format!("net.ipv4.tcp_{it}"), "value": "1"}));
+        if pod["spec"]["securityContext"]["sysctls"].is_null() {
+            add("/spec/securityContext", json!({"sysctls": sysctls}))
+        } else {
+            json!([])
+        }
+    };
+    assert_eq!(remarks(sysctls, &["--pod-security", "baseline"]), (0, String::new()));
+}
+
+#[test]
 fn on_openshift_a_field_that_a_plugin_fills_in_may_be_absent() {
     for (annotation, context, code) in [
         ("example.test/other", json!(null), 1),

@@ -102,13 +102,19 @@ fn only_mutating_ignore_paths_get_a_margin_or_an_allow() {
         [Value::Null, Value::Null]
     );
     let marking = json!([
-        {"paths": ["/quick"], "policy": "Inherit", "mark": true},
-        {"paths": ["/mutate"], "policy": "Inherit", "timeoutMargin": "1250ms", "mark": true},
+        {"paths": ["/mutate"], "policy": "Inherit", "timeoutMargin": "1250ms", "mark": true,
+            "apiGroups": ["coordination.k8s.io"], "resources": ["leases"]},
+        {"paths": ["/mutate", "/quick"], "policy": "Inherit", "mark": true},
     ]);
     assert_eq!(rules(&input, &["--mark"]), marking);
     assert_eq!(rules(&input, &["--policy", "Ignore"])[0]["paths"], json!(["/mutate", "/quick"]));
     let named = inject(&input, &["--policy", "Ignore", "--service", "issuer"]).stdout;
-    assert_eq!(rules(&named, &[])[0]["paths"], json!(["/mutate", "/quick", "/validate"]));
+    let sparing = json!([
+        {"paths": ["/validate"], "policy": "Ignore", "apiGroups": ["coordination.k8s.io"], "resources": ["leases"]},
+        {"paths": ["/validate"], "policy": "Ignore", "timeoutMargin": "0"},
+        {"paths": ["/mutate", "/quick", "/validate"], "policy": "Ignore"},
+    ]);
+    assert_eq!(rules(&named, &[]), sparing);
 }
 
 #[test]

@@ -5,12 +5,13 @@ use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, prlimit};
+use tokio_rustls::rustls::{ClientConnection, StreamOwned};
 
 use crate::support::http::{self, Connection, Message};
 use crate::support::review::{self, bad_patch, is_denial, outcome, post_to};
 use crate::support::sidecar::{Settings, Sidecar, command, run};
 use crate::support::webhook::{Act, Webhook};
-use crate::support::{raise_descriptor_limit, wait_until};
+use crate::support::{pki, raise_descriptor_limit, wait_until};
 
 fn by_path(request: &Message) -> Act {
     match request.target().split('?').next().unwrap() {
@@ -87,9 +88,25 @@ fn past_the_limit_new_callers_are_spliced_and_idle_ones_are_left_alone() {
     assert!(status.stdout.contains("connection_limit"), "{}", status.stdout);
 
     drop(silent);
-    assert!(spliced.closes(), "there has been room for ten seconds");
+    assert!(spliced.closes(), "there is room, and no call can have lasted this long");
     assert_eq!(outcome(&idle.call(&post_to("/bad")).unwrap()), "allowed");
     assert_eq!(outcome(&sidecar.call(&post_to("/bad"))), "allowed");
+}
+
+#[test]
+fn a_splice_that_is_no_longer_needed_outlasts_its_first_call() {
+    let (webhook, sidecar) = start(&[("MAX_CONNECTIONS", "1")]);
+    webhook.script(|request| (std::thread::sleep(Duration::from_secs(12)), review::deny(request, 403)).1);
+    let (occupant, mut stream) = (sidecar.connect(), http::tcp(sidecar.port).unwrap());
+    // The call leaves with the end of the handshake, so the webhook's session ticket comes after it.
+    let mut session = ClientConnection::new(pki::CLIENT.clone(), "localhost".try_into().unwrap()).unwrap();
+    session.writer().write_all(&post_to("/?timeout=30s").to_bytes()).unwrap();
+    session.complete_io(&mut stream).unwrap();
+    let mut spliced = Connection::over(StreamOwned::new(session, stream));
+    spliced.write(&[]).unwrap();
+    sidecar.wait_for_metric("spliced_connections_total", "connection_limit", 1.0);
+    drop(occupant);
+    assert!(is_denial(&spliced.read().unwrap()));
 }
 
 #[test]
@@ -119,6 +136,18 @@ fn a_caller_that_we_have_is_served_while_descriptors_are_short() {
     assert!(is_denial(&reply) && reply.header("connection").is_none() && sidecar.get("/livez").status() == 200);
     drop(silent);
     assert!(is_denial(&sidecar.call(&post_to("/deny"))));
+}
+
+#[test]
+fn sockets_with_no_hello_give_up_their_descriptors_to_a_new_caller() {
+    let (_webhook, sidecar) = start(&[]);
+    prlimit(Some(sidecar.process.pid()), Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
+    let mut idle = sidecar.connect();
+    let _silent: Vec<_> = (0..200).map(|_| http::tcp(sidecar.port).unwrap()).collect();
+    // Sooner than the timeout for a hello would close them.
+    let stream = http::tcp(sidecar.port).inspect(|it| it.set_read_timeout(Some(Duration::from_secs(9))).unwrap());
+    let mut new = Connection::over(http::handshake_on(stream.unwrap(), pki::CLIENT.clone()).unwrap());
+    assert!([&mut new, &mut idle].iter_mut().all(|caller| is_denial(&caller.call(&post_to("/deny")).unwrap())));
 }
 
 #[test]

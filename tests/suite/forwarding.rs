@@ -50,8 +50,10 @@ fn a_rule_that_the_stored_object_breaks_is_off_and_so_is_a_stateful_sets_pod_spe
         update(json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": "web"}, "spec": spec}))
     };
     let add = |container| json!([{"op": "add", "path": "/spec/template/spec/initContainers", "value": [container]}]);
-    let (same_rule, other_rule) =
-        (add(json!({"name": "b", "image": "b", "ports": [{"containerPort": 0}]})), add(json!({"name": "b"})));
+    let (same_rule, other_rule) = (
+        add(json!({"name": "b", "image": "b", "ports": [{"containerPort": 0}]})),
+        add(json!({"name": "B", "image": "b"})),
+    );
     let table = [
         ("Deployment", 0, &same_rule, false),
         ("Deployment", 0, &other_rule, true),

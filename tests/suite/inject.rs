@@ -153,7 +153,10 @@ fn under_repair_a_validating_hook_keeps_its_whole_timeout() {
     let again = inject(&object(&once.stdout, "Deployment", "operator").to_string(), &[]);
     for output in [once, again] {
         let sidecar = &pod(&output.stdout, "Deployment", "operator")["containers"][1];
-        let rules = r#"[{"paths":["/shared"],"policy":"Repair","timeoutMargin":"0"}]"#;
+        let rules = concat!(
+            r#"[{"paths":["/shared"],"policy":"Repair","apiGroups":["coordination.k8s.io"],"resources":["leases"]},"#,
+            r#"{"paths":["/shared"],"policy":"Repair","timeoutMargin":"0"}]"#,
+        );
         assert_eq!((setting(sidecar, "POLICY"), setting(sidecar, "RULES")), ("Repair", rules));
     }
 }

@@ -56,7 +56,7 @@ fn faults_are_grouped_by_workload_whatever_the_log_drops() {
 
 #[test]
 fn a_busy_namespace_pushes_only_its_own_faults_out_of_the_status() {
-    let (_webhook, sidecar) = start(&[("STATUS", "loopback")]);
+    let (_webhook, sidecar) = start(&[]);
     let mut connection = sidecar.connect();
     for (namespace, index) in [("quiet", 0), ("quiet", 1)].into_iter().chain((0..1100).map(|index| ("busy", index))) {
         let mut named = review("u");
@@ -213,7 +213,11 @@ fn inject_has_a_flag_for_each() {
     let flags = ["--mark", "--capture", "--rules-configmap", "switch"];
     let pod = pod(&inject(&manifest("operator"), &flags).stdout, "Deployment", "operator");
     let sidecar = &pod["containers"][1];
-    let rules = r#"[{"paths":["/mutate"],"policy":"Inherit","timeoutMargin":"1250ms","mark":true}]"#;
+    let rules = concat!(
+        r#"[{"paths":["/mutate"],"policy":"Inherit","timeoutMargin":"1250ms","mark":true,"#,
+        r#""apiGroups":["coordination.k8s.io"],"resources":["leases"]},"#,
+        r#"{"paths":["/mutate"],"policy":"Inherit","mark":true}]"#,
+    );
     assert_eq!(setting(sidecar, "RULES"), rules);
     assert_eq!(setting(sidecar, "SERVICE"), "default/hook:443");
     assert_eq!(named(&pod["volumes"], "failopen-rules")["configMap"], json!({"name": "switch", "optional": true}));

@@ -48,7 +48,7 @@ fn an_idle_caller_is_closed_when_the_webhook_closes_its_side() {
 fn a_request_that_has_arrived_when_we_learn_of_the_webhooks_close_is_still_sent() {
     let webhook = Webhook::start();
     webhook.script(|request| review::deny(request, 403));
-    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("WORKERS", "1")]);
+    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
     let mut callers = [(); 20].map(|()| sidecar.connect());
     assert!(callers.iter_mut().all(|caller| is_denial(&caller.call(&post_to("/")).unwrap())));
     kill_process(sidecar.process.pid(), Signal::STOP).unwrap();
@@ -141,6 +141,15 @@ fn a_denial_that_comes_before_the_request_has_been_read_stays_one() {
         }
     });
     assert!((0..10).all(|_| is_denial(&sidecar.call(&request))));
+}
+
+#[test]
+fn a_streamed_request_that_is_answered_early_is_still_read_to_its_end() {
+    let webhook = Webhook::start();
+    webhook.answer_heads_with(Some(review::deny(&post_to("/"), 403)));
+    let sidecar = Sidecar::start(&webhook, &[("MAX_BODY", "64Ki")]);
+    // More than all long heads together may take.
+    assert!(is_denial(&sidecar.call(&review::post(&padded("u", 30_000_000)))));
 }
 
 #[test]

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use crate::support::http::Message;
 use crate::support::review::{self, bad_patch, outcome, post, review};
-use crate::support::sidecar::Sidecar;
-use crate::support::wait_until;
+use crate::support::sidecar::{Sidecar, Volume};
 use crate::support::webhook::{Act, Webhook};
+use crate::support::{free_port, kubeconfig, wait_until};
 
 fn cut_off(message: &Message) -> Vec<u8> {
     let bytes = message.to_bytes();
@@ -248,4 +248,19 @@ fn a_rules_margin_fails_a_hung_call_before_the_callers_timeout() {
     let sidecar = Sidecar::start(&webhook, &[("RULES", "[{paths: [/a], policy: Inherit, timeoutMargin: 29s}]")]);
     let reply = sidecar.call(&review::post_to("/a?timeout=30s"));
     assert!(outcome(&reply) == "errored" && reply.text().contains("within 1.5s"), "{}", reply.text());
+}
+
+#[test]
+fn the_warning_names_the_webhook_by_its_service_or_else_by_the_hello() {
+    let (webhook, files) = (Webhook::start(), Volume::with(&[("kubeconfig", &kubeconfig(free_port(), json!({})))]));
+    webhook.script(|request| review::patch(request, &bad_patch()));
+    let service = [("POLICY", "Ignore"), ("SERVICE", "mesh/injector"), ("KUBECONFIG", &files.path("kubeconfig"))];
+    for (settings, name) in [(&service[..], "injector.mesh.svc/inject"), (&service[..1], "localhost/inject")] {
+        let reply = Sidecar::start(&webhook, settings).call(&review::post_to("/inject?timeout=10s")).json();
+        let warning = reply["response"]["warnings"][0].as_str().unwrap();
+        assert!(
+            warning.starts_with(&format!("failopen: dropped the webhook's patch ({name}): operation 0")),
+            "{warning}"
+        );
+    }
 }

@@ -93,3 +93,19 @@ fn the_alerts_the_dashboard_and_the_manual_name_real_metrics() {
         assert!(!used.is_empty() && used.is_subset(&served), "{file}: {:?}", used.difference(&served));
     }
 }
+
+#[test]
+fn by_default_only_loopback_may_read_the_status() {
+    let sidecar = Sidecar::start(&Webhook::start(), &[]);
+    assert_eq!(sidecar.get("/status").json()["settings"]["FAILOPEN_STATUS"], "loopback");
+}
+
+#[test]
+fn the_overhead_includes_the_time_in_the_rules() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[("RULES", "[{objectSelector: {matchLabels: {a: b}}, policy: Ignore}]")]);
+    // No machine steps over these 12 MB in half a millisecond, and an allow alone takes a tenth of that.
+    sidecar.call(&post(&review::padded("u", 12_000_000)));
+    sidecar.wait_for_metric("overhead_duration_seconds_count", "", 1.0);
+    assert!(sidecar.metric("overhead_duration_seconds_sum", "") > 0.0005);
+}

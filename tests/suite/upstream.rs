@@ -1,5 +1,6 @@
 //! A webhook that the apiserver can talk to is never taken for one that is down.
 
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use tokio_rustls::rustls::version::{TLS12, TLS13};
 use tokio_rustls::rustls::{ALL_VERSIONS, ClientConfig, ConfigBuilder, ServerConfig, WantsVerifier};
 
 use crate::support::http::{self, Connection, Message};
-use crate::support::pki::{Authority, CA, LEAF};
+use crate::support::pki::{Authority, CA, CLIENT, LEAF};
 use crate::support::review::{self, bad_patch, is_denial, outcome, post_to};
 use crate::support::sidecar::{Sidecar, Volume};
 use crate::support::wait_until;
@@ -156,4 +157,17 @@ fn a_webhook_that_we_cannot_verify_is_never_allowed() {
     let reply = sidecar.call(&post_to("/"));
     assert!(outcome(&reply) == "errored" && reply.text().contains("cannot verify"), "{}", reply.text());
     assert_eq!(sidecar.get("/status").json()["webhook_unreachable"], false);
+}
+
+#[test]
+fn the_webhook_is_dialled_from_the_address_that_the_caller_reached() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[("LISTEN_ADDR", "127.0.0.3:0"), ("MAX_CONNECTIONS", "1")]);
+    let connect = || http::handshake_on(TcpStream::connect(("127.0.0.3", sidecar.port)).unwrap(), CLIENT.clone());
+    let mut callers = [connect(), connect()].map(|stream| Connection::over(stream.unwrap()));
+    for caller in &mut callers {
+        caller.call(&Message::request("GET", "/debug", "")).unwrap();
+        assert_eq!(webhook.take_last().unwrap().peer.unwrap().ip().to_string(), "127.0.0.3");
+    }
+    assert_eq!(sidecar.metric("spliced_connections_total", ""), 1.0);
 }

@@ -50,15 +50,16 @@ patches:
             path: /readyz
             port: 19090
           periodSeconds: 1
-          timeoutSeconds: 3
-          failureThreshold: 6
+          timeoutSeconds: 2
+          failureThreshold: 3
         livenessProbe:
           httpGet:
             path: /livez
             port: 19090
-          periodSeconds: 10
+          periodSeconds: 3
           timeoutSeconds: 3
-          failureThreshold: 6
+          failureThreshold: 5
+          terminationGracePeriodSeconds: 1
         resources:
           requests:
             cpu: "25m"

@@ -1,12 +1,19 @@
 //! Timeouts and policies, as a client of the apiserver meets them.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::plane::{Hook, Plane};
 use super::subject::{admitted, collection};
 use crate::support::review::{self, bad_patch, pod};
 use crate::support::sidecar::Sidecar;
+use crate::support::wait_until;
 use crate::support::webhook::{Act, Webhook};
+
+fn lease() -> Value {
+    json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "leader"}})
+}
 
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
@@ -15,7 +22,7 @@ fn a_hung_webhook_costs_no_lease() {
     let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
     let lanes = [webhook.port, sidecar.port].map(|port| plane.register(Hook::new(port, "Ignore")));
     webhook.script(|_| Act::Hang(Vec::new()));
-    let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "leader"}});
+    let lease = lease();
     let [without, with] = lanes.map(|lane| plane.call("POST", &(collection(&lease, &lane) + "?timeout=3s"), &lease));
     // A 504, or a closed connection if the handler had begun to write when the time ran out.
     assert!(without.status() >= 500, "{}", without.text());
@@ -47,7 +54,7 @@ fn neither_a_short_timeout_nor_padding_gets_past_a_denial() {
 
     webhook.script(|request| {
         // A webhook that thinks for a while, and well within the client's second.
-        std::thread::sleep(std::time::Duration::from_millis(300));
+        std::thread::sleep(Duration::from_millis(300));
         review::deny(request, 403)
     });
     let refusal = admitted(plane.call("POST", &format!("{pods}?timeout=1s"), &pod())).unwrap_err();
@@ -59,4 +66,21 @@ fn neither_a_short_timeout_nor_padding_gets_past_a_denial() {
     let refusal = admitted(plane.call("POST", &pods, &padded)).unwrap_err();
     assert!(refusal.contains("denied the request"), "{refusal:.200}");
     sidecar.wait_for_metric("requests_total", "too_large", 1.0);
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_validating_hook_has_the_requesters_whole_timeout_but_for_a_lease() {
+    let (plane, webhook) = (Plane::start(), Webhook::start());
+    let sidecar = Sidecar::start(&webhook, &[("KUBECONFIG", &plane.admin_kubeconfig()), ("SERVICE", "default/hook")]);
+    let lane = plane.register(Hook { validating: true, ..Hook::new(sidecar.port, "Ignore") });
+    webhook.script(|_| Act::Close(Vec::new()));
+    wait_until("the policy", || review::outcome(&sidecar.call(&review::post_to("/mutate"))) == "allowed");
+
+    // The margin would end this call after 3.75 s.
+    webhook.script(|request| (std::thread::sleep(Duration::from_secs(4)), review::deny(request, 403)).1);
+    let write = |object: &Value| admitted(plane.call("POST", &(collection(object, &lane) + "?timeout=5s"), object));
+    assert!(write(&pod()).unwrap_err().contains("denied the request"));
+    webhook.script(|_| Act::Hang(Vec::new()));
+    assert_eq!(write(&lease()).err(), None);
 }

@@ -11,6 +11,7 @@ mod edits;
 mod foresight;
 mod hazards;
 mod incidents;
+mod incomplete;
 mod install;
 mod live;
 mod missed;

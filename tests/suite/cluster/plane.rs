@@ -194,7 +194,8 @@ impl Plane {
     }
 
     pub fn register_in(&self, namespace: &str, hook: Hook<'_>) {
-        let name = format!("{}.example.test", self.unique_name("hook"));
+        // The apiserver calls mutating hooks in the order of these names.
+        let name = format!("hook-{:04}.example.test", self.serial.fetch_add(1, SeqCst));
         let mut webhook = json!({
             "name": name,
             "admissionReviewVersions": ["v1"],

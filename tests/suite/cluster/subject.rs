@@ -51,8 +51,10 @@ impl Bench {
         wait_until("the definition", || plane.get("/openapi/v3/apis/example.test/v1").status() == 200);
         let is_admin = settings.contains(&("KUBECONFIG", "admin"));
         let kubeconfig = if is_admin { plane.admin_kubeconfig() } else { plane.unprivileged_kubeconfig() };
-        let settings: Vec<_> = settings
+        // No other webhook follows this one.
+        let settings: Vec<_> = [("DROP_HAZARDS", "incomplete")]
             .iter()
+            .chain(settings)
             .map(|&(name, value)| (name, if name == "KUBECONFIG" { &*kubeconfig } else { value }))
             .collect();
         let sidecar = Sidecar::start(&webhook, &settings);

@@ -24,6 +24,7 @@ pub struct Message {
     pub body: Vec<u8>,
     /// For a request that the webhook got.
     pub has_client_certificate: bool,
+    pub peer: Option<SocketAddr>,
 }
 
 impl Message {

@@ -43,6 +43,7 @@ struct Shared {
     tls: Mutex<Option<Arc<ServerConfig>>>,
     handshake_delay: Mutex<Duration>,
     script: Mutex<Script>,
+    early_answer: Mutex<Option<Vec<u8>>>,
     last: Mutex<Option<Arc<Message>>>,
     streams: Mutex<Vec<Weak<TcpStream>>>,
     stopping: AtomicBool,
@@ -63,6 +64,7 @@ impl Webhook {
             tls: Mutex::new(tls),
             script: Mutex::new(Arc::new(|request| review::allow(request).into())),
             handshake_delay: Mutex::default(),
+            early_answer: Mutex::default(),
             last: Mutex::default(),
             streams: Mutex::default(),
             stopping: AtomicBool::new(false),
@@ -76,6 +78,11 @@ impl Webhook {
 
     pub fn script<A: Into<Act>>(&self, script: impl Fn(&Message) -> A + Send + Sync + 'static) {
         *self.shared.script.lock().unwrap() = Arc::new(move |request| script(request).into());
+    }
+
+    /// On new connections, this answers each request in place of the script, before its body is read.
+    pub fn answer_heads_with(&self, answer: Option<Message>) {
+        *self.shared.early_answer.lock().unwrap() = answer.as_ref().map(Message::to_bytes);
     }
 
     pub fn serve_with(&self, tls: Arc<ServerConfig>) {
@@ -156,6 +163,7 @@ pub fn bind(port: u16) -> Socket {
 
 fn serve(stream: TcpStream, shared: &Shared) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
+    let peer = stream.peer_addr().ok();
     let delay = *shared.handshake_delay.lock().unwrap();
     thread::sleep(delay);
     let tls = shared.tls.lock().unwrap().clone();
@@ -169,8 +177,15 @@ fn serve(stream: TcpStream, shared: &Shared) -> std::io::Result<()> {
         None => (Connection::over(stream), false),
     };
     shared.connections.fetch_add(1, SeqCst);
+    let early_answer = shared.early_answer.lock().unwrap().clone();
     loop {
-        let request = Arc::new(Message { has_client_certificate, ..connection.read()? });
+        if let Some(answer) = &early_answer {
+            let length = connection.read_head()?.header("content-length").unwrap().parse().unwrap();
+            connection.write(answer)?;
+            connection.read_exactly(length)?;
+            continue;
+        }
+        let request = Arc::new(Message { has_client_certificate, peer, ..connection.read()? });
         *shared.last.lock().unwrap() = Some(request.clone());
         shared.calls.fetch_add(1, SeqCst);
         let script = shared.script.lock().unwrap().clone();
