@@ -10,8 +10,9 @@ use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::tls::Handshake;
 
-/// Another dial's result that is no older than this is as good as that of a new dial.
-pub(crate) const RECENT: Duration = Duration::from_millis(100);
+/// A full handshake that is no older than this stands for a new one. A change in the webhook's certificate must be seen
+/// within a second, and this leaves half of that to the handshake that shows it.
+pub(crate) const CURRENT: Duration = Duration::from_millis(500);
 /// A caller chooses the name, and a Service has four.
 const MAX_NAMES: NonZero<usize> = NonZero::new(16).unwrap();
 

@@ -12,6 +12,6 @@ mod upstream;
 
 pub(crate) use connection::{Connection, SETTLED, SendError};
 pub(crate) use error::{Blame, CallError};
-pub(crate) use handshakes::RECENT;
+pub(crate) use handshakes::CURRENT;
 pub(crate) use source::Source;
 pub(crate) use upstream::{Caller, Upstream, despite_shortage};

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::addresses::Addresses;
 use super::connection::{Connection, RequestBody, SETTLED};
 use super::error::{Blame, CallError};
-use super::handshakes::{CallersName, Handshakes, RECENT};
+use super::handshakes::{CURRENT, CallersName, Handshakes};
 use super::socket::{SHORTAGE_PAUSE, TLS_RECORD};
 use super::source::Source;
 use crate::config::values::Origin;
@@ -131,7 +131,7 @@ impl Upstream {
     /// and then hangs up again, is refusing it without an alert.
     async fn handshake(&self, name: CallersName<'_>, source: Option<Source>) -> Result<Secured, CallError> {
         let unusable = || CallError::new(Blame::Us, Reason::Internal, "the TLS files for the webhook are unusable");
-        let (tls, recent) = (self.tls.load_full().ok_or_else(unusable)?, self.handshakes.within(name, RECENT));
+        let (tls, recent) = (self.tls.load_full().ok_or_else(unusable)?, self.handshakes.within(name, CURRENT));
         let may_resume = matches!(recent, Some(Handshake::Accepted { wants_certificate: false, .. }));
         let connect = |stream| Box::pin(tls.connect(stream, self.handshakes.name_to_send(name).clone(), may_resume));
         let first = match connect(self.addresses.connect(source).await?).await.map_err(CallError::of_handshake) {

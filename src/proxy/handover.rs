@@ -12,7 +12,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::body::Body;
 use super::budget::ConnectionPermit;
-use crate::client::{Caller, Connection, Upstream};
+use crate::client::{CURRENT, Caller, Connection, Upstream};
 use crate::tls::Handshake;
 
 /// How old a connection's last answer may be, and the last full handshake. A server closes a connection that has been
@@ -71,7 +71,7 @@ impl Spares {
 fn is_handshake_current(upstream: &Arc<Upstream>, Caller { name, .. }: &Caller) -> bool {
     let shown = upstream.handshakes.within(name.as_ref(), MAX_AGE);
     let is_current = matches!(shown, Some(Handshake::Accepted { wants_certificate: false, .. }));
-    if is_current && upstream.handshakes.within(name.as_ref(), MAX_AGE / 2).is_none() {
+    if is_current && upstream.handshakes.within(name.as_ref(), CURRENT).is_none() {
         upstream.probe_in_background(name.clone());
     }
     is_current

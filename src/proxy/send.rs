@@ -3,7 +3,9 @@
 //! A request that has not been written may go out on a new connection. One that has been is never sent again.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, Response};
@@ -16,8 +18,11 @@ use super::body::Body;
 use super::call::{Outbound, Pending, Unauthenticated};
 use super::handover::Unused;
 use super::headers;
-use crate::client::{Blame, CallError, Connection, RECENT, SETTLED, SendError, despite_shortage};
+use crate::client::{Blame, CallError, Connection, SETTLED, SendError, despite_shortage};
 use crate::policy::deadline::LONGEST_TIMEOUT;
+
+/// A dial that failed no longer ago than this stands for a new one.
+const RECENT: Duration = Duration::from_millis(100);
 
 pub(super) type Dialled = Result<Connection<Body>, CallError>;
 type Sent = Result<Response<Body>, CallError>;
@@ -51,8 +56,9 @@ impl Paired {
         Self { dial: Box::new(dial), state: State { dialling, dialled }.into(), redials, on_refused: None }
     }
 
-    /// The connection, once the caller has left.
-    pub fn into_unused(self) -> Option<Unused> {
+    /// The connection, once the caller has left. The apiserver closes many that it has never used.
+    pub fn into_unused(mut self) -> Option<Unused> {
+        self.wait_for_dial().now_or_never()?;
         let (dialled, last_used) = self.state.into_inner().dialled?;
         Some((dialled.ok()?, last_used))
     }

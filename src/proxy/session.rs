@@ -22,7 +22,7 @@ use super::send::Paired;
 use super::socket::ReadAhead;
 use super::stack::Stack;
 use super::{http, splice};
-use crate::client::{Caller, RECENT, Source, Upstream, despite_shortage, socket};
+use crate::client::{CURRENT, Caller, Source, Upstream, despite_shortage, socket};
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::telemetry::{Cause, Occasional, Telemetry};
 use crate::tls::{self, Handshake, Hello, MissingCertificate, Offer, ServerHandshake, Store};
@@ -119,7 +119,7 @@ impl Session {
             Box::pin(async move { target.0.dial(&target.1, target.2.clone()).await }) as _
         };
         let mut paired = Paired::new(dial, spares.take(upstream, caller, closing), telemetry.metrics.redials.clone());
-        if upstream.origin.tls && upstream.handshakes.within(caller.name.as_ref(), RECENT).is_none() {
+        if upstream.origin.tls && upstream.handshakes.within(caller.name.as_ref(), CURRENT).is_none() {
             let _ = timeout(DIAL_WAIT, paired.wait_for_dial()).await;
         }
         Some(paired)

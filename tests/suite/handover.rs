@@ -37,6 +37,19 @@ fn callers_in_turn_share_a_connection_which_then_closes() {
 }
 
 #[test]
+fn a_connection_that_carried_no_call_is_handed_over_too() {
+    let (webhook, sidecar) = start();
+    // These dial in the background, since another handshake has just shown the certificate.
+    let unused: Vec<_> = (0..20).map(|_| sidecar.connect()).collect();
+    wait_until("every dial", || webhook.connections_accepted() == 20);
+    drop(unused);
+    sidecar.wait_for_metric("connections", "", 0.0);
+    let mut callers: Vec<_> = (0..20).map(|_| sidecar.connect()).collect();
+    assert!(callers.iter_mut().all(|caller| is_denial(&caller.call(&post(&review("u"))).unwrap())));
+    assert!(webhook.connections_accepted() < 35, "{}", webhook.connections_accepted());
+}
+
+#[test]
 fn a_caller_with_another_server_name_gets_a_dial_of_its_own() {
     let (webhook, sidecar) = start();
     let first = call_once(sidecar.connect(), &webhook, &sidecar);
