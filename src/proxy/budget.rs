@@ -1,11 +1,13 @@
 //! The limits on memory. Connections, bodies that are held whole and large checks all draw on what the memory formula
 //! allows, and what finds no room there is spliced, streamed or forwarded unjudged.
 
+use std::ffi::c_long;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::Body as _;
+use mimalloc::sys::mi_option_purge_delay;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::{Instant, sleep_until};
@@ -23,6 +25,9 @@ const SLOW_SENDER: Duration = Duration::from_secs(1);
 const BUSY_CONNECTION_BYTES: usize = 128 << 10;
 /// What a connection takes that is not terminated: its task and its two sockets.
 pub(super) const SPLICE_BYTES: usize = 4 << 10;
+
+/// mimalloc's default for how long it keeps freed pages.
+const PURGE_DELAY_MS: c_long = 1000;
 
 pub(super) struct Budget {
     max_body: usize,
@@ -103,8 +108,22 @@ impl Budget {
     }
 
     fn count(self: &Arc<Self>, used: &mut Used, bytes: usize) -> Reservation {
-        used.bytes += bytes;
+        self.set_bytes(used, used.bytes + bytes);
         Reservation { budget: self.clone(), bytes }
+    }
+
+    /// The allocator keeps freed pages for a while, which saves page faults and can double the memory in use. So it may
+    /// do that only while half of the total is free.
+    fn set_bytes(&self, used: &mut Used, bytes: usize) {
+        match [used.bytes, bytes].map(|bytes| bytes > self.total / 2) {
+            [false, true] => {
+                mimalloc::collect(true);
+                mimalloc::option_set(mi_option_purge_delay, 0);
+            }
+            [true, false] => mimalloc::option_set(mi_option_purge_delay, PURGE_DELAY_MS),
+            _ => {}
+        }
+        used.bytes = bytes;
     }
 
     fn fits_connection(&self, used: &Used) -> bool {
@@ -122,7 +141,8 @@ impl Budget {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.budget.used.lock().bytes -= self.bytes;
+        let used = &mut *self.budget.used.lock();
+        self.budget.set_bytes(used, used.bytes - self.bytes);
     }
 }
 
@@ -193,7 +213,8 @@ impl Held {
     }
 
     fn count(&mut self, used: &mut Used, more: usize) {
-        (used.bytes, used.body_bytes) = (used.bytes + more, used.body_bytes + more);
+        self.budget.set_bytes(used, used.bytes + more);
+        used.body_bytes += more;
         self.budget.held.inc_by(more as i64);
         self.reserved += more;
     }
@@ -207,8 +228,10 @@ impl AsRef<[u8]> for Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let mut used = self.budget.used.lock();
-        (used.bytes, used.body_bytes) = (used.bytes - self.reserved, used.body_bytes - self.reserved);
+        self.bytes = Vec::new();
+        let used = &mut *self.budget.used.lock();
+        self.budget.set_bytes(used, used.bytes - self.reserved);
+        used.body_bytes -= self.reserved;
         self.budget.held.dec_by(self.reserved as i64);
     }
 }
