@@ -45,6 +45,7 @@ fn only_an_addition_that_another_addition_would_mend_is_incomplete() {
         ("claiming", &[&claim], "incomplete"),
         ("deployment", &[&in_template], "incomplete"),
         ("deployment:update", &[&in_template], "incomplete"),
+        ("statefulset", &[&add("/spec/template/spec/containers/-", json!({"name": "mesh"}))], "incomplete"),
         ("pod", &[&remove("/spec/volumes")], "bad"),
         ("pod", &[&remove("/spec/containers/0/image")], "bad"),
         ("claiming", &[&remove("/spec/resourceClaims")], "bad"),
