@@ -41,7 +41,12 @@ fn a_key_under_absent_annotations() {
 
     assert!(admitted(without).unwrap_err().contains("doc is missing path"));
     assert_eq!((inherit.status(), ignore.status(), repair.status()), (201, 201, 201));
-    assert!(ignore.header("warning").unwrap().contains("failopen: dropped the webhook's patch: operation 0"));
+    assert!(
+        ignore
+            .header("warning")
+            .unwrap()
+            .contains("failopen: dropped the webhook's patch (hook.default.svc/mutate): operation 0")
+    );
     assert_eq!(ignore.json()["metadata"]["annotations"], Value::Null);
     assert_eq!(repair.json()["metadata"]["annotations"]["webhook-test"], "hunter2");
 }

@@ -281,7 +281,7 @@ fn a_dry_run_that_proves_nothing_is_an_unknown() {
     let tenant = Tenant::start();
     tenant.create(pod("web", "yes"));
     tenant.webhook.script(crash);
-    tenant.assert_unknown("Pod/web: the hook hook-1.example.test failed 1 of its calls");
+    tenant.assert_unknown("Pod/web: the hook hook-0001.example.test failed 1 of its calls");
     tenant.webhook.script(|request| review::deny(request, 403));
     tenant.assert_unknown("Pod/web: the dry run was refused: admission webhook");
     let invalid = json!([{"op": "add", "path": "/metadata/labels/key", "value": "hunter2!"}]);
@@ -313,10 +313,10 @@ fn a_dry_run_that_proves_nothing_is_an_unknown() {
 fn a_hook_with_no_ready_endpoint_is_an_unknown_for_the_pods_that_it_matches() {
     let tenant = Tenant::start();
     [pod("in", "yes"), pod("out", "no")].into_iter().for_each(|pod| drop(tenant.create(pod)));
-    let mut hooks = tenant.plane.get(&format!("{HOOKS}/hook-1.example.test")).json();
+    let mut hooks = tenant.plane.get(&format!("{HOOKS}/hook-0001.example.test")).json();
     hooks["webhooks"][0]["objectSelector"] = json!({"matchLabels": {"inject": "yes"}});
     hooks["webhooks"][0]["clientConfig"]["service"]["namespace"] = (&*tenant.namespace).into();
-    tenant.plane.must("PUT", &format!("{HOOKS}/hook-1.example.test"), &hooks);
+    tenant.plane.must("PUT", &format!("{HOOKS}/hook-0001.example.test"), &hooks);
     let problem = || {
         let (_, unknowns) = tenant.missed();
         assert!(unknowns.len() == 1 && unknowns[0].starts_with("Pod/in: "), "{unknowns:?}");

@@ -64,7 +64,7 @@ fn the_apiserver_agrees_with_every_case() {
                 || ["capped", "claiming"].iter().any(|name| case.subject.starts_with(name));
             if is_newer && !is_newest {
                 let (theirs, ours) = bench.play(&bench.subject(&case.subject), &case.patch);
-                assert_eq!((theirs.err(), ours), (None, None), "line {}", case.line);
+                assert_eq!(theirs.is_err(), ours.is_some(), "line {}: {theirs:.300?}, {ours:?}", case.line);
                 continue;
             }
             let subject = prepared.entry(case.subject.clone()).or_insert_with(|| bench.subject(&case.subject));

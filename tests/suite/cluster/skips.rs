@@ -135,9 +135,9 @@ fn the_manuals_audit_policy_and_command_find_each_kind_of_skip() {
     wait_until("the last line of the log", || search().contains("down"));
     let found: Vec<_> = manifest::objects(&search()).iter().map(|it| json!([it["name"], it["skipped"]])).collect();
     let expected = json!([
-        ["allowed", ["hook-1.example.test"]],
-        ["errored", ["hook-5.example.test"]],
-        ["down", ["hook-7.example.test"]]
+        ["allowed", ["hook-0001.example.test"]],
+        ["errored", ["hook-0005.example.test"]],
+        ["down", ["hook-0007.example.test"]]
     ]);
     assert_eq!(json!(found), expected);
 }
