@@ -112,10 +112,10 @@ impl Budget {
         Reservation { budget: self.clone(), bytes }
     }
 
-    /// The allocator keeps freed pages for a while, which saves page faults and can double the memory in use. So it may
-    /// do that only while half of the total is free.
+    /// The allocator keeps freed pages for a while, which saves page faults. With bodies that grow, those pages can be
+    /// more than the memory in use, so it may keep them only while two thirds of the total are free.
     fn set_bytes(&self, used: &mut Used, bytes: usize) {
-        match [used.bytes, bytes].map(|bytes| bytes > self.total / 2) {
+        match [used.bytes, bytes].map(|bytes| bytes > self.total / 3) {
             [false, true] => {
                 mimalloc::collect(true);
                 mimalloc::option_set(mi_option_purge_delay, 0);
