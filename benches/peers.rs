@@ -105,9 +105,9 @@ fn start(name: &'static str, webhook: u16) -> Proxy {
     Proxy { name, port, ready_ms, idle_mib: memory(&process, "RssAnon"), process, _files: [files, cluster] }
 }
 
-/// Moves this process to a core. What it starts afterwards stays there.
+/// Moves the main thread to a core. What it starts afterwards stays there.
 fn pin_to(core: &str) {
-    succeed(Command::new("taskset").args(["-acp", core, &std::process::id().to_string()]), "");
+    succeed(Command::new("taskset").args(["-cp", core, &std::process::id().to_string()]), "");
 }
 
 /// Every answer must be a 200 of the webhook's length, which a replaced one is not.
