@@ -16,7 +16,7 @@ pub fn judge_alone() -> Judge {
     Judge::new(&[("FAILOPEN_DROP_HAZARDS", "incomplete")]).unwrap()
 }
 
-fn lines(file: &str) -> Vec<Value> {
+pub fn lines(file: &str) -> Vec<Value> {
     std::fs::read_to_string(repository(file)).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 

@@ -5,19 +5,13 @@ use std::sync::mpsc::channel;
 
 use tokio_rustls::rustls::{ALL_VERSIONS, ClientConnection, StreamOwned};
 
+use crate::pairing::start;
 use crate::support::http::{self, Connection, Message};
 use crate::support::pki::{CA, CLIENT, LEAF};
 use crate::support::review::{self, is_denial, post, review};
 use crate::support::sidecar::{Sidecar, Volume};
 use crate::support::webhook::{Act, Webhook};
 use crate::support::{wait_for, wait_until};
-
-fn start() -> (Webhook, Sidecar) {
-    let webhook = Webhook::start();
-    webhook.script(|request| review::deny(request, 403));
-    let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore")]);
-    (webhook, sidecar)
-}
 
 /// Makes one call and hangs up. Gives the port from which the call reached the webhook.
 fn call_once(mut caller: Connection, webhook: &Webhook, sidecar: &Sidecar) -> u16 {
@@ -29,7 +23,7 @@ fn call_once(mut caller: Connection, webhook: &Webhook, sidecar: &Sidecar) -> u1
 
 #[test]
 fn callers_in_turn_share_a_connection_which_then_closes() {
-    let (webhook, sidecar) = start();
+    let (webhook, sidecar) = start("Ignore");
     let mut ports: Vec<_> = (0..30).map(|_| call_once(sidecar.connect(), &webhook, &sidecar)).collect();
     ports.dedup();
     assert!(ports.len() < 10, "{ports:?}");
@@ -38,7 +32,7 @@ fn callers_in_turn_share_a_connection_which_then_closes() {
 
 #[test]
 fn a_connection_that_carried_no_call_is_handed_over_too() {
-    let (webhook, sidecar) = start();
+    let (webhook, sidecar) = start("Ignore");
     // These dial in the background, since another handshake has just shown the certificate.
     let unused: Vec<_> = (0..20).map(|_| sidecar.connect()).collect();
     wait_until("every dial", || webhook.connections_accepted() == 20);
@@ -51,7 +45,7 @@ fn a_connection_that_carried_no_call_is_handed_over_too() {
 
 #[test]
 fn a_caller_with_another_server_name_gets_a_dial_of_its_own() {
-    let (webhook, sidecar) = start();
+    let (webhook, sidecar) = start("Ignore");
     let first = call_once(sidecar.connect(), &webhook, &sidecar);
     let session = ClientConnection::new(CLIENT.clone(), "hook.default.svc".try_into().unwrap()).unwrap();
     let caller = Connection::over(StreamOwned::new(session, http::tcp(sidecar.port).unwrap()));
@@ -60,7 +54,7 @@ fn a_caller_with_another_server_name_gets_a_dial_of_its_own() {
 
 #[test]
 fn the_answer_to_an_abandoned_call_reaches_nobody_else() {
-    let ((webhook, sidecar), (release, released)) = (start(), channel::<()>());
+    let ((webhook, sidecar), (release, released)) = (start("Ignore"), channel::<()>());
     let released = Mutex::new(released);
     webhook.script(move |request| {
         if review::uid(request) == "abandoned" {
@@ -83,7 +77,7 @@ fn the_answer_to_an_abandoned_call_reaches_nobody_else() {
 fn a_connection_that_said_close_or_timed_out_is_not_handed_over() {
     let said_close = |request: &Message| review::allow(request).with("connection", "close").into();
     for script in [said_close, |_: &Message| Act::Hang(Vec::new())] {
-        let (webhook, sidecar) = start();
+        let (webhook, sidecar) = start("Ignore");
         webhook.script(script);
         sidecar.call(&review::post_to("/?timeout=2s"));
         let ended = webhook.take_last().unwrap().peer.unwrap().port();

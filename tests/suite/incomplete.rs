@@ -3,9 +3,8 @@
 use failopen::harness::Judge;
 use serde_json::{Value, json};
 
-use crate::answers::judge_alone;
+use crate::answers::{judge_alone, lines};
 use crate::hazards::add;
-use crate::support::repository;
 use crate::support::review::{self, outcome, pod, post, review};
 use crate::support::sidecar::{Sidecar, Volume, command, run};
 use crate::support::webhook::Webhook;
@@ -16,9 +15,8 @@ pub fn mount() -> Value {
 
 /// For a subject of `tests/cases`.
 fn verdict(subject: &str, operations: &[&Value]) -> &'static str {
-    let reviews = std::fs::read_to_string(repository("tests/cases/reviews.jsonl")).unwrap();
-    let mut lines = reviews.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let request = post(&lines.find(|line| line["subject"] == subject).expect(subject)["review"]);
+    let line = lines("tests/cases/reviews.jsonl").into_iter().find(|line| line["subject"] == subject);
+    let request = post(&line.expect(subject)["review"]);
     let patch = Value::from_iter(operations.iter().flat_map(|patch| patch.as_array().unwrap().clone()));
     let is_bad =
         |judge: Judge| judge.judge(&request.body, 200, &review::patch(&request, &patch).body).unwrap().reason != "ok";

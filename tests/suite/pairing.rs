@@ -14,7 +14,7 @@ use crate::support::sidecar::Sidecar;
 use crate::support::webhook::{Act, Webhook};
 use crate::support::{hostile, wait_until};
 
-fn start(policy: &str) -> (Webhook, Sidecar) {
+pub fn start(policy: &str) -> (Webhook, Sidecar) {
     let webhook = Webhook::start();
     webhook.script(|request| review::deny(request, 403));
     let sidecar = Sidecar::start(&webhook, &[("POLICY", policy)]);

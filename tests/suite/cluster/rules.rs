@@ -59,10 +59,14 @@ fn the_apiserver_agrees_with_every_case() {
         let (mut bench, mut prepared, mut wrong) = (Bench::start(settings), BTreeMap::new(), Vec::new());
         let is_newest = bench.plane.minor_version() >= 34;
         for case in cases::read().iter().filter(|case| !settings.is_empty() || !case.rule.starts_with("schema-")) {
-            // Before 1.34, a StatefulSet's pod spec is not validated, and a pod's own resources and claims are dropped.
-            let is_newer = (case.subject.starts_with("statefulset") && case.patch.contains("/template/spec/volumes"))
-                || ["capped", "claiming"].iter().any(|name| case.subject.starts_with(name));
-            if is_newer && !is_newest {
+            // Before 1.34, a StatefulSet's pod spec is not validated.
+            if case.subject.starts_with("statefulset") && case.patch.contains("/template/spec/volumes") && !is_newest {
+                let (theirs, ours) = bench.play(&bench.subject(&case.subject), &case.patch);
+                assert_eq!((theirs.err(), ours), (None, None), "line {}", case.line);
+                continue;
+            }
+            // It also drops a pod's own resources and claims, so a patch for them is accepted or does not apply.
+            if ["capped", "claiming"].iter().any(|name| case.subject.starts_with(name)) && !is_newest {
                 let (theirs, ours) = bench.play(&bench.subject(&case.subject), &case.patch);
                 assert_eq!(theirs.is_err(), ours.is_some(), "line {}: {theirs:.300?}, {ours:?}", case.line);
                 continue;
