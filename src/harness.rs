@@ -4,12 +4,14 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::config::{Judging, Settings};
-use crate::server::{Server, StartError};
+use crate::cli;
+use crate::policy::{self, yaml};
+use crate::sidecar::config::{Judging, Settings};
+use crate::sidecar::server::{Server, StartError};
+use crate::tools::inject;
 use crate::verdict::envelope::Answer;
 use crate::verdict::json::{Json, Scan, Token};
 use crate::verdict::types;
-use crate::{cli, inject, policy, yaml};
 
 /// Starts the proxy on the current runtime, and returns where it listens.
 pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {

@@ -4,24 +4,12 @@
 // What comes off the wire must not be able to cause a panic.
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::indexing_slicing)]
 
-mod audit;
 mod cli;
-mod client;
-mod cluster;
-mod config;
 #[doc(hidden)]
 pub mod harness;
-mod inject;
-mod manifest;
-mod missed;
 mod policy;
-mod proxy;
-mod server;
-mod shell;
-mod simulate;
-mod telemetry;
-mod tls;
+mod sidecar;
+mod tools;
 mod verdict;
-mod yaml;
 
 pub use cli::main;

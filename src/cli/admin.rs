@@ -7,9 +7,9 @@ use hyper::StatusCode;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::process::{Failure, environment, runtime};
-use crate::client::admin::{AdminError, get};
-use crate::config;
-use crate::telemetry::admin::{DIAL, PRIVATE, Status};
+use crate::sidecar::client::admin::{AdminError, get};
+use crate::sidecar::config;
+use crate::sidecar::telemetry::admin::{DIAL, PRIVATE, Status};
 
 const NOT_FAILOPEN: &str = "what listens there is not failopen";
 

@@ -9,10 +9,10 @@ use super::input::Input;
 use super::live::{self, Read};
 use super::output::{Output, table, word};
 use super::process::Failure;
-use crate::audit::{self, Audit, Finding, Row, Severity};
-use crate::manifest::Manifests;
 use crate::policy::Policy;
-use crate::tls;
+use crate::sidecar::tls;
+use crate::tools::audit::{self, Audit, Finding, Row, Severity};
+use crate::tools::manifest::Manifests;
 
 const AFTER_HELP: &str = "\
 For a whole cluster:

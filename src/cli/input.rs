@@ -6,8 +6,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::process::Failure;
-use crate::manifest::{Object, items};
-use crate::yaml::{self, Encoding, MAX_INPUT};
+use crate::policy::yaml::{self, Encoding, MAX_INPUT};
+use crate::tools::manifest::{Object, items};
 
 pub(super) struct Input {
     /// What messages call this input.

@@ -7,7 +7,7 @@ use clap::Args;
 use super::live;
 use super::output::{Output, table};
 use super::process::Failure;
-use crate::missed::{Missed, Unknown, WorkloadRow};
+use crate::tools::missed::{Missed, Unknown, WorkloadRow};
 
 /// How many items of a list the text shows. The JSON has them all.
 const SHOWN: usize = 3;

@@ -17,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::config::table;
+use crate::sidecar::config::table;
 use process::{Failure, tell};
 
 /// Keeps an admission webhook's bad patches and hangs from blocking requests. With no command, serves.

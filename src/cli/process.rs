@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::config::table;
+use crate::sidecar::config::table;
 
 /// Why a command did not succeed.
 pub(super) enum Failure {

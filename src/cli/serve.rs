@@ -3,9 +3,9 @@
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::process::{Failure, environment, runtime, tell, unknown_variables};
-use crate::config::Settings;
-use crate::server::{Server, StartError};
-use crate::telemetry::log;
+use crate::sidecar::config::Settings;
+use crate::sidecar::server::{Server, StartError};
+use crate::sidecar::telemetry::log;
 
 pub(super) fn run() -> Result<(), Failure> {
     let settings = Settings::parse(&environment).map_err(|errors| {

@@ -12,6 +12,7 @@ mod selector;
 mod skip;
 mod table;
 mod work;
+pub(crate) mod yaml;
 
 pub(crate) use assessment::Assessment;
 pub(crate) use errors::{Codes, Errors};

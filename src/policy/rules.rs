@@ -11,12 +11,12 @@ use serde_json::Value;
 use super::errors::{Codes, Errors};
 use super::table::Policy;
 use super::{duration, selector};
+use crate::policy::yaml;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::schema::canonical;
 use crate::verdict::{Checks, Selector};
-use crate::yaml;
 
 const FIELDS: &str = "policy, errorCodes, errorMessages, timeoutMargin, checks, mark, until, paths, operations, apiGroups, resources, namespaces, objectSelector and finalizerRemoval";
 

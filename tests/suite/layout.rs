@@ -30,16 +30,28 @@ fn named_after(prefix: &str, text: &str) -> BTreeSet<String> {
 #[test]
 fn imports_point_down_the_list() {
     let manual = std::fs::read_to_string(repository("docs/architecture.md")).unwrap();
-    let rows: Vec<_> = manual.lines().filter(|line| line.starts_with("| `src/")).collect();
-    let rank =
-        |name: &str| rows.iter().position(|row| row.split('|').nth(1).unwrap().contains(&format!("`src/{name}")));
-    for entry in
-        std::fs::read_dir(repository("src")).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir())
-    {
-        let name = entry.file_name().unwrap().to_str().unwrap();
-        let own = rank(name).unwrap_or_else(|| panic!("the manual does not list src/{name}"));
-        for used in named_after("crate", &source(&entry)) {
-            assert!(rank(&used).is_some_and(|rank| rank >= own), "{name} imports {used}");
+    let rows = manual.lines().filter(|line| line.starts_with("| `src/")).map(|row| row.split('|').nth(1).unwrap());
+    let rows: Vec<_> = rows.collect();
+    let rank = |module: &str| {
+        let is_listed = |row: &&str| ["/", ".rs"].iter().any(|end| row.contains(&format!("`src/{module}{end}`")));
+        rows.iter().position(is_listed).unwrap_or_else(|| panic!("the manual does not list src/{module}"))
+    };
+    // The manual lists the modules inside these two, and the other folders as a whole.
+    let parts = ["tools", "sidecar"];
+    let is_whole = |name: &String| !parts.contains(&&**name) && !["lib", "main", "mod"].contains(&&**name);
+    for folder in ["", "tools/", "sidecar/"] {
+        for path in std::fs::read_dir(repository(&format!("src/{folder}"))).unwrap().map(|it| it.unwrap().path()) {
+            let Some(name) = Some(path.file_stem().unwrap().to_str().unwrap().to_owned()).filter(is_whole) else {
+                continue;
+            };
+            let (text, module) = (source(&path), format!("{folder}{name}"));
+            let inside =
+                |part| named_after(&format!("crate::{part}"), &text).into_iter().map(move |it| format!("{part}/{it}"));
+            for used in
+                named_after("crate", &text).into_iter().filter(is_whole).chain(parts.into_iter().flat_map(inside))
+            {
+                assert!(rank(&used) >= rank(&module), "{module} imports {used}");
+            }
         }
     }
 }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tokio::runtime::Runtime;
 
 use crate::cli::process::{Failure, runtime, tell};
-use crate::cluster::{Admission, Connector};
-use crate::config::Kubeconfig;
-use crate::telemetry::Metrics;
+use crate::sidecar::cluster::{Admission, Connector};
+use crate::sidecar::config::Kubeconfig;
+use crate::sidecar::telemetry::Metrics;
 use crate::verdict::ClusterView;
 use crate::verdict::facts::Facts;
 use crate::verdict::review::Gvk;

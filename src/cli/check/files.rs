@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use crate::cli::input::{Input, is_stdin};
 use crate::cli::process::Failure;
-use crate::simulate::{self, Attributes};
+use crate::policy::yaml::line_at;
+use crate::tools::check::{self, Attributes};
 use crate::verdict::json::{Json, Scan, ScanError};
 use crate::verdict::review::Head;
-use crate::yaml::line_at;
 
 #[derive(Args)]
 pub(super) struct Files {
@@ -50,7 +50,7 @@ pub(super) fn read(Files { review, response, object, patch, old_object }: &Files
     };
     let old = old_object.as_deref().map(Document::read).transpose()?;
     let request = review_of(&Document::read(object)?, old.as_ref())?;
-    Ok((request, simulate::of_patch("check", &Document::read(patch)?.json)))
+    Ok((request, check::of_patch("check", &Document::read(patch)?.json)))
 }
 
 /// The review that the apiserver would send for these objects.
@@ -70,7 +70,7 @@ fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failur
         name: &name,
         namespace: &namespace,
     };
-    Ok(simulate::of_objects(&attributes, &object.json, old.map(|old| &*old.json)))
+    Ok(check::of_objects(&attributes, &object.json, old.map(|old| &*old.json)))
 }
 
 /// A file that holds one value.

@@ -13,9 +13,9 @@ use clap::{ArgGroup, Args};
 
 use super::output::Output;
 use super::process::{Failure, environment, tell, unknown_variables};
-use crate::config::Judging;
 use crate::policy::{Assessment, Rules};
-use crate::server::rules_file;
+use crate::sidecar::config::Judging;
+use crate::sidecar::server::rules_file;
 use crate::verdict::envelope::Answer;
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::types::Table;

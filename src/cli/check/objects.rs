@@ -8,8 +8,8 @@ use walkdir::WalkDir;
 
 use crate::cli::input::Input;
 use crate::cli::process::{Failure, tell};
-use crate::manifest::{Definition, Kind, Object};
-use crate::simulate::{Definitions, is_built_in, pod_of};
+use crate::tools::check::{Definitions, is_built_in, pod_of};
+use crate::tools::manifest::{Definition, Kind, Object};
 
 pub(super) struct Source {
     pub file: String,

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::objects::Source;
 use super::report::{Report, row};
 use crate::cli::output::word;
-use crate::simulate::{Denial, Outcome, Step};
+use crate::tools::check::{Denial, Outcome, Step};
 use crate::verdict::Reason;
 
 /// The fields of `--output json`.

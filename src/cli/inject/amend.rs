@@ -5,7 +5,7 @@
 
 use super::arguments::Arguments;
 use super::command_line::CommandLine;
-use crate::inject::{Injected, Refusal};
+use crate::tools::inject::{Injected, Refusal};
 
 /// Each round plans everything again, and a chart has far fewer webhooks than this.
 const MAX_ROUNDS: usize = 100;

@@ -6,8 +6,8 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 use crate::cli::live;
 use crate::cli::process::Failure;
-use crate::config::ServiceName;
-use crate::inject::{Amounts, Form, GivenSecret, Options, Request, object_name, reversible_flags};
+use crate::sidecar::config::ServiceName;
+use crate::tools::inject::{Amounts, Form, GivenSecret, Options, Request, object_name, reversible_flags};
 
 #[derive(Args)]
 pub(in crate::cli) struct Manifest {

@@ -6,8 +6,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use super::arguments::Arguments;
-use crate::inject::{Change, Flag};
-use crate::shell::to_shell;
+use crate::tools::inject::{Change, Flag};
+use crate::tools::shell::to_shell;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct CommandLine {

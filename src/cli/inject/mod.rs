@@ -10,8 +10,8 @@ use std::path::Path;
 
 use super::input::{Input, is_stdin};
 use super::process::{Failure, print, tell};
-use crate::inject::{self, Cover, Injected, Pipeline, Refusal, Report, Restored, SecondStep};
-use crate::shell::to_shell;
+use crate::tools::inject::{self, Cover, Injected, Pipeline, Refusal, Report, Restored, SecondStep};
+use crate::tools::shell::to_shell;
 use amend::Amendment;
 pub(super) use arguments::{Arguments, Manifest};
 use command_line::CommandLine;

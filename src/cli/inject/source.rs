@@ -4,8 +4,8 @@ use super::arguments::Arguments;
 use crate::cli::input::Input;
 use crate::cli::live::{Scope, Snapshot};
 use crate::cli::process::Failure;
-use crate::inject::{self, FEATURE_FLAGS, Form, Injected, Refusal, Request, policy_api_version};
-use crate::yaml::{Document, Encoding};
+use crate::policy::yaml::{Document, Encoding};
+use crate::tools::inject::{self, FEATURE_FLAGS, Form, Injected, Refusal, Request, policy_api_version};
 
 pub(super) struct Source {
     text: String,

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::cli::process::{Failure, tell};
-use crate::inject::{Cover, Report};
+use crate::tools::inject::{Cover, Report};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]

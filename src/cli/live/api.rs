@@ -12,9 +12,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::cluster::{client_as_kubectl, minor_of, without_secrets};
-use crate::manifest::value::{at, list, set, text};
-use crate::missed::DryRun;
+use crate::sidecar::cluster::{client_as_kubectl, minor_of, without_secrets};
+use crate::tools::manifest::value::{at, list, set, text};
+use crate::tools::missed::DryRun;
 
 /// As for kubectl.
 const PAGE: u32 = 500;

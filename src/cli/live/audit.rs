@@ -8,11 +8,11 @@ use serde_json::Value;
 use super::api::Resource;
 use super::reader::{Need, Reader, optional};
 use super::webhooks::{self, CONFIGURATIONS, Namespace, SERVICES, Scope};
-use crate::audit::{Live, policy_for};
-use crate::inject::policy_api_version;
-use crate::manifest::value::{list_mut, set, set_metadata};
-use crate::manifest::{Definition, Kind, Object, Webhook, Workload};
-use crate::simulate::pod_of;
+use crate::tools::audit::{Live, policy_for};
+use crate::tools::check::pod_of;
+use crate::tools::inject::policy_api_version;
+use crate::tools::manifest::value::{list_mut, set, set_metadata};
+use crate::tools::manifest::{Definition, Kind, Object, Webhook, Workload};
 
 const SLICES: (Resource, Need) = optional("discovery.k8s.io", "endpointslices");
 /// The text of a page is held whole, and a definition may have a mebibyte.

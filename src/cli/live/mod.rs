@@ -11,8 +11,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::process::{Failure, runtime};
-use crate::inject::object_name;
-use crate::missed::Missed;
+use crate::tools::inject::object_name;
+use crate::tools::missed::Missed;
 use api::Api;
 pub(super) use audit::Read;
 use reader::Reader;

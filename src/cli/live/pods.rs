@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::api::Resource;
 use super::reader::{Need, Reader, optional};
 use crate::cli::progress::Progress;
-use crate::manifest::{Manifests, PODS, SERVICE_LABEL, Webhook};
-use crate::missed::{FailedCalls, FailingHooks, Groups, Missed, Owners, compare};
+use crate::tools::manifest::{Manifests, PODS, SERVICE_LABEL, Webhook};
+use crate::tools::missed::{FailedCalls, FailingHooks, Groups, Missed, Owners, compare};
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 
 /// Each dry run calls every webhook that a real pod would.

@@ -7,7 +7,7 @@ use kube::api::ListParams;
 use serde_json::Value;
 
 use super::api::{Api, Error, Resource};
-use crate::manifest::value::set_metadata;
+use crate::tools::manifest::value::set_metadata;
 
 pub(super) struct Reader<'a> {
     pub api: &'a Api,

@@ -8,11 +8,11 @@ use serde_json::Value;
 
 use super::api::Resource;
 use super::reader::{Need, Reader, optional, required};
-use crate::config::ServiceName;
-use crate::inject::generated_for;
-use crate::manifest::value::set_metadata;
-use crate::manifest::{Kind, Object, SERVICE_LABEL, Secret, Service, Webhook, Workload};
-use crate::tls::CaBundle;
+use crate::sidecar::config::ServiceName;
+use crate::sidecar::tls::CaBundle;
+use crate::tools::inject::generated_for;
+use crate::tools::manifest::value::set_metadata;
+use crate::tools::manifest::{Kind, Object, SERVICE_LABEL, Secret, Service, Webhook, Workload};
 use crate::verdict::Selector;
 use crate::verdict::names::is_dns_label;
 

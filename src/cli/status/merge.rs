@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::telemetry::admin::Status;
-use crate::telemetry::{Splicing, Workloads};
+use crate::sidecar::telemetry::admin::Status;
+use crate::sidecar::telemetry::{Splicing, Workloads};
 
 /// Counts are added. What only some replicas say is followed by how many do.
 pub(super) fn merge(all: &[Status]) -> Status {

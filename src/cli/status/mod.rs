@@ -12,8 +12,8 @@ use super::admin;
 use super::input::Input;
 use super::output::{Output, table};
 use super::process::{Failure, environment, print};
-use crate::telemetry::admin::Status;
-use crate::telemetry::{About, Group, Incident, Key, Splicing, Tally, captures};
+use crate::sidecar::telemetry::admin::Status;
+use crate::sidecar::telemetry::{About, Group, Incident, Key, Splicing, Tally, captures};
 
 #[derive(Args)]
 pub(super) struct Arguments {

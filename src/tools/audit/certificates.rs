@@ -1,0 +1,120 @@
+//! Whether the apiserver trusts a webhook's certificate, and for how much longer.
+
+use super::hook::AuditedHook;
+use super::report::{Audit, Conclusion, Id};
+use crate::sidecar::tls::{Diagnosis, Flaw, Roots, Validity};
+use crate::tools::manifest::{Kind, Object, Secret, Target};
+
+/// Webhooks renew with a tenth of a certificate's lifetime left, or sooner. So this is one that was not renewed.
+const LAST_PART_OF_LIFETIME: i64 = 10;
+
+pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
+    let roots = Roots::read(&audited.webhook.ca_bundle());
+    let found = match roots.longest() {
+        None => empty_bundle(audited),
+        Some(longest) if longest.until < audited.context.now => {
+            let problem = format!("The last certificate in its caBundle expired on {}", day(longest.until));
+            Some((
+                Id::ExpiredCa,
+                failing(audited, &problem, "Renew the webhook's certificate, and put its CA in the caBundle"),
+            ))
+        }
+        Some(longest) => {
+            let of_pods = audited.hook.targets.iter().filter_map(|target| mounted(audited, &roots, target));
+            let of_bundle = expiring(audited, "The last certificate in its caBundle", longest);
+            of_pods.chain(of_bundle).min_by_key(|(id, conclusion)| (matches!(conclusion, Conclusion::Unknown(_)), *id))
+        }
+    };
+    if let Some((id, conclusion)) = found {
+        audit.add(id, &audited.hook.name, Some(conclusion));
+    }
+}
+
+/// With no bundle the apiserver goes by the system's CAs, which may know a URL and cannot know a Service.
+fn empty_bundle(audited: &AuditedHook<'_>) -> Option<(Id, Conclusion)> {
+    let AuditedHook { webhook, hook, .. } = audited;
+    let is_needed = webhook.called_service().is_some() || !webhook.ca_bundle().is_empty();
+    let cure = "Put the webhook's CA there, or see why whatever injects it has not";
+    (is_needed && webhook.configuration.has_uid() && (hook.has_rules || webhook.is_conversion()))
+        .then(|| (Id::UntrustedCertificate, failing(audited, "Its caBundle has no certificate", cure)))
+}
+
+/// A container may mount several certificates, or serve one that it does not mount. So any that is trusted will do, and
+/// one that is not must have some sign of being the webhook's.
+fn mounted(audited: &AuditedHook<'_>, roots: &Roots, target: &Target) -> Option<(Id, Conclusion)> {
+    let AuditedHook { webhook, context, .. } = audited;
+    let (manifests, host) = (context.manifests, webhook.called_service()?.host());
+    if webhook.awaits_ca_bundle() {
+        return None;
+    }
+    let pod = manifests.workload(target.workload).pod();
+    let volumes = manifests.container(target)?.mounts().filter_map(|mount| pod.volume(mount.name()));
+    let names: Vec<_> = volumes.flat_map(|volume| volume.secrets()).map(|secret| secret.name()).collect();
+    let secrets = manifests.beside(target.workload, Kind::Secret).into_iter().map(|id| manifests.object(id));
+    let (own, others): (Vec<_>, Vec<_>) = secrets.partition(|secret| names.contains(&secret.name()));
+    let diagnose = |secret: &Object<'_>| roots.diagnose(&Secret(secret.0).certificates(), &host, context.now);
+
+    let all = own.iter().flat_map(|secret| diagnose(secret).into_iter().map(move |it| (secret, it)));
+    let (secret, Diagnosis { flaw, is_for_service, leaf, issuers }) =
+        all.max_by_key(|(_, it)| (it.flaw.is_none(), it.is_for_service, it.issuers.is_some(), it.leaf.until))?;
+    let what = format!("The certificate in {secret}");
+    let Some(flaw) = flaw else {
+        let of_issuer = |&issuer| expiring(audited, &format!("A CA of the certificate in {secret}"), issuer);
+        return expiring(audited, &what, leaf).or_else(|| issuers.iter().flatten().find_map(of_issuer));
+    };
+    let conclusion = match issuers {
+        _ if !is_for_service && others.iter().flat_map(diagnose).any(|it| it.flaw.is_none()) => return None,
+        None if !is_for_service => Conclusion::Unknown(format!(
+            "its pods mount {secret}, which has neither its name nor its CA, and the input has no certificate that fits"
+        )),
+        _ => {
+            let (problem, cure) = describe(flaw, &host);
+            failing(audited, &format!("{what} {problem}"), cure)
+        }
+    };
+    Some((Id::UntrustedCertificate, conclusion))
+}
+
+/// What is wrong with a certificate, and what cures it.
+fn describe(flaw: Flaw, host: &str) -> (String, &'static str) {
+    match flaw {
+        Flaw::UnknownAuthority => ("is not from a CA in the caBundle".to_owned(), "Put its CA in the caBundle"),
+        Flaw::Expired(until) => (format!("expired on {}", day(until)), "Renew it"),
+        Flaw::NotYetValid(from) => {
+            (format!("is not valid until {}", day(from)), "Issue it again, with the right clock")
+        }
+        Flaw::IssuerExpired(until) => (format!("is from a CA that expired on {}", day(until)), "Renew both"),
+        Flaw::WrongName => (format!("lacks the DNS name {host}"), "Issue it with that name in its subjectAltName"),
+        Flaw::Sha1 => ("is signed with SHA-1, or a CA in its chain is".to_owned(), "Sign it with SHA-256"),
+        Flaw::NotForServers => ("is not for servers".to_owned(), "Issue it with the extended key usage serverAuth"),
+    }
+}
+
+fn expiring(audited: &AuditedHook<'_>, what: &str, Validity { from, until }: Validity) -> Option<(Id, Conclusion)> {
+    let message = || {
+        format!(
+            "{what} expires on {}, with under a tenth of its lifetime left. Then every call fails, and {}. See why it \
+             has not been renewed.",
+            day(until),
+            effect(audited)
+        )
+    };
+    (until - audited.context.now < (until - from) / LAST_PART_OF_LIFETIME)
+        .then(|| (Id::ExpiringCertificate, Conclusion::Found(message())))
+}
+
+fn failing(audited: &AuditedHook<'_>, problem: &str, cure: &str) -> Conclusion {
+    Conclusion::Found(format!("{problem}, so every call fails, and {}. {cure}.", effect(audited)))
+}
+
+fn effect(AuditedHook { webhook, hook, .. }: &AuditedHook<'_>) -> &'static str {
+    match hook.ignores {
+        _ if webhook.is_conversion() => "no object can be converted",
+        true => "each request is admitted unseen",
+        _ => "each request is refused",
+    }
+}
+
+fn day(time: i64) -> String {
+    jiff::Timestamp::from_second(time).unwrap_or(jiff::Timestamp::MAX).strftime("%F").to_string()
+}

@@ -1,0 +1,8 @@
+//! What an operator runs, and the manifests and the live cluster that those commands read.
+
+pub(crate) mod audit;
+pub(crate) mod check;
+pub(crate) mod inject;
+pub(crate) mod manifest;
+pub(crate) mod missed;
+pub(crate) mod shell;
