@@ -8,7 +8,7 @@ use crate::cli;
 use crate::policy::{self, yaml};
 use crate::sidecar::config::{Judging, Settings};
 use crate::sidecar::server::{Server, StartError};
-use crate::tools::inject;
+use crate::tools::{inject, status};
 use crate::verdict::envelope::Answer;
 use crate::verdict::json::{Json, Scan, Token};
 use crate::verdict::types;
@@ -27,7 +27,7 @@ pub fn spawn(settings: &[(&str, &str)]) -> Result<SocketAddr, String> {
 
 /// The lines that `failopen status` prints for the proxy with this admin address.
 pub async fn status(admin: SocketAddr) -> Result<Vec<String>, String> {
-    cli::admin::fetch(admin).await.map(|status| cli::status::render(&status, None)).map_err(|error| error.to_string())
+    status::fetch(admin).await.map(|status| cli::status::render(&status, None)).map_err(|error| error.to_string())
 }
 
 /// The rules, the verdict and the policy, without a network.

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 
-use super::input::Input;
-use super::live::{self, Read};
+use super::live;
 use super::output::{Output, table, word};
 use super::process::Failure;
 use crate::policy::Policy;
 use crate::sidecar::tls;
 use crate::tools::audit::{self, Audit, Finding, Row, Severity};
+use crate::tools::input::Input;
+use crate::tools::live::Read;
 use crate::tools::manifest::Manifests;
 
 const AFTER_HELP: &str = "\
@@ -74,7 +75,7 @@ fn of_file(path: &Path) -> Result<Audit, Failure> {
     let (input, documents) = Input::read_manifests(path)?;
     documents.iter().try_for_each(|document| input.objects(document.line, &document.value).map(drop))?;
     let manifests = Manifests::read(documents.iter().map(|document| &document.value));
-    audit::audit(manifests, tls::now(), None).map_err(|problem| input.unusable(problem))
+    Ok(audit::audit(manifests, tls::now(), None).map_err(|problem| input.unusable(problem))?)
 }
 
 /// With whether every hook could be listed.

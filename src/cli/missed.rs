@@ -7,6 +7,7 @@ use clap::Args;
 use super::live;
 use super::output::{Output, table};
 use super::process::Failure;
+use super::progress::Progress;
 use crate::tools::missed::{Missed, Unknown, WorkloadRow};
 
 /// How many items of a list the text shows. The JSON has them all.
@@ -21,7 +22,10 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let missed = arguments.cluster.connect()?.find_missed(&arguments.cluster.for_kubectl())?;
+    let progress = Progress::new();
+    let missed =
+        arguments.cluster.connect()?.find_missed(&arguments.cluster.for_kubectl(), &|line| progress.show(line))?;
+    drop(progress);
     arguments.output.print(&missed, || render(&missed))?;
     match (&missed.workloads[..], &missed.unknowns[..]) {
         ([], []) => Ok(()),

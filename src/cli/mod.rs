@@ -1,10 +1,8 @@
 //! Arguments and exit codes.
 
-pub(crate) mod admin;
 mod audit;
 mod check;
 mod inject;
-mod input;
 mod live;
 mod missed;
 mod output;
@@ -51,7 +49,7 @@ pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         None => serve::run(),
         Some(Command::Status(arguments)) => status::run(&arguments),
-        Some(Command::Drain) => admin::drain(),
+        Some(Command::Drain) => status::drain(),
         Some(Command::Audit(arguments)) => audit::run(&arguments),
         Some(Command::Missed(arguments)) => missed::run(&arguments),
         Some(Command::Check(arguments)) => check::run(&arguments),

@@ -22,6 +22,13 @@ impl Failure {
     }
 }
 
+/// The tools give a text where their input is unusable.
+impl From<String> for Failure {
+    fn from(problem: String) -> Self {
+        Self::unusable(problem)
+    }
+}
+
 pub(super) fn environment(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
 }
@@ -60,6 +67,10 @@ pub(super) fn print(bytes: &[u8]) -> Result<(), Failure> {
         }
         _ => Ok(()),
     }
+}
+
+pub(super) fn warn(warning: &str) {
+    tell(&format!("failopen: warning: {warning}"));
 }
 
 /// Writes one line to standard error. Parts of it come from files, so a terminal gets no control character.

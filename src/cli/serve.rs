@@ -2,14 +2,14 @@
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::process::{Failure, environment, runtime, tell, unknown_variables};
+use super::process::{Failure, environment, runtime, unknown_variables, warn};
 use crate::sidecar::config::Settings;
 use crate::sidecar::server::{Server, StartError};
 use crate::sidecar::telemetry::log;
 
 pub(super) fn run() -> Result<(), Failure> {
     let settings = Settings::parse(&environment).map_err(|errors| {
-        unknown_variables().iter().for_each(|warning| tell(&format!("failopen: warning: {warning}")));
+        unknown_variables().iter().for_each(|warning| warn(warning));
         Failure::Unusable(errors)
     })?;
     let _log = log::start(settings.log.clone(), settings.log_as_json);

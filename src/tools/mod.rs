@@ -3,6 +3,9 @@
 pub(crate) mod audit;
 pub(crate) mod check;
 pub(crate) mod inject;
+pub(crate) mod input;
+pub(crate) mod live;
 pub(crate) mod manifest;
 pub(crate) mod missed;
 pub(crate) mod shell;
+pub(crate) mod status;

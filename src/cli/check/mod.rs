@@ -1,8 +1,5 @@
 //! `failopen check`: the server's verdict, on files or on a webhook's own answers.
 
-mod cluster;
-mod files;
-mod objects;
 mod report;
 mod summary;
 mod url;
@@ -12,14 +9,14 @@ use std::sync::Arc;
 use clap::{ArgGroup, Args};
 
 use super::output::Output;
-use super::process::{Failure, environment, tell, unknown_variables};
+use super::process::{Failure, environment, runtime, unknown_variables, warn};
 use crate::policy::{Assessment, Rules};
 use crate::sidecar::config::Judging;
 use crate::sidecar::server::rules_file;
+use crate::tools::check::{OnDemand, files};
 use crate::verdict::envelope::Answer;
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::types::Table;
-use cluster::OnDemand;
 use report::Report;
 
 const AFTER_HELP: &str = "\
@@ -44,7 +41,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
-    unknown_variables().iter().for_each(|warning| tell(&format!("failopen: warning: {warning}")));
+    unknown_variables().iter().for_each(|warning| warn(warning));
     let Judging { mut judge, kubeconfig, rules_file, .. } = Judging::parse(&environment).map_err(Failure::Unusable)?;
     if let Some(path) = rules_file {
         let rules = rules_file::read(&path).and_then(|text| Rules::parse(&text).map_err(|errors| errors.join("; ")));
@@ -53,7 +50,9 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
             .store(rules.map_err(|error| Failure::unusable(format!("FAILOPEN_RULES_FILE: {error}")))?.into());
     }
     let has_cluster = kubeconfig.is_some();
-    judge.cluster = kubeconfig.map(OnDemand::new).transpose()?.flatten().map(|cluster| Arc::new(cluster) as _);
+    if let Some(kubeconfig) = kubeconfig {
+        judge.cluster = OnDemand::new(kubeconfig, runtime(1)?, warn).map(|cluster| Arc::new(cluster) as _);
+    }
     if let Some(url) = &arguments.live.url {
         return url::run(url, &arguments.live, judge, arguments.output);
     }
@@ -61,7 +60,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
     if !has_cluster && Table::embedded().kind(&review.gvk()).is_none() {
-        tell("failopen: warning: this kind is not built in: without FAILOPEN_KUBECONFIG, only its metadata is checked");
+        warn("this kind is not built in: without FAILOPEN_KUBECONFIG, only its metadata is checked");
     }
     let judged = Arc::new(judge).judge(&arguments.path, request.as_bytes(), Answer::ok(answer.as_bytes()));
     let (choice, assessment) = judged.ok_or_else(too_large)?;

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::objects::Source;
 use super::report::{Report, row};
 use crate::cli::output::word;
+use crate::tools::check::objects::Source;
 use crate::tools::check::{Denial, Outcome, Step};
 use crate::verdict::Reason;
 

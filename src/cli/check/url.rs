@@ -6,19 +6,17 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::objects::{self, Source};
 use super::summary::Summary;
-use crate::cli::input::Input;
 use crate::cli::output::Output;
-use crate::cli::process::{Failure, runtime, tell};
+use crate::cli::process::{Failure, runtime, tell, warn};
 use crate::policy::{Judge, duration};
 use crate::sidecar::config::values::Origin;
 use crate::sidecar::tls::Authority;
-use crate::tools::check::{Definitions, Outcome, Sequence, Step, WebhookClient, samples};
-use crate::verdict::facts::{Facts, Level, NEWEST, Security};
-use crate::verdict::review::Gvk;
-use crate::verdict::schema::Published;
-use crate::verdict::{Checks, ClusterView};
+use crate::tools::check::objects::{self, Source};
+use crate::tools::check::{Assumed, Definitions, Outcome, Sequence, Step, WebhookClient, samples};
+use crate::tools::input::Input;
+use crate::verdict::Checks;
+use crate::verdict::facts::Level;
 
 /// After this many objects in a row with no answer, the rest would only take time.
 const MAX_UNANSWERED: usize = 3;
@@ -67,7 +65,7 @@ pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Ou
             let samples = samples(level.is_some()).into_iter().map(|object| Source::new("built in", object));
             (objects::of_kinds(samples.collect(), &arguments.kind)?, Definitions::default())
         }
-        paths => objects::read(paths, &arguments.kind)?,
+        paths => objects::read(paths, &arguments.kind, warn)?,
     };
     let definitions = Arc::new(definitions);
     judge.checks = if level.is_some() { Checks::Admit } else { judge.checks };
@@ -76,9 +74,7 @@ pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Ou
     let mut sequence = Sequence { judge, path, definitions, skipped, client, runtime: runtime(1)?, calls: 0 };
     for Source { file, name, object } in &sources {
         let dropped = sequence.vet(object).map_err(|fault| Failure::unusable(format!("{file}: {name}: {fault}")))?;
-        dropped.iter().for_each(|pointer| {
-            tell(&format!("failopen: warning: {file}: {name}: {pointer} is unknown, and is not sent"))
-        });
+        dropped.iter().for_each(|pointer| warn(&format!("{file}: {name}: {pointer} is unknown, and is not sent")));
     }
     if let Some(limit) = arguments.wait {
         sequence.runtime.block_on(sequence.client.wait_until_listening(limit));
@@ -123,30 +119,4 @@ fn client<'u>(
     let authority = ca.as_deref().map(|path| Input::read(path).and_then(read)).transpose()?;
     let (name, path) = (server_name.clone().unwrap_or(origin.host.clone()), if path.is_empty() { "/" } else { path });
     Ok((WebhookClient::new(origin, path, &name, authority, *timeout).map_err(|problem| unusable(&problem))?, path))
-}
-
-/// The cluster, if there is one, with what the command line says of it laid over that.
-struct Assumed {
-    /// Every namespace has this level, at the newest version that we know.
-    level: Option<Level>,
-    definitions: Arc<Definitions>,
-    cluster: Option<Arc<dyn ClusterView>>,
-}
-
-impl ClusterView for Assumed {
-    fn schema(&self, gvk: &Gvk<'_>) -> Option<Arc<Published>> {
-        self.definitions.schema(gvk).or_else(|| self.cluster.as_ref()?.schema(gvk))
-    }
-
-    fn facts(&self, namespace: &str) -> Option<Facts> {
-        match self.level {
-            Some(level) => Some(Facts::newest(Security { level, version: None })),
-            None => self.cluster.as_ref()?.facts(namespace),
-        }
-    }
-
-    /// With no cluster to ask, the webhook must also suit the newest.
-    fn minor_version(&self) -> Option<u32> {
-        self.cluster.as_ref().map_or(Some(NEWEST), |cluster| cluster.minor_version())
-    }
 }

@@ -8,9 +8,9 @@ mod summary;
 
 use std::path::Path;
 
-use super::input::{Input, is_stdin};
 use super::process::{Failure, print, tell};
 use crate::tools::inject::{self, Cover, Injected, Pipeline, Refusal, Report, Restored, SecondStep};
+use crate::tools::input::{Input, is_stdin};
 use crate::tools::shell::to_shell;
 use amend::Amendment;
 pub(super) use arguments::{Arguments, Manifest};

@@ -1,11 +1,11 @@
 //! What `inject` plans from: a file, or a cluster.
 
 use super::arguments::Arguments;
-use crate::cli::input::Input;
-use crate::cli::live::{Scope, Snapshot};
 use crate::cli::process::Failure;
 use crate::policy::yaml::{Document, Encoding};
 use crate::tools::inject::{self, FEATURE_FLAGS, Form, Injected, Refusal, Request, policy_api_version};
+use crate::tools::input::Input;
+use crate::tools::live::{Scope, Snapshot};
 
 pub(super) struct Source {
     text: String,
@@ -30,8 +30,9 @@ impl Source {
 
     fn from_cluster(arguments: &Arguments, request: &Request) -> Result<Self, Failure> {
         let cluster = arguments.cluster_flags.connect()?;
-        let Snapshot { objects, unknowns } =
-            cluster.read_webhooks(&Scope { services: &request.services, names: request.names() })?;
+        let Snapshot { objects, unknowns } = cluster
+            .read_webhooks(&Scope { services: &request.services, names: request.names() })
+            .map_err(Failure::Unusable)?;
         let (kube_minor, mut warnings) = (cluster.minor_version(), Vec::new());
         let version = policy_api_version(request.kube_minor.or(kube_minor));
         if request.form == Form::AdmissionPolicy && !cluster.serves(version, "mutatingadmissionpolicies")? {

@@ -1,9 +1,12 @@
-//! The reviews that an apiserver would send for an object, made with no cluster.
+//! What `failopen check` judges: reviews from files, and those that an apiserver would send for an object.
 
 mod client;
+mod cluster;
 mod definitions;
 mod encode;
+pub(crate) mod files;
 mod fill;
+pub(crate) mod objects;
 mod pods;
 mod review;
 mod samples;
@@ -12,8 +15,8 @@ mod service_account;
 mod stages;
 
 pub(crate) use client::WebhookClient;
+pub(crate) use cluster::{Assumed, OnDemand};
 pub(crate) use definitions::Definitions;
 pub(crate) use pods::pod_of;
-pub(crate) use review::{Attributes, is_built_in, of_objects, of_patch};
 pub(crate) use samples::samples;
 pub(crate) use sequence::{Denial, Outcome, Sequence, Step};

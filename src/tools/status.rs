@@ -1,12 +1,56 @@
-//! One status from those of several replicas.
+//! The status of a running failopen, and one status from those of several replicas.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::path::Path;
 
-use crate::sidecar::telemetry::admin::Status;
+use hyper::StatusCode;
+use serde::Deserialize;
+
+use super::input::Input;
+use crate::sidecar::client::admin::{AdminError, get};
+use crate::sidecar::telemetry::admin::{DIAL, PRIVATE, Status};
 use crate::sidecar::telemetry::{Splicing, Workloads};
 
+const NOT_FAILOPEN: &str = "what listens there is not failopen";
+
+pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, AdminError> {
+    let (code, body) = get(address, "/status").await?;
+    if code == StatusCode::FORBIDDEN && body == PRIVATE {
+        return Err(PRIVATE.trim_end().into());
+    }
+    let status = serde_json::from_slice::<Status>(&body).ok().filter(Status::is_whole);
+    status.ok_or_else(|| NOT_FAILOPEN.into())
+}
+
+/// Has the server dial its webhook. The inner error says why that failed.
+pub(crate) async fn dial(address: SocketAddr) -> Result<Result<(), String>, AdminError> {
+    match get(address, DIAL).await? {
+        (StatusCode::OK, body) if body == "ok\n" => Ok(Ok(())),
+        (StatusCode::SERVICE_UNAVAILABLE, why) => Ok(Err(String::from_utf8_lossy(&why).trim_end().to_owned())),
+        _ => Err(NOT_FAILOPEN.into()),
+    }
+}
+
+/// One status after another, or a list of them.
+pub(crate) fn read(path: &Path) -> Result<Vec<Status>, String> {
+    let (input, mut all) = (Input::read(path)?, Vec::new());
+    for document in input.documents()?.into_iter().filter(|document| !document.value.is_null()) {
+        for value in document.value.as_array().map_or(std::slice::from_ref(&document.value), Vec::as_slice) {
+            let problem = |cause: &dyn Display| {
+                input.unusable(format!("line {}: this is not from failopen status -o json: {cause}", document.line))
+            };
+            let status = Status::deserialize(value).map_err(|error| problem(&error))?;
+            all.push(Some(status).filter(Status::is_whole).ok_or_else(|| problem(&"it has no state"))?);
+        }
+    }
+    // An empty pipe means that no replica answered, which must not read as "No faults".
+    if all.is_empty() { Err(input.unusable("there is no status here")) } else { Ok(all) }
+}
+
 /// Counts are added. What only some replicas say is followed by how many do.
-pub(super) fn merge(all: &[Status]) -> Status {
+pub(crate) fn merge(all: &[Status]) -> Status {
     let said =
         |field: &dyn Fn(&Status) -> Option<&String>| distinct(all.iter().filter_map(field), all.len()).join(", ");
     let names: BTreeSet<_> = all.iter().flat_map(|it| it.settings.keys()).collect();

@@ -8,10 +8,12 @@ use serde_json::Value;
 
 use super::api::Resource;
 use super::reader::{Need, Reader, optional};
-use crate::cli::progress::Progress;
 use crate::tools::manifest::{Manifests, PODS, SERVICE_LABEL, Webhook};
 use crate::tools::missed::{FailedCalls, FailingHooks, Groups, Missed, Owners, compare};
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
+
+/// Takes a line that says how far the reading has got.
+pub(super) type Progress<'p> = &'p dyn Fn(std::fmt::Arguments<'_>);
 
 /// Each dry run calls every webhook that a real pod would.
 const DRY_RUNS_AT_ONCE: usize = 8;
@@ -26,10 +28,15 @@ const OWNERS: [(Resource, Need); 6] = [
 ];
 
 /// `namespace` is empty for all of them. `flags` tell kubectl which cluster this is.
-pub(super) async fn missed(reader: Reader<'_>, namespace: &str, flags: &[String]) -> Result<Missed, String> {
-    let (api, progress) = (reader.api, Progress::new());
+pub(super) async fn missed(
+    reader: Reader<'_>,
+    namespace: &str,
+    flags: &[String],
+    progress: Progress<'_>,
+) -> Result<Missed, String> {
+    let api = reader.api;
     let namespaces = read_namespaces(&reader, namespace).await?;
-    let groups = read_pods(&reader, namespace, &progress).await?.into_vec();
+    let groups = read_pods(&reader, namespace, progress).await?.into_vec();
     let (configurations, services, slices) = read_hooks(&reader).await?;
 
     let count_failed_calls = async || api.metrics().await.map(|text| FailedCalls::read(&text));
@@ -37,7 +44,7 @@ pub(super) async fn missed(reader: Reader<'_>, namespace: &str, flags: &[String]
     let runs =
         stream::iter(groups).map(|group| compare(group, async |namespace, pod| api.dry_run(namespace, pod).await));
     let shown = runs.buffer_unordered(DRY_RUNS_AT_ONCE).enumerate().map(|(done, comparison)| {
-        progress.show(format_args!("Dry runs: {} of {total}", done + 1));
+        progress(format_args!("Dry runs: {} of {total}", done + 1));
         comparison
     });
     let comparisons = shown.collect().await;
@@ -64,16 +71,16 @@ async fn read_namespaces(reader: &Reader<'_>, only: &str) -> Result<Vec<Value>, 
     if is_read && found.is_empty() { Err(format!("the cluster has no namespace {only}")) } else { Ok(found) }
 }
 
-async fn read_pods(reader: &Reader<'_>, namespace: &str, progress: &Progress) -> Result<Groups, String> {
+async fn read_pods(reader: &Reader<'_>, namespace: &str, progress: Progress<'_>) -> Result<Groups, String> {
     let (mut owners, mut groups, mut count) = (Owners::default(), Groups::default(), 0);
     for resource in OWNERS {
-        progress.show(format_args!("Reading {}", resource.0.plural));
+        progress(format_args!("Reading {}", resource.0.plural));
         reader.for_each(resource, namespace, ListParams::default(), |owner| owners.add(&owner)).await?;
     }
     let take = |pod| {
         groups.add(&owners, &pod);
         count += 1;
-        progress.show(format_args!("Reading pods: {count}"));
+        progress(format_args!("Reading pods: {count}"));
     };
     let unfinished = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
     reader.for_each(optional("", "pods"), namespace, unfinished, take).await?;

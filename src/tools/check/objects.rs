@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use walkdir::WalkDir;
 
-use crate::cli::input::Input;
-use crate::cli::process::{Failure, tell};
-use crate::tools::check::{Definitions, is_built_in, pod_of};
+use super::definitions::Definitions;
+use super::pods::pod_of;
+use super::review::is_built_in;
+use crate::tools::input::Input;
 use crate::tools::manifest::{Definition, Kind, Object};
 
-pub(super) struct Source {
+pub(crate) struct Source {
     pub file: String,
     /// Its kind and name.
     pub name: String,
@@ -35,7 +36,7 @@ impl Source {
 }
 
 /// The objects to send, and the definitions among the files. `kinds` is `--kind`.
-pub(super) fn read(paths: &[PathBuf], kinds: &[String]) -> Result<(Vec<Source>, Definitions), Failure> {
+pub(crate) fn read(paths: &[PathBuf], kinds: &[String], warn: fn(&str)) -> Result<(Vec<Source>, Definitions), String> {
     let mut sources = Vec::new();
     for path in paths {
         let known = sources.len();
@@ -45,15 +46,13 @@ pub(super) fn read(paths: &[PathBuf], kinds: &[String]) -> Result<(Vec<Source>, 
             read_file(path, &mut sources)?;
         }
         if sources.len() == known {
-            return Err(Failure::unusable(format!("{}: there is no Kubernetes object here", path.display())));
+            return Err(format!("{}: there is no Kubernetes object here", path.display()));
         }
     }
     let is_definition = |source: &Source| Object(&source.object).kind() == Some(Kind::Definition);
     let mut definitions = Definitions::default();
     for Source { file, name, object } in sources.iter().filter(|it| is_definition(it)) {
-        definitions
-            .add(Definition(object))
-            .map_err(|problem| Failure::unusable(format!("{file}: {name}: {problem}")))?;
+        definitions.add(Definition(object)).map_err(|problem| format!("{file}: {name}: {problem}"))?;
     }
     // Definitions that come with a custom resource are there for its sake.
     if kinds.is_empty() && sources.iter().any(|source| definitions.has(&source.object)) {
@@ -64,8 +63,8 @@ pub(super) fn read(paths: &[PathBuf], kinds: &[String]) -> Result<(Vec<Source>, 
     for (kind, version) in
         undefined.map(|it| (Object(it).kind_name(), Object(it).api_version())).collect::<BTreeSet<_>>()
     {
-        tell(&format!(
-            "failopen: warning: no CustomResourceDefinition among the files serves {kind} in {version}, so it is sent \
+        warn(&format!(
+            "no CustomResourceDefinition among the files serves {kind} in {version}, so it is sent \
              without the defaults of its schema"
         ));
     }
@@ -73,20 +72,20 @@ pub(super) fn read(paths: &[PathBuf], kinds: &[String]) -> Result<(Vec<Source>, 
 }
 
 /// All of them if no kind is given.
-pub(super) fn of_kinds(mut sources: Vec<Source>, kinds: &[String]) -> Result<Vec<Source>, Failure> {
+pub(crate) fn of_kinds(mut sources: Vec<Source>, kinds: &[String]) -> Result<Vec<Source>, String> {
     let is_of = |source: &Source, kind: &String| Object(&source.object).kind_name().eq_ignore_ascii_case(kind);
     if let Some(absent) = kinds.iter().find(|kind| !sources.iter().any(|source| is_of(source, kind))) {
-        return Err(Failure::unusable(format!("--kind: no object is of the kind {absent:?}")));
+        return Err(format!("--kind: no object is of the kind {absent:?}"));
     }
     sources.retain(|source| kinds.is_empty() || kinds.iter().any(|kind| is_of(source, kind)));
     Ok(sources)
 }
 
-fn read_folder(folder: &Path, sources: &mut Vec<Source>) -> Result<(), Failure> {
+fn read_folder(folder: &Path, sources: &mut Vec<Source>) -> Result<(), String> {
     let is_shown =
         |entry: &walkdir::DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
     for entry in WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_shown) {
-        let entry = entry.map_err(|error| Failure::unusable(error.to_string()))?;
+        let entry = entry.map_err(|error| error.to_string())?;
         let extension = entry.path().extension().unwrap_or_default().to_ascii_lowercase();
         let is_kustomization = entry.path().file_stem().is_some_and(|stem| stem == "kustomization");
         if entry.file_type().is_file()
@@ -99,7 +98,7 @@ fn read_folder(folder: &Path, sources: &mut Vec<Source>) -> Result<(), Failure> 
     Ok(())
 }
 
-fn read_file(path: &Path, sources: &mut Vec<Source>) -> Result<(), Failure> {
+fn read_file(path: &Path, sources: &mut Vec<Source>) -> Result<(), String> {
     let (input, documents) = Input::read_manifests(path)?;
     for document in documents {
         let objects = input.objects(document.line, &document.value)?;

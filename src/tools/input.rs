@@ -5,11 +5,10 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::process::Failure;
 use crate::policy::yaml::{self, Encoding, MAX_INPUT};
 use crate::tools::manifest::{Object, items};
 
-pub(super) struct Input {
+pub(crate) struct Input {
     /// What messages call this input.
     pub name: String,
     pub text: String,
@@ -18,9 +17,9 @@ pub(super) struct Input {
 
 impl Input {
     /// `-` is standard input.
-    pub fn read(path: &Path) -> Result<Self, Failure> {
+    pub fn read(path: &Path) -> Result<Self, String> {
         let name = if is_stdin(path) { "standard input".to_owned() } else { path.display().to_string() };
-        let unusable = |cause: &dyn std::fmt::Display| Failure::unusable(format!("{name}: {cause}"));
+        let unusable = |cause: &dyn std::fmt::Display| format!("{name}: {cause}");
         let source: Box<dyn Read> = if is_stdin(path) {
             Box::new(std::io::stdin())
         } else {
@@ -35,9 +34,9 @@ impl Input {
         Ok(Self { name, text, encoding })
     }
 
-    pub fn read_manifests(path: &Path) -> Result<(Self, Vec<yaml::Document>), Failure> {
+    pub fn read_manifests(path: &Path) -> Result<(Self, Vec<yaml::Document>), String> {
         if is_stdin(path) && std::io::stdin().is_terminal() {
-            return Err(Failure::unusable("give a file, or pipe manifests in"));
+            return Err("give a file, or pipe manifests in".to_owned());
         }
         let mut input = Self::read(path)?;
         if input.text.contains('\r') {
@@ -61,7 +60,7 @@ impl Input {
     }
 
     /// The objects of the document that starts at `line`, none of which may lack its kind.
-    pub fn objects<'v>(&self, line: usize, document: &'v Value) -> Result<Vec<Object<'v>>, Failure> {
+    pub fn objects<'v>(&self, line: usize, document: &'v Value) -> Result<Vec<Object<'v>>, String> {
         let objects: Vec<_> =
             items(document).into_iter().map(|(_, object)| object).filter(|object| !object.0.is_null()).collect();
         let is_whole = |object: &Object<'_>| {
@@ -76,15 +75,15 @@ impl Input {
         }
     }
 
-    pub fn documents(&self) -> Result<Vec<yaml::Document>, Failure> {
+    pub fn documents(&self) -> Result<Vec<yaml::Document>, String> {
         yaml::read(&self.text).map_err(|error| self.unusable(error))
     }
 
-    pub fn unusable(&self, cause: impl std::fmt::Display) -> Failure {
-        Failure::unusable(format!("{}: {cause}", self.name))
+    pub fn unusable(&self, cause: impl std::fmt::Display) -> String {
+        format!("{}: {cause}", self.name)
     }
 }
 
-pub(super) fn is_stdin(path: &Path) -> bool {
+pub(crate) fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }

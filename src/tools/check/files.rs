@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::Value;
 
-use crate::cli::input::{Input, is_stdin};
-use crate::cli::process::Failure;
+use super::review::{Attributes, of_objects, of_patch};
 use crate::policy::yaml::line_at;
-use crate::tools::check::{self, Attributes};
+use crate::tools::input::{Input, is_stdin};
 use crate::verdict::json::{Json, Scan, ScanError};
 use crate::verdict::review::Head;
 
 #[derive(Args)]
-pub(super) struct Files {
+pub(crate) struct Files {
     /// The AdmissionReview that the apiserver sent. Without --response, it must hold its own, as a capture does
     #[arg(long, value_name = "FILE")]
     review: Option<PathBuf>,
@@ -32,9 +31,9 @@ pub(super) struct Files {
 }
 
 /// The review and the answer to it, as JSON.
-pub(super) fn read(Files { review, response, object, patch, old_object }: &Files) -> Result<(String, String), Failure> {
+pub(crate) fn read(Files { review, response, object, patch, old_object }: &Files) -> Result<(String, String), String> {
     if [review, response, object, patch, old_object].into_iter().flatten().filter(|path| is_stdin(path)).count() > 1 {
-        return Err(Failure::unusable("only one file can be standard input"));
+        return Err("only one file can be standard input".to_owned());
     }
     if let Some(review) = review {
         let (review, response) = (Document::read(review)?, response.as_deref().map(Document::read).transpose()?);
@@ -46,15 +45,15 @@ pub(super) fn read(Files { review, response, object, patch, old_object }: &Files
         return Ok((review.json, response));
     }
     let (Some(object), Some(patch)) = (object, patch) else {
-        return Err(Failure::unusable("give --review and --response, or --object and --patch"));
+        return Err("give --review and --response, or --object and --patch".to_owned());
     };
     let old = old_object.as_deref().map(Document::read).transpose()?;
     let request = review_of(&Document::read(object)?, old.as_ref())?;
-    Ok((request, check::of_patch("check", &Document::read(patch)?.json)))
+    Ok((request, of_patch("check", &Document::read(patch)?.json)))
 }
 
 /// The review that the apiserver would send for these objects.
-fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failure> {
+fn review_of(object: &Document, old: Option<&Document>) -> Result<String, String> {
     let [api_version, kind, name, namespace] = object.identity()?;
     if let Some(old) = old {
         let [_, old_kind, ..] = old.identity()?;
@@ -70,7 +69,7 @@ fn review_of(object: &Document, old: Option<&Document>) -> Result<String, Failur
         name: &name,
         namespace: &namespace,
     };
-    Ok(check::of_objects(&attributes, &object.json, old.map(|old| &*old.json)))
+    Ok(of_objects(&attributes, &object.json, old.map(|old| &*old.json)))
 }
 
 /// A file that holds one value.
@@ -80,7 +79,7 @@ struct Document {
 }
 
 impl Document {
-    fn read(path: &Path) -> Result<Self, Failure> {
+    fn read(path: &Path) -> Result<Self, String> {
         let input = Input::read(path)?;
         // JSON is kept as written: 80.0 is not 80 to the apiserver, and a repeated key has a meaning.
         let syntax_error = match Scan::STRICT.read(&input.text) {
@@ -103,7 +102,7 @@ impl Document {
     }
 
     /// `apiVersion`, `kind`, name and namespace.
-    fn identity(&self) -> Result<[String; 4], Failure> {
+    fn identity(&self) -> Result<[String; 4], String> {
         let tokens = Scan::STRICT
             .read(&self.json)
             .map_err(|_| self.input.unusable("this is nested too deeply, or too large, to check"))?;

@@ -18,7 +18,7 @@ const SLICES: (Resource, Need) = optional("discovery.k8s.io", "endpointslices");
 /// The text of a page is held whole, and a definition may have a mebibyte.
 const DEFINITIONS_PER_PAGE: u32 = 50;
 
-pub(in crate::cli) struct Read {
+pub(crate) struct Read {
     pub objects: Vec<Value>,
     pub live: Live,
     /// Whether both sorts of webhook configuration could be listed.

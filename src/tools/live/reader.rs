@@ -32,7 +32,7 @@ pub(super) const fn optional(group: &'static str, plural: &'static str) -> (Reso
 }
 
 /// What was read.
-pub(in crate::cli) struct Snapshot {
+pub(crate) struct Snapshot {
     pub objects: Vec<Value>,
     /// A line for each optional resource that RBAC forbade.
     pub unknowns: Vec<String>,

@@ -1,19 +1,19 @@
-//! `failopen status`: `/status` for a person, of one replica or of several, or the newest capture.
+//! `failopen status`: `/status` for a person, of one replica or of several, or the newest capture. And `failopen drain`.
 
-mod merge;
-
-use std::fmt::Display;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Args;
-use serde::Deserialize;
+use rustix::process::{Pid, Signal, kill_process};
 
-use super::admin;
-use super::input::Input;
 use super::output::{Output, table};
-use super::process::{Failure, environment, print};
+use super::process::{Failure, environment, print, runtime};
+use crate::sidecar::client::admin::AdminError;
+use crate::sidecar::config;
 use crate::sidecar::telemetry::admin::Status;
 use crate::sidecar::telemetry::{About, Group, Incident, Key, Splicing, Tally, captures};
+use crate::tools::status::{dial, fetch, merge, read};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -35,37 +35,41 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         return print(&newest_capture()?);
     }
     if arguments.dial {
-        let dialled = admin::dial()?;
+        let dialled = ask(dial)?;
         let line = describe_dial(&dialled);
         return if dialled.is_ok() { print(format!("{line}\n").as_bytes()) } else { Err(Failure::failed(line)) };
     }
     if !arguments.files.is_empty() {
         let all: Vec<_> = arguments.files.iter().map(|path| read(path)).collect::<Result<_, _>>()?;
         let all: Vec<_> = all.into_iter().flatten().collect();
-        let status = merge::merge(&all);
+        let status = merge(&all);
         return arguments
             .output
             .print(&status, || [vec![format!("Replicas: {}", all.len())], render(&status, None)].concat());
     }
-    let status = admin::status()?;
+    let status = ask(fetch)?;
     // An older failopen cannot be asked to dial, and its status is still worth reading.
-    arguments.output.print(&status, || render(&status, admin::dial().ok()))
+    arguments.output.print(&status, || render(&status, ask(dial).ok()))
 }
 
-/// One status after another, or a list of them.
-fn read(path: &Path) -> Result<Vec<Status>, Failure> {
-    let (input, mut all) = (Input::read(path)?, Vec::new());
-    for document in input.documents()?.into_iter().filter(|document| !document.value.is_null()) {
-        for value in document.value.as_array().map_or(std::slice::from_ref(&document.value), Vec::as_slice) {
-            let problem = |cause: &dyn Display| {
-                input.unusable(format!("line {}: this is not from failopen status -o json: {cause}", document.line))
-            };
-            let status = Status::deserialize(value).map_err(|error| problem(&error))?;
-            all.push(Some(status).filter(Status::is_whole).ok_or_else(|| problem(&"it has no state"))?);
-        }
-    }
-    // An empty pipe means that no replica answered, which must not read as "No faults".
-    if all.is_empty() { Err(input.unusable("there is no status here")) } else { Ok(all) }
+/// Asks the failopen that listens on `FAILOPEN_ADMIN_ADDR`, from an image that has no shell and no curl.
+fn ask<T>(request: impl AsyncFnOnce(SocketAddr) -> Result<T, AdminError>) -> Result<T, Failure> {
+    let admin = config::admin_address(&environment).map_err(Failure::Unusable)?;
+    let address =
+        SocketAddr::new(admin.ip.filter(|ip| !ip.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()), admin.port);
+    let answer = runtime(1)?.block_on(async { tokio::time::timeout(Duration::from_secs(5), request(address)).await? });
+    answer
+        .map_err(|error| Failure::failed(format!("cannot read the status at {address} (FAILOPEN_ADMIN_ADDR): {error}")))
+}
+
+/// `failopen drain`. No request may change anything, so the kernel decides who may send the signal.
+pub(super) fn drain() -> Result<(), Failure> {
+    let program = |process: &str| std::fs::read_link(format!("/proc/{process}/exe")).ok();
+    // Through a forwarded port, the number is that of a process on another machine.
+    let is_here = |pid: &Pid| program(&pid.as_raw_nonzero().to_string()).is_some_and(|it| Some(it) == program("self"));
+    let pid = Pid::from_raw(ask(fetch)?.pid.max(0)).filter(is_here);
+    let pid = pid.ok_or_else(|| Failure::failed("that failopen is not in this container"))?;
+    kill_process(pid, Signal::TERM).map_err(|error| Failure::failed(format!("cannot signal failopen: {error}")))
 }
 
 fn describe_dial(dialled: &Result<(), String>) -> String {

@@ -45,7 +45,7 @@ const OTHER_SECRETS: &str = "type!=helm.sh/release.v1,type!=kubernetes.io/servic
                              type!=kubernetes.io/dockerconfigjson,type!=kubernetes.io/dockercfg";
 
 /// Which webhooks to follow.
-pub(in crate::cli) struct Scope<'s> {
+pub(crate) struct Scope<'s> {
     /// If there are none, the Service of every mutating hook.
     pub services: &'s [ServiceName],
     /// The workloads and Secrets that the command line names, which are kept wherever they are met.
