@@ -75,13 +75,17 @@ pub fn read_yaml(text: &str) -> Result<Vec<serde_json::Value>, String> {
 
 /// Injects, injects again, and undoes. Says whether anything was injected, or which promise was broken.
 pub fn inject_round_trip(text: &str, standalone: bool) -> Result<bool, String> {
-    let request =
-        inject::Request { image: "failopen".to_owned(), standalone, switch_service: true, ..Default::default() };
+    let options =
+        inject::Options { image: "failopen".to_owned(), standalone, switch_service: true, ..Default::default() };
     let read = |text: &str| yaml::read(text).map_err(|error| format!("{error}, in:\n{text}"));
-    let reasons = |refusal: inject::Refusal| refusal.reasons.join("\n");
-    let inject = |text: &str| inject::inject(text, &read(text)?, &request).map(|it| it.output).map_err(reasons);
+    let inject = |text: &str| {
+        inject::output(
+            &inject::Source { text: text.to_owned(), documents: read(text)?, ..Default::default() },
+            options.clone(),
+        )
+    };
     let undo = |text: &str| {
-        let values = read_yaml(&inject::uninject(text, &read(text)?).map_err(reasons)?.output)?;
+        let values = read_yaml(&inject::uninject(text, &read(text)?)?.0)?;
         Ok::<Vec<_>, String>(values.into_iter().filter(|value| !value.is_null()).collect())
     };
     let text = &yaml::replace_lone_cr(text);

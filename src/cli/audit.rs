@@ -47,15 +47,13 @@ enum FailOn {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
-    arguments.cluster.mistake(arguments.live).map_or(Ok(()), |mistake| Err(Failure::unusable(mistake)))?;
+    arguments.cluster.check(arguments.live)?;
     let (audit, has_every_hook) =
         if arguments.live { of_cluster(&arguments.cluster)? } else { (of_file(&arguments.file)?, true) };
     let if_empty = match arguments.live {
         _ if !has_every_hook => "The webhook configurations could not be read.",
         true => "No admission webhook was found.",
-        _ => {
-            "The input has no webhook configuration. One that a webhook registers at run time shows only in a cluster."
-        }
+        _ => "The input has no hook. One that a webhook registers at run time shows only in a cluster.",
     };
     arguments.output.print(&audit, || render(&audit, if_empty))?;
     let least = match arguments.fail_on {

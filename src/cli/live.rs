@@ -24,10 +24,14 @@ pub(super) struct Flags {
 }
 
 impl Flags {
-    /// What is wrong with them, for a command that reads a cluster only with `--live`.
-    pub fn mistake(&self, is_live: bool) -> Option<&'static str> {
+    /// For a command that reads a cluster only with `--live`.
+    pub fn check(&self, is_live: bool) -> Result<(), Failure> {
         let is_any_given = self.kubeconfig.is_some() || self.context.is_some() || self.namespace.is_some();
-        (is_any_given && !is_live).then_some("--kubeconfig, --context and --namespace need --live")
+        if is_any_given && !is_live {
+            Err(Failure::unusable("--kubeconfig, --context and --namespace need --live"))
+        } else {
+            Ok(())
+        }
     }
 
     /// What makes a kubectl command reach the same cluster.

@@ -4,6 +4,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::process::{Failure, print};
+use crate::tools::shell::is_hidden;
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub(super) enum Output {
@@ -13,14 +14,23 @@ pub(super) enum Output {
 }
 
 impl Output {
-    /// Parts of the lines come from outside, so a terminal gets no control character.
+    /// Parts of the lines come from outside, so a terminal gets nothing that it would act on.
     pub fn print(self, value: &impl Serialize, lines: impl FnOnce() -> Vec<String>) -> Result<(), Failure> {
         let text = match self {
-            Self::Text => lines().iter().map(|line| line.replace(char::is_control, " ") + "\n").collect(),
-            Self::Json => format!("{:#}\n", serde_json::json!(value)),
+            Self::Text => lines().iter().map(|line| line.replace(is_hidden, " ") + "\n").collect(),
+            Self::Json => to_json(value),
         };
         print(text.as_bytes())
     }
+}
+
+/// A character that a terminal would act on is written as an escape, which reads back the same.
+pub(super) fn to_json(value: &impl Serialize) -> String {
+    let escape = |letter: char| match letter {
+        _ if letter == '\n' || !is_hidden(letter) => letter.to_string(),
+        _ => letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+    };
+    format!("{:#}\n", serde_json::json!(value)).chars().map(escape).collect()
 }
 
 /// An enum's name in the JSON output, for the text to use too.

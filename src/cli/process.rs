@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use crate::sidecar::config::table;
+use crate::tools::shell::is_hidden;
 
 /// Why a command did not succeed.
 pub(super) enum Failure {
@@ -73,7 +74,7 @@ pub(super) fn warn(warning: &str) {
     tell(&format!("failopen: warning: {warning}"));
 }
 
-/// Writes one line to standard error. Parts of it come from files, so a terminal gets no control character.
+/// Writes one line to standard error. Parts of it come from files, so a terminal gets nothing that it would act on.
 pub(super) fn tell(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", line.replace(char::is_control, "?"));
+    let _ = writeln!(std::io::stderr(), "{}", line.replace(is_hidden, "?"));
 }

@@ -9,3 +9,4 @@ pub(crate) mod manifest;
 pub(crate) mod missed;
 pub(crate) mod shell;
 pub(crate) mod status;
+pub(crate) mod yaml;

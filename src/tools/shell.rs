@@ -1,4 +1,11 @@
-//! The commands that a report gives for a person to run.
+//! Text for a terminal, and the commands that a report gives for a person to run.
+
+/// A control character, or one that shows as nothing or changes the direction of the text around it.
+pub(crate) fn is_hidden(letter: char) -> bool {
+    letter.is_control()
+        || matches!(letter, '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}')
+        || matches!(letter, '\u{feff}' | '\u{fff9}'..='\u{fffb}' | '\u{e0000}'..='\u{e007f}')
+}
 
 /// A kubectl command as its words. An empty `namespace` is left out.
 pub(crate) fn kubectl(namespace: &str, arguments: &[&str]) -> Vec<String> {
@@ -10,13 +17,13 @@ pub(crate) fn kubectl(namespace: &str, arguments: &[&str]) -> Vec<String> {
 pub(crate) fn to_shell(words: &[String]) -> String {
     let quote = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
     let word = |word: &String| {
-        if !word.contains(char::is_control) {
+        if !word.contains(is_hidden) {
             return quote(word);
         }
         // No portable quoting keeps a line break on one line, so the shell has printf write it.
         let escape = |letter: char| match letter {
             '\\' => r"\\".to_owned(),
-            _ if letter.is_control() => letter.to_string().bytes().map(|byte| format!(r"\0{byte:03o}")).collect(),
+            _ if is_hidden(letter) => letter.to_string().bytes().map(|byte| format!(r"\0{byte:03o}")).collect(),
             _ => letter.to_string(),
         };
         format!("\"$(printf %b {})\"", quote(&word.chars().map(escape).collect::<String>()))

@@ -2,6 +2,15 @@
 
 use self::Scalar::{Bool, Int, Text};
 
+// These are also read one by one, by the validation rules and by the views of manifests.
+pub(crate) const FILE_MODE: u32 = 0o644;
+pub(crate) const GRACE_PERIOD_SECONDS: u32 = 30;
+pub(crate) const HOOK_PORT: u16 = 443;
+pub(crate) const HOOK_TIMEOUT_SECONDS: u32 = 10;
+pub(crate) const PROGRESS_DEADLINE_SECONDS: i64 = 600;
+pub(crate) const PROTOCOL: &str = "TCP";
+pub(crate) const REPLICAS: u32 = 1;
+
 #[derive(Clone, Copy)]
 pub(crate) enum Scalar {
     Text(&'static str),
@@ -14,14 +23,14 @@ pub(crate) fn of(ty: &str) -> &'static [(&'static str, Scalar)] {
     match ty {
         "PodSpec" => &[
             ("restartPolicy", Text("Always")),
-            ("terminationGracePeriodSeconds", Int(30)),
+            ("terminationGracePeriodSeconds", Int(GRACE_PERIOD_SECONDS as i64)),
             ("dnsPolicy", Text("ClusterFirst")),
             ("schedulerName", Text("default-scheduler")),
         ],
         "Container" | "EphemeralContainer" => {
             &[("terminationMessagePath", Text("/dev/termination-log")), ("terminationMessagePolicy", Text("File"))]
         }
-        "ContainerPort" | "EndpointPort" | "NetworkPolicyPort" | "ServicePort" => &[("protocol", Text("TCP"))],
+        "ContainerPort" | "EndpointPort" | "NetworkPolicyPort" | "ServicePort" => &[("protocol", Text(PROTOCOL))],
         "Probe" => &[
             ("timeoutSeconds", Int(1)),
             ("periodSeconds", Int(10)),
@@ -31,7 +40,7 @@ pub(crate) fn of(ty: &str) -> &'static [(&'static str, Scalar)] {
         "HTTPGetAction" => &[("path", Text("/")), ("scheme", Text("HTTP"))],
         "ObjectFieldSelector" => &[("apiVersion", Text("v1"))],
         "ConfigMapVolumeSource" | "SecretVolumeSource" | "DownwardAPIVolumeSource" | "ProjectedVolumeSource" => {
-            &[("defaultMode", Int(0o644))]
+            &[("defaultMode", Int(FILE_MODE as i64))]
         }
         "ServiceAccountTokenProjection" => &[("expirationSeconds", Int(3600))],
         "PersistentVolumeClaimSpec" => &[("volumeMode", Text("Filesystem"))],
@@ -41,17 +50,21 @@ pub(crate) fn of(ty: &str) -> &'static [(&'static str, Scalar)] {
 
 fn of_workloads(ty: &str) -> &'static [(&'static str, Scalar)] {
     match ty {
-        "DeploymentSpec" => {
-            &[("replicas", Int(1)), ("revisionHistoryLimit", Int(10)), ("progressDeadlineSeconds", Int(600))]
-        }
+        "DeploymentSpec" => &[
+            ("replicas", Int(REPLICAS as i64)),
+            ("revisionHistoryLimit", Int(10)),
+            ("progressDeadlineSeconds", Int(PROGRESS_DEADLINE_SECONDS)),
+        ],
         "RollingUpdateDeployment" => &[("maxUnavailable", Text("25%")), ("maxSurge", Text("25%"))],
         "RollingUpdateDaemonSet" => &[("maxUnavailable", Int(1)), ("maxSurge", Int(0))],
         "RollingUpdateStatefulSetStrategy" => &[("partition", Int(0))],
-        "ReplicaSetSpec" | "ReplicationControllerSpec" => &[("replicas", Int(1))],
+        "ReplicaSetSpec" | "ReplicationControllerSpec" => &[("replicas", Int(REPLICAS as i64))],
         "DaemonSetSpec" => &[("revisionHistoryLimit", Int(10))],
-        "StatefulSetSpec" => {
-            &[("replicas", Int(1)), ("podManagementPolicy", Text("OrderedReady")), ("revisionHistoryLimit", Int(10))]
-        }
+        "StatefulSetSpec" => &[
+            ("replicas", Int(REPLICAS as i64)),
+            ("podManagementPolicy", Text("OrderedReady")),
+            ("revisionHistoryLimit", Int(10)),
+        ],
         "StatefulSetPersistentVolumeClaimRetentionPolicy" => {
             &[("whenDeleted", Text("Retain")), ("whenScaled", Text("Retain"))]
         }
@@ -61,7 +74,7 @@ fn of_workloads(ty: &str) -> &'static [(&'static str, Scalar)] {
             ("successfulJobsHistoryLimit", Int(3)),
             ("failedJobsHistoryLimit", Int(1)),
         ],
-        "HorizontalPodAutoscalerSpec" => &[("minReplicas", Int(1))],
+        "HorizontalPodAutoscalerSpec" => &[("minReplicas", Int(REPLICAS as i64))],
         _ => &[],
     }
 }

@@ -46,6 +46,14 @@ impl Selector {
         self.0.is_empty()
     }
 
+    /// The labels that it demands outright.
+    pub fn required(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().filter_map(|it| match &it.values[..] {
+            [value] if it.operator == "In" => Some((&*it.key, &**value)),
+            _ => None,
+        })
+    }
+
     /// `label` gives the value under a key.
     pub fn matches<T: AsRef<str>>(&self, label: impl Fn(&str) -> Option<T>) -> bool {
         self.0.iter().all(|requirement| requirement.holds(label(&requirement.key).as_ref().map(T::as_ref)))

@@ -1,7 +1,6 @@
 //! How much input we take. Memory goes by the number of values, of which a few bytes can make very many.
 
-use super::error::Error;
-use super::text::line_at;
+use super::text::{Error, line_at};
 
 /// The most bytes that a stream may have, both as written and with its aliases expanded.
 pub(crate) const MAX_INPUT: usize = 64 << 20;

@@ -1,22 +1,17 @@
 //! YAML and JSON as people save them, with the meaning that kubectl gives them.
 
-mod edit;
-mod error;
 mod limits;
-mod scalar;
+pub(crate) mod scalar;
 mod text;
-mod tree;
-mod write;
+pub(crate) mod tree;
 
 use std::ops::Range;
 use std::rc::Rc;
 
 use serde_json::Value;
 
-pub(crate) use error::Error;
 pub(crate) use limits::MAX_INPUT;
-pub(crate) use text::{Encoding, decode, line_at, replace_lone_cr};
-pub(crate) use write::to_yaml;
+pub(crate) use text::{Encoding, Error, decode, line_at, replace_lone_cr};
 
 pub(crate) struct Document {
     /// Null if the document is empty.
@@ -27,30 +22,13 @@ pub(crate) struct Document {
     /// A key that one map has twice. kubectl takes the last.
     pub repeated_key: Option<String>,
     /// `None` for JSON.
-    tree: Option<Rc<tree::Node>>,
+    pub tree: Option<Rc<tree::Node>>,
 }
 
 impl Document {
     /// For a value that came from no text.
     pub fn of(value: Value) -> Self {
         Self { value, range: 0..0, line: 1, repeated_key: None, tree: None }
-    }
-
-    pub fn is_json(&self) -> bool {
-        self.tree.is_none()
-    }
-
-    /// This document's text in `stream`, changed as little as it takes to mean `value`.
-    pub fn rewrite(&self, stream: &str, value: &Value) -> String {
-        let original = stream.get(self.range.clone()).unwrap_or_default();
-        if *value == self.value {
-            return original.to_owned();
-        }
-        let text = match &self.tree {
-            None => format!("{value:#}\n"),
-            Some(tree) => edit::rewrite(stream, self.range.clone(), tree, value),
-        };
-        if original.contains("\r\n") { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text }
     }
 }
 
@@ -142,38 +120,5 @@ mod tests {
             text += &format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1);
         }
         assert!(read(&text).err().unwrap().cause.starts_with("aliases"));
-    }
-
-    #[test]
-    fn a_rewrite_keeps_comments_and_spelling() {
-        let text = "# top\na: 0644 # mode\nlist:\n  - name: x # first\n    port: 1\n  # between\n  - name: w\nz: 'q'";
-        let document = read(text).unwrap().remove(0);
-        let mut changed = document.value.clone();
-        changed["list"][0]["port"] = json!("on");
-        changed["list"].as_array_mut().unwrap().push(json!({"name": "new"}));
-        let expected = "# top\na: 0644 # mode\nlist:\n  - name: x # first\n    port: \"on\"\n  \
-                        # between\n  - name: w\n  - name: new\nz: 'q'\n";
-        assert_eq!(document.rewrite(text, &changed), expected);
-    }
-
-    #[test]
-    fn a_change_under_an_anchor_does_not_reach_its_alias() {
-        let text = "a: &x\n  k: 1\nb: *x\n";
-        let changed = json!({"a": {"k": 2}, "b": {"k": 1}});
-        assert_eq!(value(&read(text).unwrap()[0].rewrite(text, &changed)), changed);
-    }
-
-    #[test]
-    fn any_string_survives_being_written() {
-        let mut random = fastrand::Rng::with_seed(3);
-        let parts = [
-            "on", "0", "7", "e", ":", " ", "#", "-", "\n", "'", "\"", "\\", "é", "\u{85}", "\u{feff}", "<<", "~", ".",
-            "a", "/",
-        ];
-        for _ in 0..5000 {
-            let text: String = (0..random.usize(..4)).map(|_| *random.choice(&parts).unwrap()).collect();
-            let written = json!({&text: [text, {"k": [[text]], "text": text}]});
-            assert_eq!(value(&to_yaml(&written)), written);
-        }
     }
 }

@@ -1,5 +1,15 @@
 //! Bytes to text and back: UTF-8, with or without a byte order mark, and the UTF-16 that PowerShell writes.
 
+/// Where a stream is unusable, and why.
+#[derive(Debug, thiserror::Error)]
+#[error("document {document}, line {line}: {cause}")]
+pub(crate) struct Error {
+    /// Documents and lines count from 1.
+    pub document: usize,
+    pub line: usize,
+    pub cause: String,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Encoding {
     Utf8,

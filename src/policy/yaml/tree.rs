@@ -6,14 +6,14 @@ use std::rc::Rc;
 use granit_parser::{Event, Parser, ScalarStyle, Span, StructureStyle};
 use serde_json::{Map, Value};
 
-use super::error::Error;
 use super::limits::{MAX_ALIASED_VALUES, MAX_ENTRIES, MAX_INPUT, MAX_VALUES, TOO_MANY_ENTRIES, TOO_MANY_VALUES};
 use super::scalar;
+use super::text::Error;
 
 /// The parser's own limits do not count what aliases add.
 const MAX_DEPTH: usize = 512;
 
-pub(super) struct Node {
+pub(crate) struct Node {
     pub content: Content,
     /// It is laid out by indentation, so that its entries can be edited line by line.
     pub block: bool,
@@ -24,13 +24,13 @@ pub(super) struct Node {
     depth: usize,
 }
 
-pub(super) enum Content {
+pub(crate) enum Content {
     Scalar(Value),
     List(Vec<Entry>),
     Map(Vec<Entry>),
 }
 
-pub(super) struct Entry {
+pub(crate) struct Entry {
     /// Where the key starts; for a list item, where its value does.
     pub start: usize,
     /// Empty in a list, and `None` for the merge key.
@@ -38,7 +38,7 @@ pub(super) struct Entry {
     pub node: Rc<Node>,
 }
 
-pub(super) struct Root {
+pub(crate) struct Root {
     pub node: Rc<Node>,
     pub start: usize,
     pub line: usize,
@@ -72,7 +72,7 @@ fn merge(map: &mut Map<String, Value>, merged: Value) {
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Vec<Root>, Error> {
+pub(crate) fn parse(text: &str) -> Result<Vec<Root>, Error> {
     let mut builder = Builder::default();
     let options = granit_parser::options! { block_scalar_eof_without_line_feed: true };
     for event in Parser::new_from_str_with_options(text, options) {

@@ -16,6 +16,9 @@ use crate::sidecar::config::{Kubeconfig, TOKEN_FOLDER};
 
 pub(crate) type ClusterError = Box<dyn std::error::Error + Send + Sync>;
 
+/// The context of the kubeconfig that stands for the pod's service account.
+const POD_CONTEXT: &str = "failopen:in-cluster";
+
 pub(crate) struct Connector {
     source: Kubeconfig,
     client: ArcSwapOption<Client>,
@@ -61,6 +64,10 @@ pub(crate) fn without_secrets(error: kube::Error) -> ClusterError {
         Some(AuthError::AuthExecRun { out, .. }) => format!("the credential plugin failed: {}", out.status).into(),
         Some(AuthError::AuthExecStart(cause)) => format!("the credential plugin cannot be started: {cause}").into(),
         Some(AuthError::AuthExecParse(_)) => "the credential plugin printed no ExecCredential".into(),
+        // Its message quotes the URL, which may have a password.
+        _ if matches!(error, kube::Error::ProxyProtocolUnsupported { .. }) => {
+            "the proxy's URL must start with http://, https:// or socks5://".into()
+        }
         _ => error.into(),
     }
 }
@@ -71,17 +78,10 @@ pub(crate) fn client_as_kubectl(
     context: Option<String>,
 ) -> Result<(Client, String), ClusterError> {
     let file = path.map_or_else(found_as_kubectl, from_file)?;
-    let has_proxy = |name: &String| {
-        let mut clusters = file.clusters.iter().filter(|it| it.name == *name).filter_map(|it| it.cluster.as_ref());
-        clusters.any(|cluster| cluster.proxy_url.is_some())
-    };
     let name = context.clone().or(file.current_context.clone()).unwrap_or_default();
     match file.contexts.iter().find(|it| it.name == name).and_then(|it| it.context.as_ref()) {
         None if name.is_empty() => return Err("the kubeconfig has no current context: give --context".into()),
         None => return Err(format!("the kubeconfig has no context {name:?}").into()),
-        Some(it) if has_proxy(&it.cluster) => {
-            return Err("failopen cannot use a proxy-url: run kubectl proxy, and give a kubeconfig for that".into());
-        }
         Some(_) => {}
     }
     let config = load(file, context)?;
@@ -124,8 +124,8 @@ fn in_cluster() -> Result<File, ClusterError> {
     let server = format!("https://{}", Origin { tls: true, host, port }.authority());
     let file = |name| format!("{TOKEN_FOLDER}/{name}");
     Ok(serde_json::from_value(serde_json::json!({
-        "current-context": "pod",
-        "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],
+        "current-context": POD_CONTEXT,
+        "contexts": [{"name": POD_CONTEXT, "context": {"cluster": "pod", "user": "pod"}}],
         "clusters": [{"name": "pod", "cluster": {"server": server, "certificate-authority": file("ca.crt")}}],
         "users": [{"name": "pod", "user": {"tokenFile": file("token")}}],
     }))?)
@@ -142,9 +142,14 @@ fn from_file(path: &Path) -> Result<File, ClusterError> {
 }
 
 fn load(file: File, context: Option<String>) -> Result<Config, ClusterError> {
+    let names_proxy = file.clusters.iter().filter_map(|it| it.cluster.as_ref()).any(|it| it.proxy_url.is_some());
+    let is_of_pod = file.current_context.as_deref() == Some(POD_CONTEXT);
     let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
     // With the features that we enable, kube's loader waits for nothing.
     let mut config = Config::from_custom_kubeconfig(file, &options).now_or_never().ok_or("it cannot be loaded")??;
-    (config.connect_timeout, config.proxy_url) = (Some(Duration::from_secs(5)), None);
+    config.connect_timeout = Some(Duration::from_secs(5));
+    // kube has also looked at HTTPS_PROXY. That is not for a plain server such as `kubectl proxy`, and a pod may have it
+    // from a webhook, for the internet.
+    config.proxy_url.take_if(|_| !names_proxy && (is_of_pod || config.cluster_url.scheme_str() != Some("https")));
     Ok(config)
 }

@@ -6,10 +6,11 @@ use std::str::FromStr;
 use serde_json::Value;
 
 use super::values::Origin;
+use crate::verdict::defaults::HOOK_PORT;
 use crate::verdict::names::is_dns_label;
 
 /// `[NAMESPACE/]NAME[:PORT]`.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ServiceName {
     /// Empty if the Service may be in any namespace.
     pub namespace: String,
@@ -31,7 +32,7 @@ impl ServiceName {
                 .and_then(|port| port.try_into().ok())
                 .filter(|&port| port != 0);
             return (
-                named(text("/service/namespace"), text("/service/name"), port.unwrap_or(443)),
+                named(text("/service/namespace"), text("/service/name"), port.unwrap_or(HOOK_PORT)),
                 text("/service/path").trim_matches('/'),
             );
         }
@@ -42,6 +43,14 @@ impl ServiceName {
                 _ => None,
             });
         (service, path.trim_matches('/'))
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.unwrap_or(HOOK_PORT)
+    }
+
+    pub fn without_port(&self) -> Self {
+        Self { port: None, ..self.clone() }
     }
 
     /// The name by which the apiserver verifies it.
@@ -71,7 +80,7 @@ impl FromStr for ServiceName {
         let (namespace, rest) = text.split_once('/').unwrap_or(("", text));
         let (name, port) = rest.split_once(':').map_or((rest, None), |(name, port)| (name, Some(port)));
         let port = port.map(str::parse).transpose().map_err(|_| EXPECTED)?;
-        is_dns_label(name)
+        (is_dns_label(name) && (namespace.is_empty() || is_dns_label(namespace)))
             .then(|| Self { namespace: namespace.to_owned(), name: name.to_owned(), port })
             .ok_or(EXPECTED)
     }

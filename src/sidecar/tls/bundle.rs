@@ -2,6 +2,7 @@
 
 use tokio_rustls::rustls::client::danger::ServerCertVerifier;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use x509_parser::prelude::{GeneralName, X509Certificate};
 
 use super::pem::{Authority, Validity, certificates, has_name, parse};
 use super::verify::ServerVerifier;
@@ -19,6 +20,19 @@ impl Chains {
     /// Whatever else the files hold is passed over.
     pub fn read(files: impl Iterator<Item = Vec<u8>>) -> Self {
         Self(files.filter_map(|pem| certificates(&pem).ok()).collect())
+    }
+
+    /// The DNS names of the first certificate in each file.
+    pub fn hosts(&self) -> Vec<String> {
+        let leaves = self.0.iter().filter_map(|chain| parse(chain.first()?));
+        let of_leaf = |leaf: X509Certificate<'_>| {
+            let names = leaf.subject_alternative_name().ok().flatten().map(|it| &it.value.general_names);
+            let dns = |name: &GeneralName<'_>| {
+                if let GeneralName::DNSName(it) = name { Some((*it).to_owned()) } else { None }
+            };
+            names.into_iter().flatten().filter_map(dns).collect::<Vec<_>>()
+        };
+        leaves.flat_map(of_leaf).collect()
     }
 
     pub fn is_empty(&self) -> bool {

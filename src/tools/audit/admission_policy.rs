@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 
 use crate::tools::manifest::value::{at, set, text};
-use crate::tools::manifest::{Container, Id, Kind, Manifests, Object, POD, Pod, Workload};
-use crate::verdict::Selector;
+use crate::tools::manifest::{Id, Kind, Manifests, Object, POD, Pod};
 
 /// Ordered from the best to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,31 +17,15 @@ pub(super) enum PolicyCover {
     Ended,
 }
 
-/// The policy that `inject` wrote for a workload, or that has its pods' labels since it was renamed.
-pub(crate) fn policy_for<'v>(
-    mut policies: impl Iterator<Item = Object<'v>>,
-    workload: Object<'_>,
-) -> Option<Object<'v>> {
-    policies.find(|policy| {
-        let ["failopen", namespace, kind, name] = policy.name().splitn(4, '.').collect::<Vec<_>>()[..] else {
-            return false;
-        };
-        let selector = Selector::from_value(at(policy.0, "/spec/matchConstraints/objectSelector"), Selector::read);
-        let selects = !selector.is_empty() && selector.matches(|key| Workload(workload.0).pod_label(key));
-        kind != "service"
-            && ["", namespace].contains(&workload.namespace())
-            && (workload.reference() == format!("{kind}/{name}") || selects)
-    })
-}
-
 /// Gives each such workload the containers and volumes of its newest pod, so that the checks see what will run.
 pub(super) fn assume_pods(manifests: &mut Manifests) -> HashMap<Id, PolicyCover> {
-    let (policies, mut covers) = (manifests.within("", Kind::AdmissionPolicy), HashMap::new());
+    let mut covers = HashMap::new();
     for id in manifests.within("", Kind::Workload) {
-        let policy = policy_for(policies.iter().map(|&it| manifests.object(it)), manifests.object(id));
-        let Some(policy) = policy.filter(|_| !has_sidecar(manifests.workload(id).pod())) else { continue };
-        let mut pods: Vec<_> = manifests.beside(id, Kind::Pod).into_iter().map(|it| manifests.object(it)).collect();
-        pods.retain(|&pod| manifests.workload(id).runs(pod) && !has_ended(pod));
+        let Some(policy) = manifests.policy_for(id).filter(|_| !manifests.workload(id).pod().has_failopen()) else {
+            continue;
+        };
+        let (policy, mut pods) = (manifests.object(policy), manifests.pods_of(id));
+        pods.retain(|&pod| !has_ended(pod));
         // A pod from a dry run was never stored, and stands for the next one.
         pods.sort_by_key(|&pod| (!pod.is_live(), created(pod)));
         covers.insert(id, cover(policy, &pods));
@@ -58,7 +41,7 @@ pub(super) fn assume_pods(manifests: &mut Manifests) -> HashMap<Id, PolicyCover>
 
 /// `pods` has the newest last.
 fn cover(policy: Object<'_>, pods: &[Object<'_>]) -> PolicyCover {
-    let is_covered = |pod: &Object<'_>| has_sidecar(Pod(at(pod.0, "/spec")));
+    let is_covered = |pod: &Object<'_>| Pod(at(pod.0, "/spec")).has_failopen();
     match pods.last() {
         None => PolicyCover::Unseen,
         Some(newest) if !is_covered(newest) && (!newest.is_live() || created(*newest) > created(policy)) => {
@@ -67,10 +50,6 @@ fn cover(policy: Object<'_>, pods: &[Object<'_>]) -> PolicyCover {
         Some(_) if pods.iter().all(is_covered) => PolicyCover::Covered,
         Some(_) => PolicyCover::NeedsRestart,
     }
-}
-
-fn has_sidecar(pod: Pod<'_>) -> bool {
-    pod.containers().any(Container::is_failopen)
 }
 
 fn has_ended(pod: Object<'_>) -> bool {

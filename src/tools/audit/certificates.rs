@@ -9,7 +9,7 @@ use crate::tools::manifest::{Kind, Object, Secret, Target};
 const LAST_PART_OF_LIFETIME: i64 = 10;
 
 pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
-    let roots = Roots::read(&audited.webhook.ca_bundle());
+    let roots = Roots::read(&audited.hook.ca_bundle());
     let found = match roots.longest() {
         None => empty_bundle(audited),
         Some(longest) if longest.until < audited.context.now => {
@@ -20,36 +20,35 @@ pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
             ))
         }
         Some(longest) => {
-            let of_pods = audited.hook.targets.iter().filter_map(|target| mounted(audited, &roots, target));
+            let of_pods = audited.targets.iter().filter_map(|target| mounted(audited, &roots, target));
             let of_bundle = expiring(audited, "The last certificate in its caBundle", longest);
             of_pods.chain(of_bundle).min_by_key(|(id, conclusion)| (matches!(conclusion, Conclusion::Unknown(_)), *id))
         }
     };
     if let Some((id, conclusion)) = found {
-        audit.add(id, &audited.hook.name, Some(conclusion));
+        audit.add(id, audited.hook.name(), Some(conclusion));
     }
 }
 
 /// With no bundle the apiserver goes by the system's CAs, which may know a URL and cannot know a Service.
 fn empty_bundle(audited: &AuditedHook<'_>) -> Option<(Id, Conclusion)> {
-    let AuditedHook { webhook, hook, .. } = audited;
-    let is_needed = webhook.called_service().is_some() || !webhook.ca_bundle().is_empty();
+    let AuditedHook { hook, .. } = audited;
+    let is_needed = hook.called_service().is_some() || !hook.ca_bundle().is_empty();
     let cure = "Put the webhook's CA there, or see why whatever injects it has not";
-    (is_needed && webhook.configuration.has_uid() && (hook.has_rules || webhook.is_conversion()))
+    (is_needed && hook.configuration.has_uid() && (hook.has_rules() || hook.is_conversion()))
         .then(|| (Id::UntrustedCertificate, failing(audited, "Its caBundle has no certificate", cure)))
 }
 
 /// A container may mount several certificates, or serve one that it does not mount. So any that is trusted will do, and
 /// one that is not must have some sign of being the webhook's.
 fn mounted(audited: &AuditedHook<'_>, roots: &Roots, target: &Target) -> Option<(Id, Conclusion)> {
-    let AuditedHook { webhook, context, .. } = audited;
-    let (manifests, host) = (context.manifests, webhook.called_service()?.host());
-    if webhook.awaits_ca_bundle() {
+    let AuditedHook { hook, context, .. } = audited;
+    let (manifests, host) = (context.topology, hook.called_service()?.host());
+    if hook.awaits_ca_bundle() {
         return None;
     }
     let pod = manifests.workload(target.workload).pod();
-    let volumes = manifests.container(target)?.mounts().filter_map(|mount| pod.volume(mount.name()));
-    let names: Vec<_> = volumes.flat_map(|volume| volume.secrets()).map(|secret| secret.name()).collect();
+    let names: Vec<_> = pod.secrets_of(manifests.container(target)?).map(|secret| secret.name()).collect();
     let secrets = manifests.beside(target.workload, Kind::Secret).into_iter().map(|id| manifests.object(id));
     let (own, others): (Vec<_>, Vec<_>) = secrets.partition(|secret| names.contains(&secret.name()));
     let diagnose = |secret: &Object<'_>| roots.diagnose(&Secret(secret.0).certificates(), &host, context.now);
@@ -107,9 +106,9 @@ fn failing(audited: &AuditedHook<'_>, problem: &str, cure: &str) -> Conclusion {
     Conclusion::Found(format!("{problem}, so every call fails, and {}. {cure}.", effect(audited)))
 }
 
-fn effect(AuditedHook { webhook, hook, .. }: &AuditedHook<'_>) -> &'static str {
-    match hook.ignores {
-        _ if webhook.is_conversion() => "no object can be converted",
+fn effect(AuditedHook { hook, .. }: &AuditedHook<'_>) -> &'static str {
+    match hook.ignores() {
+        _ if hook.is_conversion() => "no object can be converted",
         true => "each request is admitted unseen",
         _ => "each request is refused",
     }

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::backend::Reach;
-use super::hook::AuditedHook;
+use super::hook::{AuditedHook, Reach};
 use super::report::Conclusion;
 use super::sidecar::{Sample, Sidecar};
 use crate::policy::deadline::LEASE_REQUEST_TIMEOUT;
@@ -36,8 +35,8 @@ const VITAL: [(Option<&str>, &str, &[&str]); 7] = [
 ];
 
 pub(super) fn check(audited: &AuditedHook<'_>) -> Option<Conclusion> {
-    let AuditedHook { hook, backend, .. } = audited;
-    let timeout = Duration::from_secs(hook.timeout_seconds);
+    let AuditedHook { hook, .. } = audited;
+    let timeout = Duration::from_secs(hook.timeout_seconds());
     let writes = VITAL.iter().flat_map(|&(namespace, group, names)| {
         names.iter().map(move |&name| (namespace, Resource { group, version: "v1", name }))
     });
@@ -49,7 +48,7 @@ pub(super) fn check(audited: &AuditedHook<'_>) -> Option<Conclusion> {
             let matched = if unlabelled == Match::No && resource.name != "leases" { labelled() } else { unlabelled };
             let sample = Sample { resource, operation, namespace: namespace.unwrap_or_default(), labels: None };
             let is_risk = matched != Match::No
-                && (!hook.ignores || (timeout >= LEASE_REQUEST_TIMEOUT && audited.wait(&sample) >= timeout));
+                && (!hook.ignores() || (timeout >= LEASE_REQUEST_TIMEOUT && audited.wait(&sample) >= timeout));
             is_risk.then(|| {
                 (
                     matched,
@@ -63,10 +62,10 @@ pub(super) fn check(audited: &AuditedHook<'_>) -> Option<Conclusion> {
     let exclude = "Leave that out of its rules, or out of its namespaceSelector";
     Some(match matched {
         Match::Unknown(depends_on) => Conclusion::Unknown(format!("whether it matches {what} depends on {depends_on}")),
-        _ if !hook.ignores => Conclusion::Found(format!(
+        _ if !hook.ignores() => Conclusion::Found(format!(
             "It is Fail on {what}, so while it is down the cluster cannot mend itself. {exclude}."
         )),
-        _ if backend.reach == Reach::Covered && backend.sidecar.is_none() => {
+        _ if audited.reach == Reach::Covered && audited.sidecar.is_none() => {
             Conclusion::Unknown(format!("it matches {what}, and failopen's margin cannot be read from its container"))
         }
         _ => Conclusion::Found(format!(
@@ -81,12 +80,13 @@ pub(super) fn check(audited: &AuditedHook<'_>) -> Option<Conclusion> {
 /// The cure by a margin, where `inject` would put one on this hook's path. It puts none on a path that a Fail hook or a
 /// validating one shares, since there an early error could refuse a request, or let one past a denial.
 fn margin(audited: &AuditedHook<'_>) -> Option<String> {
-    let AuditedHook { hook, backend, context, .. } = audited;
-    let flags: &[&str] = match backend.reach {
+    let AuditedHook { hook, context, .. } = audited;
+    let flags: &[&str] = match audited.reach {
         Reach::Direct => &[],
-        Reach::Covered if backend.sidecar.as_ref().is_some_and(Sidecar::watches_by_default) => &["--policy", "Inherit"],
+        Reach::Covered if audited.sidecar.as_ref().is_some_and(Sidecar::watches_by_default) => &["--policy", "Inherit"],
         _ => return None,
     };
-    let beside: Vec<_> = context.hooks.iter().filter(|other| other.targets == hook.targets).cloned().collect();
-    inject::margin_paths(&beside).contains(&hook.path).then(|| audited.inject_with(flags))
+    let ways = audited.targets.iter().flat_map(|it| context.topology.service_ports_to(it.workload, it.port));
+    let beside = context.topology.hooks_on(&ways.collect::<Vec<_>>());
+    inject::margin_paths(&beside).contains(&hook.path()).then(|| audited.inject_with(flags))
 }

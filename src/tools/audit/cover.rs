@@ -1,8 +1,7 @@
 //! Whether failopen is in front of a hook, and does there what its `failurePolicy` asks.
 
 use super::admission_policy::PolicyCover;
-use super::backend::Reach;
-use super::hook::AuditedHook;
+use super::hook::{AuditedHook, Reach};
 use super::report::{Audit, Conclusion, Id};
 use crate::policy::Policy;
 
@@ -14,13 +13,13 @@ pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
         (Id::NotSwitched, not_switched(audited)),
         (Id::WatchOnly, watch_only(audited)),
     ];
-    conclusions.into_iter().for_each(|(id, conclusion)| audit.add(id, &audited.hook.name, conclusion));
+    conclusions.into_iter().for_each(|(id, conclusion)| audit.add(id, audited.hook.name(), conclusion));
 }
 
-fn opened(AuditedHook { hook, backend, .. }: &AuditedHook<'_>) -> Option<Conclusion> {
-    let policies = backend.sidecar.as_ref()?.policies();
+fn opened(audited @ AuditedHook { hook, .. }: &AuditedHook<'_>) -> Option<Conclusion> {
+    let policies = audited.sidecar.as_ref()?.policies();
     let which = if policies.iter().all(|&it| it == Policy::Ignore) { "its path" } else { "some requests on its path" };
-    (!hook.ignores && policies.contains(&Policy::Ignore)).then(|| {
+    (!hook.ignores() && policies.contains(&Policy::Ignore)).then(|| {
         Conclusion::Found(format!(
             "It is Fail, and failopen's policy for {which} is Ignore, so what the webhook fails on is admitted. If that \
              is not meant, take Ignore out of failopen's policy and rules. With inject's --cluster, it opens a hook only \
@@ -30,7 +29,7 @@ fn opened(AuditedHook { hook, backend, .. }: &AuditedHook<'_>) -> Option<Conclus
 }
 
 fn watch_only(audited: &AuditedHook<'_>) -> Option<Conclusion> {
-    let sidecar = audited.backend.sidecar.as_ref().filter(|it| it.policies().iter().all(|&it| it == Policy::Fail))?;
+    let sidecar = audited.sidecar.as_ref().filter(|it| it.policies().iter().all(|&it| it == Policy::Fail))?;
     let cure = if sidecar.watches_by_default() {
         audited.inject_with(&["--policy", "Inherit"])
     } else {
@@ -43,8 +42,8 @@ fn watch_only(audited: &AuditedHook<'_>) -> Option<Conclusion> {
 }
 
 fn cover_ended(audited: &AuditedHook<'_>) -> Option<Conclusion> {
-    let (id, cover) = audited.backend.policy_cover?;
-    let who = audited.context.manifests.object(id);
+    let (id, cover) = audited.policy_cover?;
+    let who = audited.context.topology.object(id);
     match cover {
         PolicyCover::Unseen => {
             Some(Conclusion::Unknown(format!("{who} has an admission policy, and only its pods show what that does")))
@@ -59,10 +58,10 @@ fn cover_ended(audited: &AuditedHook<'_>) -> Option<Conclusion> {
 }
 
 fn uncovered(audited: &AuditedHook<'_>) -> Option<Conclusion> {
-    let AuditedHook { hook, backend, .. } = audited;
-    let is_explained = backend.policy_cover.is_some_and(|(_, cover)| cover != PolicyCover::Covered);
-    match &backend.reach {
-        _ if !hook.is_mutating || !hook.ignores || is_explained => None,
+    let AuditedHook { hook, .. } = audited;
+    let is_explained = audited.policy_cover.is_some_and(|(_, cover)| cover != PolicyCover::Covered);
+    match &audited.reach {
+        _ if !hook.is_mutating() || !hook.ignores() || is_explained => None,
         Reach::Unknown(why) | Reach::Missing(why) => Some(Conclusion::Unknown(why.clone())),
         Reach::Covered | Reach::NotSwitched => None,
         Reach::Direct => Some(Conclusion::Found(format!(
@@ -73,15 +72,15 @@ fn uncovered(audited: &AuditedHook<'_>) -> Option<Conclusion> {
 }
 
 fn not_switched(audited: &AuditedHook<'_>) -> Option<Conclusion> {
-    let AuditedHook { backend, context, .. } = audited;
-    if let Some((id, PolicyCover::NeedsRestart)) = backend.policy_cover {
-        let who = context.manifests.object(id);
-        let restart = context.kubectl(backend.namespace, &["rollout", "restart", &who.reference()]);
+    let AuditedHook { context, .. } = audited;
+    if let Some((id, PolicyCover::NeedsRestart)) = audited.policy_cover {
+        let who = context.topology.object(id);
+        let restart = context.kubectl(&audited.namespace, &["rollout", "restart", &who.reference()]);
         return Some(Conclusion::Found(format!(
             "An admission policy gives failopen to the new pods of {who}, and older ones still take calls: {restart}"
         )));
     }
-    (backend.reach == Reach::NotSwitched).then(|| {
+    (audited.reach == Reach::NotSwitched).then(|| {
         let cure = audited.inject_with(&["--switch-service"]);
         Conclusion::Found(format!(
             "failopen is there, and the Service sends calls past it. Once its pods are ready, {cure}"

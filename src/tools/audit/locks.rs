@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::backend::Reach;
-use super::hook::AuditedHook;
+use super::hook::{AuditedHook, Reach};
 use super::report::{Audit, Conclusion, Id};
 use super::sidecar::Sample;
 use crate::policy::Policy;
@@ -26,21 +25,20 @@ struct Block {
 type Graph = BTreeMap<manifest::Id, Vec<manifest::Id>>;
 
 pub(super) fn check(all: &[AuditedHook<'_>], audit: &mut Audit) {
-    let may_block =
-        |it: &&AuditedHook<'_>| [PODS, BINDING].iter().any(|&on| it.webhook.has_rule_for(on, "CREATE", true));
-    for audited in all.iter().filter(|it| !it.hook.ignores && !it.hook.has_rules) {
+    let may_block = |it: &&AuditedHook<'_>| [PODS, BINDING].iter().any(|&on| it.hook.has_rule_for(on, "CREATE", true));
+    for audited in all.iter().filter(|it| !it.hook.ignores() && !it.hook.has_rules()) {
         let why = "it has no rules yet, and its controller may fill them in at run time";
-        audit.add(Id::SelfLock, &audited.hook.name, Some(Conclusion::Unknown(why.to_owned())));
+        audit.add(Id::SelfLock, audited.hook.name(), Some(Conclusion::Unknown(why.to_owned())));
     }
-    let blockers: Vec<_> = all.iter().filter(|it| !it.hook.ignores).filter(may_block).collect();
+    let blockers: Vec<_> = all.iter().filter(|it| !it.hook.ignores()).filter(may_block).collect();
     let workloads: BTreeMap<_, _> =
-        blockers.iter().flat_map(|it| it.backend.all().map(|id| (id, it.backend.namespace))).collect();
+        blockers.iter().flat_map(|it| it.all_workloads().map(|id| (id, &*it.namespace))).collect();
     let blocks_of =
         |it: &&AuditedHook<'_>| workloads.iter().filter_map(|(&id, namespace)| block(it, id, namespace)).collect();
     let blocks: Vec<Vec<Block>> = blockers.iter().map(blocks_of).collect();
     let (certain, possible) = (graph(&blocks, |it| it.matched == Match::Yes), graph(&blocks, |_| true));
     for (audited, blocks) in blockers.iter().zip(&blocks) {
-        let name = &audited.hook.name;
+        let name = audited.hook.name();
         audit.add(Id::SelfLock, name, self_lock(audited, blocks));
         audit.add(Id::MutualLock, name, mutual_lock(audited, blocks, &certain, &possible));
         audit.add(Id::AllPods, name, all_pods(audited));
@@ -48,16 +46,16 @@ pub(super) fn check(all: &[AuditedHook<'_>], audit: &mut Audit) {
 }
 
 fn block(audited: &AuditedHook<'_>, id: manifest::Id, namespace: &str) -> Option<Block> {
-    let AuditedHook { backend, context, .. } = audited;
-    let workload = context.manifests.workload(id);
+    let AuditedHook { context, .. } = audited;
+    let workload = context.topology.workload(id);
     let (matched, resource) = refuses(audited, namespace, workload);
     // A standalone failopen outlives the webhook, and can let pods in while that is down.
     let labels = workload.pod_labels().filter(|_| resource == PODS);
     let sample = Sample { resource, operation: "CREATE", namespace, labels };
-    let is_let_in = || backend.sidecar.as_ref().is_some_and(|it| it.choose(&sample).policy == Policy::Ignore);
+    let is_let_in = || audited.sidecar.as_ref().is_some_and(|it| it.choose(&sample).policy == Policy::Ignore);
     (matched != Match::No).then(|| {
-        let is_spared = !backend.standalone.is_empty() && is_let_in();
-        let needs = if is_spared { backend.standalone.clone() } else { backend.all().collect() };
+        let is_spared = !audited.standalone.is_empty() && is_let_in();
+        let needs = if is_spared { audited.standalone.clone() } else { audited.all_workloads().collect() };
         Block { pods_of: id, namespace: namespace.to_owned(), matched, resource, needs }
     })
 }
@@ -74,13 +72,13 @@ fn refuses(audited: &AuditedHook<'_>, namespace: &str, workload: Workload<'_>) -
 }
 
 fn self_lock(audited: &AuditedHook<'_>, blocks: &[Block]) -> Option<Conclusion> {
-    if let Reach::Unknown(why) = &audited.backend.reach
-        && audited.backend.workloads.is_empty()
+    if let Reach::Unknown(why) = &audited.reach
+        && audited.workloads.is_empty()
     {
         return Some(Conclusion::Unknown(format!("it is Fail on new pods, and its own cannot be found: {why}")));
     }
     let block = blocks.iter().filter(|it| it.is_own()).max_by_key(|it| &it.matched)?;
-    let who = audited.context.manifests.object(block.pods_of);
+    let who = audited.context.topology.object(block.pods_of);
     Some(match &block.matched {
         Match::Unknown(what) => Conclusion::Unknown(format!("whether it matches the pods of {who} depends on {what}")),
         _ => Conclusion::Found(format!(
@@ -94,7 +92,7 @@ fn self_lock(audited: &AuditedHook<'_>, blocks: &[Block]) -> Option<Conclusion> 
 fn mutual_lock(audited: &AuditedHook<'_>, blocks: &[Block], certain: &Graph, possible: &Graph) -> Option<Conclusion> {
     let others = || blocks.iter().filter(|it| !it.is_own());
     let describe = |circle: &[manifest::Id]| {
-        let names = circle.iter().chain(circle.first()).map(|&id| audited.context.manifests.object(id).to_string());
+        let names = circle.iter().chain(circle.first()).map(|&id| audited.context.topology.object(id).to_string());
         names.collect::<Vec<_>>().join(" needs ")
     };
     let Some((block, circle)) = find_circle(others().filter(|it| it.matched == Match::Yes), certain) else {
@@ -107,7 +105,7 @@ fn mutual_lock(audited: &AuditedHook<'_>, blocks: &[Block], certain: &Graph, pos
         "It is Fail, and matches the {} of the pods of {}, which closes a circle of Fail hooks: {}. Once all of them are \
          down, none can start. {}",
         block.event(),
-        audited.context.manifests.object(block.pods_of),
+        audited.context.topology.object(block.pods_of),
         describe(&circle),
         block.cure()
     )))

@@ -8,18 +8,18 @@ use serde_json::{Map, Value, json};
 use crate::policy::deadline::Deadline;
 use crate::policy::{Choice, Judge, Policy};
 use crate::sidecar::config::table::PREFIX;
-use crate::sidecar::config::{Judging, ServiceName, Settings};
-use crate::tools::manifest::{Container, Hook, Resource};
+use crate::sidecar::config::{Judging, Settings};
+use crate::tools::manifest::{Container, Hook, Resource, Topology};
 use crate::verdict::facts::Facts;
 use crate::verdict::review::Gvk;
 use crate::verdict::schema::Published;
 use crate::verdict::{ClusterView, HookPolicies, HooksOnPath};
 
 /// The failopen in front of one hook.
-pub(super) struct Sidecar<'m> {
+pub(super) struct Sidecar {
     judge: Judge,
     deadline: Deadline,
-    path: &'m str,
+    path: String,
 }
 
 /// All that a cluster would tell it that bears on its policy.
@@ -37,32 +37,25 @@ impl ClusterView for HooksOnPath {
     }
 }
 
-/// The Service that a container's `UPSTREAM` or `UPSTREAM_SERVER_NAME` names.
-pub(super) fn named_service(container: Container<'_>, setting: &str, namespace: &str) -> Option<ServiceName> {
-    let text = expand(container.failopen_setting(setting)?, namespace);
-    ServiceName::called_by(&json!({"url": if text.contains("://") { text } else { format!("https://{text}") }})).0
-}
-
-/// As the kubelet does, for the one variable that `inject` refers to.
-fn expand(value: &str, namespace: &str) -> String {
-    value.replace("$(POD_NAMESPACE)", namespace).replace("$$", "$")
-}
-
-impl<'m> Sidecar<'m> {
-    /// `None` if its settings are not all in the manifest, or are unusable. `all` are the hooks that it could watch.
-    pub fn read(container: Container<'_>, hook: &'m Hook, all: &[Hook]) -> Option<Self> {
-        let namespace = &hook.service.as_ref()?.namespace;
-        let lookup = |name: &str| Some(expand(container.failopen_setting(name.strip_prefix(PREFIX)?)?, namespace));
+impl Sidecar {
+    /// `None` if its settings are not all in the manifest, or are unusable.
+    pub fn read(topology: &Topology<'_>, container: Container<'_>, hook: Hook<'_>) -> Option<Self> {
+        let (namespace, path) = (hook.service()?.namespace, hook.path());
+        let lookup = |name: &str| container.expanded_setting(name.strip_prefix(PREFIX)?, &namespace);
         let Settings { judging: Judging { mut judge, service, .. }, deadline, .. } =
             Settings::parse(&lookup).ok().filter(|_| !container.has_outside_settings())?;
         judge.cluster = service.map(|ours| {
-            let is_ours = |other: &&Hook| other.service.as_ref().is_some_and(|it| ours.covers(it));
-            let on_path = all.iter().filter(|other| other.path == hook.path).filter(is_ours);
-            let policies =
-                |&Hook { is_mutating, ignores, is_reinvoked, .. }| HookPolicies { is_mutating, ignores, is_reinvoked };
-            Arc::new(HooksOnPath::of(on_path.map(policies))) as _
+            let ports = topology.services_named(&ours).into_iter().flat_map(|service| topology.ports_of(service));
+            let hooks =
+                topology.hooks_on(&ports.filter(|it| ours.port.is_none_or(|port| port == it.port)).collect::<Vec<_>>());
+            let policies = |it: Hook<'_>| HookPolicies {
+                is_mutating: it.is_mutating(),
+                ignores: it.ignores(),
+                is_reinvoked: it.is_reinvoked(),
+            };
+            Arc::new(HooksOnPath::of(hooks.into_iter().filter(|other| other.path() == path).map(policies))) as _
         });
-        Some(Self { judge, deadline, path: &hook.path })
+        Some(Self { judge, deadline, path })
     }
 
     /// How it would treat such a request.
@@ -77,7 +70,7 @@ impl<'m> Sidecar<'m> {
             "namespace": namespace,
             "object": {"metadata": {"labels": labels}},
         }});
-        self.judge.classify(self.path, review.to_string().as_bytes()).map_or(self.judge.fallback(), |it| it.choice)
+        self.judge.classify(&self.path, review.to_string().as_bytes()).map_or(self.judge.fallback(), |it| it.choice)
     }
 
     /// How long a hung call for such a request lasts.
@@ -86,7 +79,7 @@ impl<'m> Sidecar<'m> {
     }
 
     pub fn policies(&self) -> Vec<Policy> {
-        self.judge.policies_on(self.path)
+        self.judge.policies_on(&self.path)
     }
 
     /// Whether `POLICY` is Watch.

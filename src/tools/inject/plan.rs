@@ -1,209 +1,338 @@
-//! The objects as they are being changed, and what is to be said about them.
+//! What `inject` has decided. Making a plan changes no object: `manifests`, `kustomize` and `policy` each write it out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use indexmap::IndexMap;
 use serde_json::{Value, json};
 
-use super::options::{Options, Request};
-use super::record::{self, ANNOTATION, Record};
-use super::refusal::{Refusal, Result};
-use super::report::Notes;
-use super::undo::{forget_stale_targets, undo};
-use crate::tools::manifest::value::at;
-use crate::tools::manifest::{ANNOTATIONS, Hook, Id, Kind, Manifests, NetworkPolicy, Object};
+use super::earlier::Earlier;
+use super::options::Options;
+use super::record::{ANNOTATION, Raised, Record, Sidecar, Slot};
+use super::refusal::{Problem, Result};
+use super::report::Report;
+use crate::tools::manifest::value::{list, put, set};
+use crate::tools::manifest::{ANNOTATIONS, Hook, Id, Object, POD, Pod, Restatement, Topology};
 
-pub(super) struct Plan<'r> {
-    pub request: &'r Request,
-    pub manifests: Manifests,
-    /// The hooks of the input, each with where its calls go before any change.
-    pub hooks: Vec<Hook>,
-    /// What an earlier run did, and what this one does.
-    pub earlier: BTreeMap<Id, Record>,
-    pub records: BTreeMap<Id, Record>,
-    /// There is more than one port to cover, so a flag for one of them must name its Service.
-    pub has_several: bool,
-    /// The workloads and containers that get a Secret that was given with no Service. `None` is all of them.
-    pub unscoped_secret_takers: Option<Vec<(Id, String)>>,
-    /// What may yet keep calls from failopen in a workload's pods.
-    pub obstacles: BTreeMap<Id, String>,
-    pub notes: Notes,
-    /// The Services that are left out, since an earlier plan for the same input could not cover them.
-    pub refused: &'r BTreeMap<Id, Refusal>,
-    /// The objects that an earlier run made, by name.
-    generated_earlier: Vec<String>,
+/// Each edit and each requirement comes with the object that it is about.
+#[derive(Default)]
+pub(super) struct Plan {
+    pub edits: Vec<(Id, Edit)>,
+    pub requirements: Vec<(Id, Requirement)>,
+    pub report: Report,
 }
 
-impl<'r> Plan<'r> {
-    /// Starts from the objects as they were before any earlier run.
-    pub fn new(request: &'r Request, mut manifests: Manifests, refused: &'r BTreeMap<Id, Refusal>) -> Result<Self> {
-        forget_stale_targets(&mut manifests)?;
-        let (mut earlier, mut injected, mut workloads) = (BTreeMap::new(), Vec::new(), Vec::new());
-        for id in manifests.ids() {
-            let object = manifests.object(id);
-            if record::is_injected(object) {
-                injected.push((id, object.0.clone()));
-                if manifests.kind(id) == Some(Kind::Workload) {
-                    // A workload that had no namespace when it was injected has one when it is read from a cluster.
-                    workloads.extend([record::identity(object), format!("/{}", object.name())]);
-                }
-            }
-            if let Some(record) = undo(&mut manifests, id)? {
-                if !record.runtime_labels.is_empty() {
-                    manifests.assume_labels(id, record.runtime_labels.clone());
-                }
-                earlier.insert(id, record);
-            }
+/// What changes. Containers, ports and the items of lists are found by name.
+pub(super) enum Edit {
+    /// Appends to a list of the pod's, unless that has an item of this name.
+    AddToPod(PodList, Value),
+    /// Of the pod's own `resources`.
+    RaiseResources(Raised),
+    /// In the container's probes and hooks too.
+    RenamePort {
+        container: String,
+        from: String,
+        to: String,
+    },
+    /// The same for its number. Its `hostPort` goes, since failopen takes that.
+    RenumberPort {
+        container: String,
+        from: u16,
+        to: u16,
+    },
+    /// Tells the webhook its new ports, in the arguments or variables that state the old ones.
+    RestatePorts {
+        container: String,
+        restatements: Vec<Restatement>,
+    },
+    /// Tells it with a new argument or variable, which is `item`.
+    AddSetting {
+        container: String,
+        name: String,
+        item: Value,
+    },
+    SetPreStop {
+        container: String,
+        hook: Value,
+    },
+    /// Adds a port to a mesh's lists of those that it leaves alone. `lists` are the annotations that have `port` now,
+    /// each with its new text.
+    ExtendMeshLists {
+        port: u16,
+        listen: u16,
+        lists: Vec<(String, String)>,
+    },
+    /// Gives a Service's port a new `targetPort`.
+    Retarget {
+        port: u16,
+        target: Value,
+    },
+    /// Gives a Service a new selector.
+    Select(Value),
+    /// Appends to a NetworkPolicy's `ingress`.
+    AddIngressRule(Value),
+    /// A new object, for the sake of this one.
+    Create(Value),
+    /// Says what the other edits of this object did.
+    Record(Box<Record>),
+}
+
+/// What must still be true of the chart for the edits to be safe.
+pub(super) enum Requirement {
+    /// The container is there, and declares the port as it does now. No other port has `name`, which failopen's takes.
+    Serves {
+        container: String,
+        port: u16,
+        name: String,
+    },
+    /// Its arguments and variables still mention the port.
+    StatesPort {
+        container: String,
+        port: u16,
+    },
+    /// None but those that do now, since another could have the webhook listen where failopen is.
+    StatesPortNoMore {
+        container: String,
+        port: u16,
+    },
+    /// It is not told to listen on the pod's address alone.
+    ListensOnLoopback {
+        container: String,
+        port: u16,
+    },
+    /// The pod has this volume. If the container mounts it now, it still does.
+    Mounts {
+        container: String,
+        volume: String,
+    },
+    /// failopen's time to drain was chosen for a webhook with no `preStop` of its own.
+    NoPreStop {
+        container: String,
+    },
+    /// Under the restricted Pod Security level a container needs a profile unless its pod has one, and failopen has none.
+    NeedsNoSeccomp {
+        container: String,
+    },
+    /// The port has the `hostPort` that failopen takes over, or still has none.
+    SameHostPort {
+        container: String,
+        port: u16,
+    },
+    PortIsFree(u16),
+    PortNameIsFree(String),
+    NameIsFree(PodList, String),
+    /// failopen takes its user from the pod, and does not start as root.
+    UserIsNotRoot,
+    /// The pod runs on Linux, on the same network, with the same `resources` of its own, and is not meant to complete.
+    SameKindOfPod,
+    /// Each NetworkPolicy over these pods that admits `port` by its number admits `listen` too.
+    PoliciesAdmit {
+        port: u16,
+        listen: u16,
+    },
+    /// A network plugin's policy must first be given this port by hand.
+    ForeignPolicyAdmits {
+        policy: String,
+        port: u16,
+    },
+    /// This NetworkPolicy has no further rule for the webhook's port.
+    NoNewRuleFor(u16),
+    /// This port of a Service leads to the webhook's. `by_name` is set if only a name can lead to failopen.
+    Targets {
+        port: u16,
+        by_name: Option<NamedPort>,
+    },
+    /// The hook at this position of a configuration calls the same path, and is still Ignore if it is now.
+    HookIsUnchanged(usize),
+    /// A rule of `--policy Ignore` opens a path, and so would open a Fail hook that is added on it.
+    NoNewHook,
+}
+
+/// A port that is the webhook's in a pod with no sidecar, and failopen's in a pod that has one.
+pub(super) struct NamedPort {
+    /// The webhook's number.
+    pub number: u16,
+    /// `None` if the Service's workloads have different names for it.
+    pub name: Option<String>,
+    /// The chart has the name, so that pods from before any change have it too.
+    pub is_charts_name: bool,
+}
+
+/// A mesh's annotations with the inbound ports that it leaves alone. The apiserver is no member of any mesh.
+pub(super) const MESH_LISTS: [&str; 6] = [
+    "traffic.sidecar.istio.io/excludeInboundPorts",
+    "config.linkerd.io/skip-inbound-ports",
+    "config.linkerd.io/opaque-ports",
+    "traffic.kuma.io/exclude-inbound-ports",
+    "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports",
+    "openservicemesh.io/inbound-port-exclusion-list",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum PodList {
+    Containers,
+    InitContainers,
+    Volumes,
+    PullSecrets,
+    Sysctls,
+}
+
+impl PodList {
+    /// From the pod's `spec`.
+    pub fn field(self) -> &'static str {
+        match self {
+            Self::Containers => "/containers",
+            Self::InitContainers => "/initContainers",
+            Self::Volumes => "/volumes",
+            Self::PullSecrets => "/imagePullSecrets",
+            Self::Sysctls => "/securityContext/sysctls",
         }
-        let (hooks, records, has_several, unscoped_secret_takers, obstacles, notes, generated_earlier) =
-            Default::default();
-        let mut plan = Self {
-            request,
-            manifests,
-            hooks,
-            earlier,
-            records,
-            has_several,
-            unscoped_secret_takers,
-            obstacles,
-            notes,
-            refused,
-            generated_earlier,
-        };
-        plan.assume_recorded_workloads();
-        plan.manifests.assume_labels_of_pods();
-        for (id, value) in injected {
-            if plan.is_out_of_reach(id, &workloads) {
-                *plan.value_mut(id)? = value;
-                plan.earlier.remove(&id);
-            } else if plan.earlier.get(&id).is_some_and(|record| record.generated_for.is_some()) {
-                plan.generated_earlier.push(Object(&value).to_string());
-            }
-        }
-        plan.hooks = plan.manifests.hooks();
-        Ok(plan)
     }
 
-    /// A standalone Deployment leaves the webhook's workload as it is, so its own record holds `--workload`.
-    fn assume_recorded_workloads(&mut self) {
-        for service in self.manifests.within("", Kind::Service) {
-            if let Some(name) = self.earlier_standalone(service).and_then(|record| record.workload.clone()) {
-                self.manifests.assume_selected(service, &name);
-            }
-        }
+    /// From a workload.
+    pub fn pointer(self) -> String {
+        format!("{POD}{}", self.field())
     }
 
-    /// A Service, a policy or a role whose workload is not in the input cannot be planned again, so it stays injected.
-    fn is_out_of_reach(&self, id: Id, injected_workloads: &[String]) -> bool {
-        let all = &self.manifests;
-        match all.kind(id) {
-            Some(Kind::ClusterRole | Kind::ClusterRoleBinding) => {
-                let workload = self.earlier.get(&id).and_then(|record| record.generated_for.as_ref());
-                workload.is_none_or(|workload| !injected_workloads.contains(workload))
-            }
-            _ if all.object(id).0.is_null() => false,
-            Some(Kind::Service) => all.selected_by(id).is_empty() && self.earlier_standalone(id).is_none(),
-            Some(Kind::NetworkPolicy) => {
-                let selector = NetworkPolicy(all.object(id).0).selector();
-                !all.beside(id, Kind::Workload).into_iter().any(|workload| all.selects(&selector, workload))
-            }
-            _ => false,
-        }
+    pub fn has(self, pod: Pod<'_>, item: &Value) -> bool {
+        list(pod.0, self.field()).any(|other| other.get("name") == item.get("name"))
+    }
+}
+
+/// All that a plan has for one object.
+#[derive(Default)]
+pub(super) struct ObjectPlan<'p> {
+    pub edits: Vec<&'p Edit>,
+    pub requirements: Vec<&'p Requirement>,
+}
+
+impl Plan {
+    pub fn by_object(&self) -> BTreeMap<Id, ObjectPlan<'_>> {
+        let mut all = BTreeMap::<_, ObjectPlan<'_>>::new();
+        self.edits.iter().for_each(|(id, edit)| all.entry(*id).or_default().edits.push(edit));
+        self.requirements.iter().for_each(|(id, it)| all.entry(*id).or_default().requirements.push(it));
+        all
+    }
+}
+
+/// A plan while it is being made.
+pub(super) struct Planner<'p> {
+    pub topology: &'p Topology<'p>,
+    pub options: &'p Options,
+    pub earlier: &'p Earlier,
+    pub plan: Plan,
+    /// What is to be recorded on each object that changes.
+    pub records: IndexMap<Id, Record>,
+    /// Each failopen, by the workload and the port that it stands in front of. For a standalone one, those are the Service's.
+    pub placed: HashMap<(Id, u16), Placed>,
+    /// The new objects, as they display.
+    pub created: HashSet<String>,
+}
+
+pub(super) struct Placed {
+    pub sidecar: Sidecar,
+    pub container: Value,
+    pub port_name: String,
+    /// What may yet keep calls from it.
+    pub obstacle: Option<String>,
+    /// The record of a standalone Deployment.
+    pub deployment: Option<Record>,
+}
+
+impl<'p> Planner<'p> {
+    pub fn new(topology: &'p Topology<'p>, options: &'p Options, earlier: &'p Earlier) -> Self {
+        let (plan, records, placed, created) = Default::default();
+        Self { topology, options, earlier, plan, records, placed, created }
     }
 
-    /// The Deployment that an earlier run put in front of this Service, with its record.
-    pub fn earlier_deployment(&self, service: Id) -> Option<(&Id, &Record)> {
-        let identity = Some(record::identity(self.manifests.object(service)));
-        self.earlier.iter().find(|(_, record)| record.is_deployment() && record.generated_for == identity)
+    pub fn edit(&mut self, id: Id, edit: Edit) {
+        self.plan.edits.push((id, edit));
     }
 
-    pub fn earlier_standalone(&self, service: Id) -> Option<&Record> {
-        self.earlier_deployment(service).map(|(_, record)| record)
+    pub fn require(&mut self, id: Id, requirements: impl IntoIterator<Item = Requirement>) {
+        self.plan.requirements.extend(requirements.into_iter().map(|requirement| (id, requirement)));
     }
 
-    pub fn has_changed(&self, id: Id) -> bool {
-        self.earlier.contains_key(&id) || self.records.contains_key(&id)
+    /// `subject` may be empty.
+    pub fn note(&mut self, subject: impl ToString, message: impl Into<String>) {
+        self.plan.report.notes.add(subject, message);
     }
 
-    /// This run's options over the `earlier` ones of one failopen.
-    pub fn options_over(&self, earlier: Option<&Record>) -> Options {
-        self.request.options.over(earlier.and_then(|record| record.options.as_ref()))
-    }
-
-    /// A chart often leaves the namespace out of its objects, but never out of its hooks.
-    pub fn namespace_of<'p>(&'p self, object: Id, hooks: impl IntoIterator<Item = &'p Hook>) -> Option<&'p str> {
-        let called = hooks.into_iter().filter_map(|hook| Some(hook.service.as_ref()?.namespace.as_str()));
-        let asked = self.request.services.iter().map(|service| service.namespace.as_str());
-        [self.manifests.object(object).namespace()].into_iter().chain(called).chain(asked).find(|it| !it.is_empty())
-    }
-
-    /// Names each object that an earlier run made, and this one does not.
-    pub fn warn_of_leftovers(&mut self) {
-        let made: Vec<_> = self.records.keys().map(|&id| self.manifests.object(id).to_string()).collect();
-        for name in self.generated_earlier.iter().filter(|name| !made.contains(name)) {
-            self.notes.warn(name, "no longer needed. kubectl apply leaves it in the cluster, so delete it afterwards");
-        }
+    pub fn warn(&mut self, subject: impl ToString, message: impl Into<String>) {
+        self.plan.report.notes.warn(subject, message);
     }
 
     pub fn record(&mut self, id: Id) -> &mut Record {
         self.records.entry(id).or_default()
     }
 
-    pub fn value_mut(&mut self, id: Id) -> Result<&mut Value> {
-        self.manifests.value_mut(id).ok_or_else(|| "an object went missing".into())
-    }
-
-    /// Appends to the list at `pointer`, which need not exist yet.
-    pub fn push(&mut self, id: Id, pointer: &str, item: Value) -> Result<()> {
-        let who = self.manifests.object(id).to_string();
-        let list = self.make(id, pointer, json!([]))?.as_array_mut();
-        list.ok_or_else(|| format!("{who}: {pointer} is not a list"))?.push(item);
+    /// An edit will put something in a list or a map, which is like `empty`. Records whether that has to be made first.
+    pub fn will_fill(&mut self, id: Id, pointer: &str, empty: &Value) -> Result<()> {
+        let (object, parent) = (self.topology.object(id).0, pointer.rsplit_once('/').unwrap_or_default().0);
+        let slot = Slot::of(object, pointer);
+        if slot == Slot::Present {
+            let fits =
+                object.pointer(pointer).is_some_and(|it| std::mem::discriminant(it) == std::mem::discriminant(empty));
+            let expected = if empty.is_array() { "list" } else { "map" };
+            return if fits {
+                Ok(())
+            } else {
+                Err(Problem::Unusable(format!("{pointer} is not a {expected}")).about(Object(object)))
+            };
+        }
+        self.will_fill(id, parent, &json!({}))?;
+        let record = self.record(id);
+        let made = if slot == Slot::Null { &mut record.nulls } else { &mut record.created };
+        if !made.iter().any(|it| it == pointer) {
+            made.push(pointer.to_owned());
+        }
         Ok(())
     }
 
-    /// Adds an object of our own, in the place that it had if an earlier run made it too.
-    pub fn generate(&mut self, value: Value, record: Record) -> Result<Id> {
-        let object = Object(&value);
-        let kind = object.kind().ok_or("an object has no kind")?;
-        if !self.manifests.named(object.namespace(), kind, object.name()).is_empty() {
-            return Err(format!("{object} is in the input already").into());
+    /// Adds an object of our own for the sake of `owner`. `fields` are all but its type and its metadata.
+    pub fn create(
+        &mut self,
+        owner: Id,
+        [api_version, kind, namespace, name]: [&str; 4],
+        fields: Value,
+        mut record: Record,
+    ) -> Result<()> {
+        let mut object = labelled([api_version, kind, namespace, name], fields);
+        record.created.push(ANNOTATIONS.to_owned());
+        put(&mut object, ANNOTATIONS, json!({ANNOTATION: record.to_text()}));
+        let new = Object(&object);
+        let is_there = new.kind().is_some_and(|kind| !self.topology.named(namespace, kind, name).is_empty());
+        if is_there || !self.created.insert(new.to_string()) {
+            return Err(Problem::AlreadyThere(new.to_string()).into());
         }
-        let is_vacant = |(id, earlier): &(&Id, &Record)| {
-            self.manifests.kind(**id) == Some(kind)
-                && earlier.generated_for == record.generated_for
-                && !self.records.contains_key(id)
-        };
-        let id = match self.earlier.iter().find(is_vacant) {
-            Some((&id, _)) => self.value_mut(id).map(|vacant| *vacant = value).map(|()| id)?,
-            None => self.manifests.add(kind, value, None),
-        };
-        self.records.insert(id, record);
-        Ok(id)
+        self.edit(owner, Edit::Create(object));
+        Ok(())
     }
 
-    /// Puts each of this run's records on its object.
-    pub fn write_records(&mut self) -> Result<()> {
+    /// A chart often leaves the namespace out of its objects, but never out of its hooks.
+    pub fn namespace_of(&self, object: Id, hooks: &[Hook<'_>]) -> Option<String> {
+        namespace_of(self.topology.object(object), hooks, self.options)
+    }
+
+    /// Puts each record on its object.
+    pub fn finish(mut self) -> Result<Plan> {
         for id in self.records.keys().copied().collect::<Vec<_>>() {
-            // The annotations are made first, since the record must say whether they were there.
-            self.make(id, ANNOTATIONS, json!({}))?;
-            let (text, who) = (self.record(id).to_text(), self.manifests.object(id).to_string());
-            let annotations = self.make(id, ANNOTATIONS, json!({}))?.as_object_mut();
-            annotations.ok_or(format!("{who}: annotations is not a map"))?.insert(ANNOTATION.to_owned(), text.into());
+            self.will_fill(id, ANNOTATIONS, &json!({}))?;
         }
-        Ok(())
+        self.plan.edits.extend(self.records.into_iter().map(|(id, record)| (id, Edit::Record(record.into()))));
+        Ok(self.plan)
     }
+}
 
-    fn make(&mut self, id: Id, pointer: &str, empty: Value) -> Result<&mut Value> {
-        let object = self.manifests.object(id);
-        let who = object.to_string();
-        if at(object.0, pointer).is_null()
-            && let Some((parent, key)) = pointer.rsplit_once('/')
-        {
-            let map = self.make(id, parent, json!({}))?.as_object_mut();
-            let was_null =
-                map.ok_or_else(|| format!("{who}: {parent} is not a map"))?.insert(key.to_owned(), empty).is_some();
-            let record = self.record(id);
-            if was_null { &mut record.nulls } else { &mut record.created }.push(pointer.to_owned());
-        }
-        self.value_mut(id)?.pointer_mut(pointer).ok_or_else(|| format!("{who}: {pointer} cannot be set").into())
-    }
+pub(super) fn namespace_of(object: Object<'_>, hooks: &[Hook<'_>], options: &Options) -> Option<String> {
+    let services = hooks.iter().filter_map(|hook| hook.service()).chain(options.services.iter().cloned());
+    [object.namespace().to_owned()].into_iter().chain(services.map(|it| it.namespace)).find(|it| !it.is_empty())
+}
+
+/// A new object with the label that all of ours have. An empty namespace is left out.
+pub(super) fn labelled([api_version, kind, namespace, name]: [&str; 4], fields: Value) -> Value {
+    let mut metadata = json!({"name": name, "labels": {"app.kubernetes.io/name": "failopen"}});
+    set(&mut metadata, "namespace", Some(namespace).filter(|namespace| !namespace.is_empty()));
+    let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
+    fields.as_object().into_iter().flatten().for_each(|(key, value)| set(&mut object, key, value.clone()));
+    object
 }

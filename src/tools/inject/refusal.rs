@@ -1,78 +1,243 @@
 //! Why something cannot be done, and which change to the command would cure that.
 
-use crate::tools::manifest::Id;
+use std::fmt;
 
-pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
+use super::options::Flag;
+use crate::sidecar::config::ServiceName;
+use crate::tools::manifest::{Id, Unresolved};
+
+pub(super) type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+pub(super) const NO_WORKLOAD: &str = "selects no Deployment, StatefulSet or DaemonSet of the input; \
+                                      one whose pods label themselves at run time needs --workload NAME";
+const AS_POLICY: &str = "--output admission-policy";
 
 #[derive(Clone)]
-pub(crate) struct Refusal {
-    /// A line for each.
-    pub reasons: Vec<String>,
-    /// Empty if no flag is known to help.
-    pub cure: Vec<Change>,
+pub(super) struct Refusal {
+    /// The object that it is about. Empty if the problem says so itself.
+    subject: String,
+    pub problem: Box<Problem>,
     /// The Services that cannot be covered. Empty if the whole run is at fault.
-    pub(super) services: Vec<Id>,
+    pub services: Vec<Id>,
 }
 
-#[derive(Clone, PartialEq)]
-pub(crate) enum Change {
-    Add(Flag),
+/// A change to the command.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Cure {
+    Add(Flag, Option<String>),
     /// With no value, this is every use of the flag. If it was not typed, it came from an earlier run.
-    Remove(Flag),
+    Remove(Flag, Option<String>),
 }
 
-/// A flag of `inject`, by its name less the dashes.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Flag {
-    pub name: String,
-    pub value: Option<String>,
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Problem {
+    // The input.
+    #[error("{0}")]
+    Unusable(String),
+    #[error(transparent)]
+    Unresolved(#[from] Unresolved),
+    #[error("{0} is in the input already")]
+    AlreadyThere(String),
+    #[error("its {0} needs to know the namespace: give --service NAMESPACE/NAME")]
+    NoNamespace(&'static str),
+    #[error(
+        "a Deployment of ours stands in front of the Service {0}, which is not in the input: give the whole manifest"
+    )]
+    StandaloneWithoutService(String),
+    #[error("its Service may depend on failopen, and is not in the input")]
+    SidecarWithoutService,
+    #[error("--no-standalone: the input has no workload behind {0} to put a sidecar in")]
+    NowhereForSidecar(String),
+    #[error("the container {0} is gone: run uninject first")]
+    ContainerGone(String),
+
+    // Which webhooks to cover.
+    #[error("--service {name}: {input} has no such Service{others}")]
+    NoSuchService { name: ServiceName, input: &'static str, others: String },
+    #[error("--workload {0}: the input has no such Deployment, StatefulSet or DaemonSet")]
+    NoSuchWorkload(String),
+    #[error("{service} has no TCP port {}", given.port())]
+    NoSuchPort { service: String, given: ServiceName, likely: Option<u16> },
+    #[error("cannot tell which port of {service} is the webhook's: give --service {}:PORT", given.name)]
+    AmbiguousPort { service: String, given: ServiceName, likely: Option<u16> },
+    #[error("{service} {NO_WORKLOAD}")]
+    NoWorkload { service: String, likely: Option<String> },
+    #[error("it has no failopen yet, and --covered-only leaves it out")]
+    NotCoveredYet,
+    #[error(
+        "its manifests have failopen, which a policy cannot replace: upgrade it with --service {0} and no --output"
+    )]
+    CoveredByManifests(ServiceName),
+    #[error("its sidecar comes from an admission policy: upgrade it with --service {0} {AS_POLICY}")]
+    CoveredByPolicy(ServiceName),
+
+    // Where failopen is to run.
+    #[error("it already has a container named {0}, which inject did not add")]
+    ForeignContainer(String),
+    #[error("{why}, so it needs --standalone")]
+    NeedsStandalone { why: &'static str, unwanted: Vec<Flag> },
+    #[error("--native needs Kubernetes 1.33 or later, and this is 1.{0}")]
+    NativeTooEarly(u32),
+    #[error("--native and --keep-port are for a sidecar, and not for --standalone")]
+    OnlyForSidecar(Vec<Flag>),
+    #[error("its pods have the sidecar: run uninject first")]
+    HasSidecar,
+    #[error("--standalone would take its other ports away from the webhook, unless they get a Service of their own")]
+    HasOtherPorts,
+    #[error("it has no selector")]
+    NoSelector,
+
+    // Ports. A flag in one of these is the one that chose the port.
+    #[error("port {0} is in use")]
+    PortInUse(u16, Option<Flag>),
+    #[error("only root could listen on port {0} in this pod, so failopen needs a higher one")]
+    PortOfRoot(u16, Option<Flag>),
+    #[error("each of its webhook ports needs a sidecar, so --port and ADMIN_ADDR cannot be set")]
+    OnePortForMany(Option<Flag>),
+    #[error("two containers have a port named {0}: rename one")]
+    SharedPortName(String),
+    #[error("its workloads' sidecars share neither a port name nor a number: give --port")]
+    NoCommonPort,
+    #[error(
+        "no argument or variable of {0} states the port {1}: name the one to add, as in --keep-port=--webhook-port"
+    )]
+    PortUnstated(String, u16),
+    #[error("{0} all state the port {1}: choose one with --keep-port=NAME")]
+    PortStatedOften(String, u16),
+    #[error("{container} has {setting}, and it does not state the port {port}")]
+    StatesOtherPort { container: String, setting: String, port: u16 },
+    #[error("{container} runs a shell script, which would not get {setting}: add it there")]
+    RunsScript { container: String, setting: String },
+
+    // Settings.
+    #[error("{}", .0.join("; "))]
+    Settings(Vec<String>),
+    #[error("{what} needs --cluster")]
+    NeedsCluster { what: &'static str, is_unwanted: bool },
+    #[error("--mark needs the cluster, to mark only while a hook is Ignore")]
+    MarkWithoutCluster,
+    #[error("failopen's request for {0} is above its limit: give both --requests and --limits")]
+    RequestAboveLimit(String),
+
+    // The certificate.
+    #[error("{why}. {advice}")]
+    NoCertificate { why: &'static str, advice: String, likely: Option<Cure> },
+    #[error("the Secret {name} {why}")]
+    WrongSecret { name: String, why: String, cure: Vec<Cure> },
+    #[error("--{} gives two Secrets for one port, and failopen can mount only one", .0.name())]
+    TwoSecrets(Flag, String),
+    #[error("--{} is for the Service {}, which is not in the input", .0.name(), .1)]
+    SecretForAbsentService(Flag, ServiceName),
+    #[error("--{} is for the Service {}, which no mutating webhook calls", .0.name(), .1)]
+    SecretForUncalledService(Flag, ServiceName),
+
+    // What a policy cannot do safely, since it goes on acting after the chart that it was written for has changed.
+    #[error("{AS_POLICY} needs Kubernetes 1.34 or later, and this is 1.{0}")]
+    PolicyTooEarly(u32),
+    #[error("{AS_POLICY} adds a sidecar to pods, and cannot keep a Service pointed at a Deployment from --standalone")]
+    PolicyAndStandalone,
+    #[error("{AS_POLICY} cannot raise a pod's own resources, which the apiserver fills in first")]
+    PolicyAndPodResources,
+    #[error("its pods have no label for {AS_POLICY} to find them by")]
+    PolicyWithoutLabels,
+    #[error("first add port {1} to {0}, since a pod may restart at any time once a policy is there")]
+    PolicyBeforePortIsOpen(String, u16),
+    #[error(
+        "under {AS_POLICY}, the rule of --policy Ignore would go on opening a hook that an upgrade has turned to Fail. \
+         With --cluster, failopen follows each hook's failurePolicy as it is"
+    )]
+    PolicyAndIgnore,
+    #[error("under {AS_POLICY}, --set {0} could keep failopen from stepping aside after an upgrade")]
+    PolicyAndSetting(&'static str),
+    #[error("under {AS_POLICY}, --keep-port cannot add {0}: a later version that lacks it would not start")]
+    PolicyAndNewSetting(String),
+    #[error(
+        "under {AS_POLICY}, failopen would go on serving the named keys of the Secret {secret} after an upgrade has \
+         replaced it. With the whole Secret, it follows the webhook"
+    )]
+    PolicyAndNamedKeys { secret: String, cure: Vec<Cure> },
+    #[error(
+        "its workloads have different names for the webhook's port, so pods with the sidecar and without it would \
+         share neither a name nor a number"
+    )]
+    PolicyAndSeveralNames,
+    #[error("the options of {0} cannot be read, and would be lost. Undo that policy, and give its flags again")]
+    UnreadablePolicy(String),
+}
+
+impl Problem {
+    /// Empty if no flag is known to help.
+    pub fn cure(&self) -> Vec<Cure> {
+        let (add, remove) = (|flag| Cure::Add(flag, None), |flag: &Flag| Cure::Remove(*flag, None));
+        match self {
+            Self::NoSuchPort { given, likely: port @ Some(_), .. }
+            | Self::AmbiguousPort { given, likely: port @ Some(_), .. } => vec![
+                Cure::Remove(Flag::Service, Some(given.to_string())),
+                Cure::add(Flag::Service, ServiceName { port: *port, ..given.clone() }),
+            ],
+            Self::NoWorkload { likely: Some(name), .. } => vec![Cure::add(Flag::Workload, name)],
+            Self::CoveredByManifests(service) => {
+                vec![Cure::add(Flag::Output, "yaml"), add(Flag::CoveredOnly), Cure::add(Flag::Service, service)]
+            }
+            Self::CoveredByPolicy(service) => {
+                vec![
+                    Cure::add(Flag::Output, "admission-policy"),
+                    add(Flag::CoveredOnly),
+                    Cure::add(Flag::Service, service),
+                ]
+            }
+            Self::SecretForUncalledService(_, service) => vec![Cure::add(Flag::Service, service)],
+            Self::NeedsStandalone { unwanted, .. } => {
+                unwanted.iter().map(remove).chain([add(Flag::Standalone)]).collect()
+            }
+            Self::OnlyForSidecar(flags) => flags.iter().map(remove).collect(),
+            Self::NativeTooEarly(_) => vec![remove(&Flag::Native)],
+            Self::HasOtherPorts | Self::PolicyAndStandalone => vec![remove(&Flag::Standalone)],
+            Self::PortInUse(_, flag) | Self::PortOfRoot(_, flag) | Self::OnePortForMany(flag) => {
+                flag.iter().map(remove).collect()
+            }
+            Self::PortUnstated(..)
+            | Self::PortStatedOften(..)
+            | Self::StatesOtherPort { .. }
+            | Self::RunsScript { .. }
+            | Self::PolicyAndNewSetting(_) => vec![remove(&Flag::KeepPort)],
+            Self::NeedsCluster { is_unwanted: true, .. } => vec![Cure::add(Flag::Set, "CHECKS=")],
+            Self::NeedsCluster { .. } => vec![add(Flag::Cluster)],
+            Self::MarkWithoutCluster => vec![remove(&Flag::Mark)],
+            Self::PolicyAndIgnore => vec![remove(&Flag::Policy), add(Flag::Cluster)],
+            Self::NoCertificate { likely, .. } => likely.iter().cloned().collect(),
+            Self::WrongSecret { cure, .. } | Self::PolicyAndNamedKeys { cure, .. } => cure.clone(),
+            Self::TwoSecrets(flag, typed) => vec![Cure::Remove(*flag, Some(typed.clone()))],
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn about(self, subject: impl ToString) -> Refusal {
+        Refusal { subject: subject.to_string(), problem: self.into(), services: Vec::new() }
+    }
+}
+
+impl Cure {
+    pub fn add(flag: Flag, value: impl ToString) -> Self {
+        Self::Add(flag, Some(value.to_string()))
+    }
 }
 
 impl Refusal {
-    /// One for all, with each reason once.
-    pub(super) fn of_all<'r>(refusals: impl Iterator<Item = &'r Self> + Clone) -> Self {
-        let mut reasons: Vec<_> = refusals.clone().flat_map(|refusal| refusal.reasons.clone()).collect();
-        reasons.sort();
-        reasons.dedup();
-        Self { reasons, cure: refusals.flat_map(|refusal| refusal.cure.clone()).collect(), services: Vec::new() }
-    }
-
-    /// Names the object that the reasons are about.
-    pub(super) fn about(self, who: &str) -> Self {
-        Self { reasons: self.reasons.iter().map(|reason| format!("{who}: {reason}")).collect(), ..self }
-    }
-
-    pub(super) fn against(self, services: impl IntoIterator<Item = Id>) -> Self {
-        Self { services: services.into_iter().collect(), ..self }
-    }
-
-    pub(super) fn cured_by(self, cure: impl IntoIterator<Item = Change>) -> Self {
-        Self { cure: cure.into_iter().collect(), ..self }
+    /// Names the object that it is about, and the Services that cannot be covered for it.
+    pub fn of(self, subject: impl ToString, services: impl IntoIterator<Item = Id>) -> Self {
+        Self { subject: subject.to_string(), services: services.into_iter().collect(), ..self }
     }
 }
 
-impl<T: Into<String>> From<T> for Refusal {
-    fn from(reason: T) -> Self {
-        Self { reasons: vec![reason.into()], cure: Vec::new(), services: Vec::new() }
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        problem.about("")
     }
 }
 
-impl Change {
-    pub(super) fn add(name: &str) -> Self {
-        Self::Add(Flag::bare(name))
-    }
-
-    pub(super) fn add_with(name: &str, value: impl ToString) -> Self {
-        Self::Add(Flag { name: name.to_owned(), value: Some(value.to_string()) })
-    }
-
-    pub(super) fn remove(name: &str) -> Self {
-        Self::Remove(Flag::bare(name))
-    }
-}
-
-impl Flag {
-    pub fn bare(name: &str) -> Self {
-        Self { name: name.to_owned(), value: None }
+impl fmt::Display for Refusal {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}{}{}", self.subject, if self.subject.is_empty() { "" } else { ": " }, self.problem)
     }
 }

@@ -2,13 +2,28 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use indexmap::{IndexMap, IndexSet};
+use serde::{Serialize, Serializer};
 
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Report {
+    /// Whether the output was written.
+    pub written: bool,
     pub services: Vec<Coverage>,
     #[serde(flatten)]
     pub notes: Notes,
+    /// Why it was not, and what else stands between this command and the next.
+    pub problems: Vec<String>,
+    /// For admission policies: the commands that put them into effect once they are applied, and those that undo them.
+    pub activate: Vec<String>,
+    pub undo: Vec<String>,
+    /// Commands that must succeed before the next one.
+    pub checks: Vec<String>,
+    pub next_command: Option<String>,
+    /// The next command is a second step, and so must wait until this output has been applied.
+    #[serde(skip)]
+    pub is_second_step: bool,
 }
 
 /// The hooks of one Service that share an outcome.
@@ -16,31 +31,31 @@ pub(crate) struct Report {
 pub(crate) struct Coverage {
     /// `NAMESPACE/NAME`, or the name alone. `None` for hooks that are called by URL.
     pub service: Option<String>,
-    pub hooks: Vec<CoveredHook>,
+    pub hooks: Vec<HookRow>,
     #[serde(flatten)]
     pub state: State,
 }
 
-#[derive(PartialEq, Serialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct CoveredHook {
+pub(crate) struct HookRow {
     pub name: String,
     pub path: String,
     pub kind: &'static str,
     pub failure_policy: &'static str,
 }
 
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct State {
-    pub outcome: Cover,
+    pub outcome: Outcome,
     /// Why the hooks are pending or skipped.
     pub reason: Option<String>,
     pub conditions: Vec<Condition>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Cover {
+pub(crate) enum Outcome {
     Covered,
     CoveredIf,
     /// Another step will cover the hooks.
@@ -49,7 +64,7 @@ pub(crate) enum Cover {
 }
 
 /// Something that the cover depends on, and that the manifest cannot show.
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct Condition {
     pub id: &'static str,
     /// Completes the words "covered if".
@@ -58,41 +73,53 @@ pub(crate) struct Condition {
     pub advice: &'static str,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub(crate) struct Notes {
-    pub notes: Vec<Note>,
-    pub warnings: Vec<Note>,
+    pub notes: Messages,
+    pub warnings: Messages,
 }
 
-/// A message, said once for all the objects, hooks or paths that it is about.
-#[derive(Serialize)]
-pub(crate) struct Note {
-    pub subjects: Vec<String>,
-    pub message: String,
-}
+/// Each message once, with all the objects, hooks or paths that it is about.
+#[derive(Clone, Default)]
+pub(crate) struct Messages(IndexMap<String, IndexSet<String>>);
 
 impl Notes {
     /// `subject` may be empty.
     pub(super) fn add(&mut self, subject: impl ToString, message: impl Into<String>) {
-        merge(&mut self.notes, subject.to_string(), message.into());
+        self.notes.add(subject.to_string(), message.into());
     }
 
-    pub fn warn(&mut self, subject: impl ToString, message: impl Into<String>) {
-        merge(&mut self.warnings, subject.to_string(), message.into());
+    pub(super) fn extend(&mut self, other: &Self) {
+        self.notes.0.extend(other.notes.0.clone());
+        self.warnings.0.extend(other.warnings.0.clone());
+    }
+
+    pub(super) fn warn(&mut self, subject: impl ToString, message: impl Into<String>) {
+        self.warnings.add(subject.to_string(), message.into());
     }
 }
 
-fn merge(notes: &mut Vec<Note>, subject: String, message: String) {
-    let subject = Some(subject).filter(|subject| !subject.is_empty());
-    match notes.iter_mut().find(|note| note.message == message) {
-        Some(note) => note.subjects.extend(subject.filter(|subject| !note.subjects.contains(subject))),
-        None => notes.push(Note { subjects: subject.into_iter().collect(), message }),
+impl Messages {
+    fn add(&mut self, subject: String, message: String) {
+        self.0.entry(message).or_default().extend(Some(subject).filter(|subject| !subject.is_empty()));
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        let colon = |subjects: &IndexSet<String>| if subjects.is_empty() { "" } else { ": " };
+        self.0.iter().map(move |(message, subjects)| format!("{}{}{message}", abbreviate(subjects), colon(subjects)))
+    }
+}
+
+impl Serialize for Messages {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let entry = |(message, subjects)| serde_json::json!({"subjects": Vec::from_iter(subjects), "message": message});
+        out.collect_seq(self.0.iter().map(entry))
     }
 }
 
 impl State {
-    pub(super) fn skipped(reason: impl Into<String>) -> Self {
-        Self { outcome: Cover::Skipped, reason: Some(reason.into()), conditions: Vec::new() }
+    pub(super) fn skipped(reason: String) -> Self {
+        Self { outcome: Outcome::Skipped, reason: Some(reason), conditions: Vec::new() }
     }
 }
 
@@ -108,28 +135,19 @@ impl fmt::Display for Coverage {
         let reason = reason.as_deref().unwrap_or_default();
         let conditions = conditions.iter().map(|it| it.condition.as_str()).collect::<Vec<_>>().join("; and if ");
         match outcome {
-            Cover::Covered => write!(out, "covered"),
-            Cover::CoveredIf => write!(out, "covered if {conditions}"),
-            Cover::Pending if conditions.is_empty() => write!(out, "pending: {reason}"),
-            Cover::Pending => write!(out, "pending: {reason}. After that, covered if {conditions}"),
-            Cover::Skipped => write!(out, "skipped: {reason}"),
+            Outcome::Covered => write!(out, "covered"),
+            Outcome::CoveredIf => write!(out, "covered if {conditions}"),
+            Outcome::Pending if conditions.is_empty() => write!(out, "pending: {reason}"),
+            Outcome::Pending => write!(out, "pending: {reason}. After that, covered if {conditions}"),
+            Outcome::Skipped => write!(out, "skipped: {reason}"),
         }
-    }
-}
-
-impl fmt::Display for Note {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let colon = if self.subjects.is_empty() { "" } else { ": " };
-        write!(out, "{}{colon}{}", abbreviate(&self.subjects), self.message)
     }
 }
 
 /// The first few different names, and how many more there are.
 pub(super) fn abbreviate(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const SHOWN: usize = 4;
-    let mut seen = std::collections::HashSet::new();
-    let names: Vec<_> =
-        names.into_iter().map(|name| name.as_ref().to_owned()).filter(|name| seen.insert(name.clone())).collect();
+    let names = Vec::from_iter(names.into_iter().map(|name| name.as_ref().to_owned()).collect::<IndexSet<_>>());
     match names.split_at_checked(SHOWN - 1).filter(|_| names.len() > SHOWN) {
         Some((shown, rest)) => format!("{} and {} more", shown.join(", "), rest.len()),
         None => names.join(", "),

@@ -1,201 +1,282 @@
-//! failopen as a Deployment of its own, which outlives the webhook's pods.
+//! Plans failopen as a Deployment of its own, which outlives the webhook's pods.
 
 use serde_json::{Map, Value, json};
 
-use super::certificate::{self, Certificate, WebhookServer};
-use super::container::{self, Blueprint};
-use super::environment::{self, OWN_NAMESPACE};
-use super::network_policy::{self, StandalonePods};
-use super::options::Options;
-use super::plan::Plan;
-use super::ports::{self, Ports};
+use super::access::{self, APISERVER_PORTS, Grantee, ingress_rule, tcp_ports};
+use super::certificate::Assignment;
+use super::container::{Additions, Blueprint};
+use super::options::{Flag, StoredOptions};
+use super::plan::{Edit, Placed, Planner, Requirement, labelled};
+use super::ports::{self, PodPorts, Ports};
+use super::ranking::WebhookServer;
 use super::record::{Record, Sidecar, identity};
-use super::refusal::{Change, Refusal, Result};
-use super::route::Route;
-use super::{paths, rbac, switch};
-use crate::tools::manifest::value::set;
-use crate::tools::manifest::{Container, Hook, Id, Object, Pod, PodPort, PortRef, Service, Workload};
+use super::refusal::{Problem, Result};
+use super::routes::Route;
+use super::{settings, sidecar};
+use crate::tools::manifest::value::{push, set};
+use crate::tools::manifest::{
+    Kind, NetworkPolicy, OWN_NAMESPACE, Object, Pod, PodPort, PortRef, Service, ServicePortId,
+};
 
-/// The webhook that is to get a Deployment in front of it.
-struct Backend<'b> {
-    route: &'b Route,
-    service: Service<'b>,
-    /// With no workload in the input, this is the Service, which lends its namespace; and the next two are null.
-    workload: Id,
-    pod: Pod<'b>,
-    container: Container<'b>,
-    target_port: PortRef<'b>,
+/// One Deployment, while it is being planned.
+struct Standalone<'s, 'p> {
+    planner: &'s mut Planner<'p>,
+    route: Route,
+    service: Object<'p>,
+    target_port: PortRef<'p>,
     /// The number behind `target_port`, if it is known.
     port: Option<u16>,
-}
-
-impl Backend<'_> {
-    /// A name for a new object, of 63 characters at most.
-    fn name_with(&self, suffix: &str) -> String {
-        let stem: String = Object(self.service.0).name().chars().take(54).collect();
-        format!("{}-{suffix}", stem.trim_end_matches('-'))
-    }
-
+    webhook: WebhookServer<'p>,
+    earlier: Option<&'p Record>,
+    options: StoredOptions,
+    /// The name of the Deployment and of most objects around it, and that of the webhook's new Service.
+    name: String,
+    upstream: String,
     /// The Service's own keys with new values. `kubectl apply` merges a selector, so an old key would otherwise stay.
-    fn labels(&self) -> Value {
-        let keys = self.service.labels().as_object().into_iter().flat_map(Map::keys);
-        keys.map(|key| (key.clone(), self.name_with("failopen"))).collect()
-    }
+    labels: Value,
 }
 
-pub(super) fn add(plan: &mut Plan<'_>, route: &Route) -> Result<()> {
-    let target = route.targets.first();
-    let workload = target.map_or(route.service_port.service, |target| target.workload);
-    let [service, owner] = [route.service_port.service, workload].map(|id| plan.manifests.object(id).0.clone());
-    let (pod, who) = (Workload(&owner).pod(), Object(&service).to_string());
-    let target_port = Service(&service).target_port(route.service_port.port).ok_or("a port went missing")?;
-    let backend = Backend {
+pub(super) fn add(planner: &mut Planner<'_>, route: Route, secrets: &Assignment, host: &mut Ports) -> Result<()> {
+    let (Planner { topology, options, earlier, .. }, ServicePortId { service: id, port }) =
+        (&*planner, route.service_port);
+    let (topology, earlier) = (*topology, earlier.standalone(topology, id).map(|(_, record)| record));
+    let (service, target) = (topology.object(id), topology.targets(route.service_port).first());
+    let Some(target_port) = topology.service(id).target_port(port) else { return Ok(()) };
+    let keys = topology.service(id).labels().as_object().into_iter().flat_map(Map::keys);
+    let mut this = Standalone {
         route,
-        service: Service(&service),
-        workload,
-        pod,
-        container: target.and_then(|target| pod.container(&target.container)).unwrap_or(Container(&Value::Null)),
+        service,
         target_port,
         port: target.map(|target| target.port).or(target_port.number()),
+        webhook: WebhookServer::new(topology, target, id, vec![route.service_port]),
+        earlier,
+        options: options.stored.over(earlier.and_then(|record| record.options.as_ref())),
+        name: name(service, "failopen"),
+        upstream: name(service, "upstream"),
+        labels: keys.map(|key| (key.clone(), name(service, "failopen"))).collect(),
+        planner,
     };
-    add_front(plan, &backend).map_err(|refusal| refusal.about(&who).against([route.service_port.service]))
+    this.refuse_the_impossible()?;
+    let ports = json!([{"port": port, "protocol": "TCP", "targetPort": Value::from(target_port)}]);
+    this.create(
+        ["v1", "Service", &this.upstream.clone()],
+        json!({"selector": Service(service.0).labels(), "ports": ports}),
+        Record::default(),
+    )?;
+    let listen = this.add_deployment(secrets, host)?;
+    let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": this.labels}});
+    this.create(["policy/v1", "PodDisruptionBudget", &this.name.clone()], spec, Record::default())?;
+    this.open_network(listen)?;
+    this.switch(listen);
+    Ok(())
 }
 
-fn add_front(plan: &mut Plan<'_>, backend: &Backend<'_>) -> Result<()> {
-    let Backend { route, service, workload, target_port, .. } = *backend;
-    let (name, upstream, labels) = (backend.name_with("failopen"), backend.name_with("upstream"), backend.labels());
-    let earlier = plan.earlier_standalone(route.service_port.service);
-    let options = plan.options_over(earlier);
-    refuse_the_impossible(plan, backend, &options)?;
-    let secrets = earlier.and_then(|it| it.sidecars.first()).map(|it| it.secrets.clone()).unwrap_or_default();
-    let webhook = WebhookServer::new(&plan.manifests, route.targets.first(), vec![route.service_port]);
-    let certificate = certificate::find(plan, &webhook.ok_or("a Service went missing")?, &options, &secrets, true)?;
-    let reads_cluster = options.uses_cluster() || options.setting("KUBECONFIG").is_some();
-
-    let ports = json!([{"port": route.service_port.port, "protocol": "TCP", "targetPort": Value::from(target_port)}]);
-    generate(plan, service, ("v1", "Service", &upstream), json!({"selector": service.labels(), "ports": ports}))?;
-    let (deployment, listen) = add_deployment(plan, backend, options, &certificate)?;
-    let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": labels}});
-    generate(plan, service, ("policy/v1", "PodDisruptionBudget", &name), spec)?;
-    let layout = format!("two replicas, with a disruption budget, in front of the new Service {upstream}");
-    plan.notes.add(plan.manifests.object(deployment), layout);
-
-    let port = PodPort { number: backend.port.unwrap_or(listen), name: target_port.name() };
-    let pods = StandalonePods { deployment, labels: &labels, listen, service, workload, port, reads_cluster };
-    if let Some(spec) = network_policy::open_for(plan, &pods)? {
-        generate(plan, service, ("networking.k8s.io/v1", "NetworkPolicy", &name), spec)?;
-    }
-    let new_target = target_port.number().is_some_and(|number| number != listen).then_some(listen);
-    switch::to_standalone(plan, route.service_port, labels, new_target)
+/// The name of an object that is made for a Service, of 63 characters at most.
+pub(super) fn name(service: Object<'_>, suffix: &str) -> String {
+    format!("{}-{suffix}", format!("{:.54}", service.name()).trim_end_matches('-'))
 }
 
-/// Returns the Deployment, and the port that it listens on.
-fn add_deployment(
-    plan: &mut Plan<'_>,
-    backend: &Backend<'_>,
-    options: Options,
-    certificate: &Certificate,
-) -> Result<(Id, u16)> {
-    let Backend { route, service, .. } = *backend;
-    let (name, labels, on_host) = (backend.name_with("failopen"), backend.labels(), backend.pod.is_on_host_network());
-    let earlier = plan.earlier_standalone(route.service_port.service).and_then(|record| record.sidecars.first());
-    let running = earlier.filter(|sidecar| !sidecar.needs_new_ports).map(|sidecar| sidecar.listen);
-    // Listening where the webhook does suits the same firewalls, and leaves only the selector to switch. But on the
-    // host's network, the two may share a node.
-    let mut ports = if on_host { Ports::of(&plan.manifests, backend.workload) } else { Ports::default() };
-    let listen =
-        ports.take(options.port.or(running.or(backend.port).filter(|_| !on_host)), running.unwrap_or(ports::LISTEN));
-    let listen = listen.map_err(|refusal| refusal.cured_by(options.undo_choice_of_port()))?;
-    let admin = ports.take(environment::admin_port(&options)?, ports::ADMIN)?;
-    let hooks: Vec<Hook> =
-        plan.hooks.iter().filter(|hook| hook.service_ports.contains(&route.service_port)).cloned().collect();
-    let paths = paths::of(&hooks, route.is_named, earlier.map(|sidecar| &sidecar.paths));
-    let port = route.service_port.port;
-    let secrets = certificate.secrets.clone();
-    let mut sidecar =
-        Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, secrets, ..Sidecar::default() };
-    note_caveats(plan, backend, &options, certificate, listen);
+impl Standalone<'_, '_> {
+    fn refuse_the_impossible(&self) -> Result<()> {
+        let (Planner { topology, earlier, .. }, service) = (&*self.planner, Service(self.service.0));
+        let for_sidecars = self.options.flags_among(&[Flag::Native, Flag::KeepPort]);
+        Err(match topology.targets(self.route.service_port) {
+            _ if !for_sidecars.is_empty() => Problem::OnlyForSidecar(for_sidecars),
+            targets if targets.iter().any(|target| earlier.records.contains_key(&target.workload)) => {
+                Problem::HasSidecar
+            }
+            _ if service.ports().count() > 1 => Problem::HasOtherPorts,
+            _ if service.selector().is_none() => Problem::NoSelector,
+            _ => return Ok(()),
+        }
+        .into())
+    }
 
-    let mut pod = pod_spec(backend.pod, &labels);
-    if options.follows_hooks() {
-        sidecar.service = rbac::service(plan, &[route.service_port], &hooks, None)?;
+    fn create(&mut self, [api_version, kind, name]: [&str; 3], spec: Value, record: Record) -> Result<()> {
+        let record = Record { generated_for: Some(identity(self.service)), ..record };
+        let header = [api_version, kind, self.service.namespace(), name];
+        self.planner.create(self.route.service_port.service, header, json!({"spec": spec}), record)
     }
-    if options.uses_cluster() {
-        generate(plan, service, ("v1", "ServiceAccount", &name), Value::Null)?;
-        set(&mut pod, "serviceAccountName", name.clone());
-    }
-    let deployment = generate(plan, service, ("apps/v1", "Deployment", &name), deployment_spec(&labels, &pod))?;
-    let namespace = Some(Object(service.0).namespace()).filter(|name| !name.is_empty()).unwrap_or(OWN_NAMESPACE);
-    let blueprint = Blueprint {
-        sidecar: &sidecar,
-        options: &options,
-        port_name: backend.target_port.name().unwrap_or("failopen"),
-        admin_name: "failopen-admin",
-        upstream: vec![
-            ("UPSTREAM", format!("https://{}.{namespace}.svc:{port}", backend.name_with("upstream"))),
-            ("UPSTREAM_SERVER_NAME", format!("{}.{namespace}.svc", Object(service.0).name())),
-            ("UPSTREAM_CA", certificate.trust.clone()),
-        ],
-        certificate,
-        hooks: &hooks,
-        pod: Pod(&pod),
-        webhook: backend.container,
-        is_beside: false,
-        drains_after: None,
-        automounts_token: false,
-    };
-    container::install(plan, deployment, &blueprint)?;
-    let (generated_for, options) = (Some(identity(Object(service.0))), Some(options));
-    let assumed = plan.manifests.assumed_labels(backend.workload);
-    let workload = assumed.map(|_| plan.manifests.object(backend.workload).name().to_owned());
-    *plan.record(deployment) =
-        Record { generated_for, options, workload, sidecars: vec![sidecar], ..Record::default() };
-    Ok((deployment, listen))
-}
 
-fn note_caveats(plan: &mut Plan<'_>, backend: &Backend<'_>, options: &Options, certificate: &Certificate, listen: u16) {
-    let who = format!("Deployment {}", backend.name_with("failopen"));
-    if backend.pod.is_on_host_network() {
-        plan.notes.add(&who, format!("on the host's network, as the webhook is: firewalls must admit port {listen}"));
-    }
-    if certificate.is_pinned && options.setting("UPSTREAM_CA").is_none() {
-        plan.notes.warn(
-            who,
-            "it trusts exactly the webhook's certificate, so calls can fail while a new one spreads; give \
-             --tls-secret with no key names, or name the CA's file with --set UPSTREAM_CA=PATH",
+    fn lay_out(&self, host: &mut Ports) -> Result<Sidecar> {
+        let (topology, earlier) = (self.planner.topology, self.earlier.and_then(|record| record.sidecars.first()));
+        let running = earlier.filter(|sidecar| !sidecar.needs_new_ports);
+        // Listening where the webhook does suits the same firewalls, and leaves only the selector to switch. But on the
+        // host's network, the two may share a node.
+        let (mut ports, same) = if self.webhook.pod().is_on_host_network() {
+            (PodPorts::of(topology, self.webhook.workload, self.port.into_iter(), host), None)
+        } else {
+            (PodPorts::default(), self.port)
+        };
+        let given = self.options.port.map(|port| (port, Flag::Port));
+        let listen = ports.take(given, running.map(|it| it.listen).or(same), ports::LISTEN)?;
+        let admin = ports.take_admin(&self.options, running.map(|it| it.admin))?;
+        let paths = settings::paths(
+            &topology.hooks_on(&[self.route.service_port]),
+            self.route.is_named,
+            earlier.map(|it| &it.paths),
         );
+        let (port, secrets) = (self.route.service_port.port, earlier.map(|it| it.secrets.clone()).unwrap_or_default());
+        Ok(Sidecar { name: "failopen".to_owned(), port, listen, admin, paths, secrets, ..Sidecar::default() })
+    }
+
+    /// Returns the port that it listens on.
+    fn add_deployment(&mut self, secrets: &Assignment, host: &mut Ports) -> Result<u16> {
+        let (topology, service_port, name) = (self.planner.topology, self.route.service_port, self.name.clone());
+        let (mut sidecar, hooks) = (self.lay_out(host)?, topology.hooks_on(&[service_port]));
+        let certificate =
+            secrets.certificate(self.planner.options, &self.webhook, &self.options, &sidecar.secrets, true)?;
+        sidecar.secrets = certificate.secrets.clone();
+        if self.options.follows_hooks() {
+            sidecar.service = access::service_setting(self.planner, &[service_port], &hooks, None)?;
+        }
+        let (mut pod, header) = (
+            pod_spec(self.webhook.pod(), &self.labels),
+            labelled(["apps/v1", "Deployment", self.service.namespace(), &name], Value::Null),
+        );
+        if self.options.uses_cluster() {
+            self.create(["v1", "ServiceAccount", &name], Value::Null, Record::default())?;
+            set(&mut pod, "serviceAccountName", &*name);
+        }
+        let (who, port_name) = (Object(&header).to_string(), self.target_port.name().unwrap_or("failopen").to_owned());
+        let blueprint = Blueprint {
+            who: &who,
+            sidecar: &sidecar,
+            options: &self.options,
+            port_name: &port_name,
+            admin_name: "failopen-admin",
+            upstream: self.upstream_settings(&certificate.trust),
+            certificate: &certificate,
+            hooks: &hooks,
+            pod: Pod(&pod),
+            webhook: self.webhook.container,
+            is_beside: false,
+            drains_after: None,
+            automounts_token: false,
+        };
+        let mut additions = Additions::default();
+        let (container, settings) = additions.add(self.planner, &blueprint)?;
+        let grantee = Grantee {
+            owner: service_port.service,
+            workload: Object(&header),
+            account: &name,
+            hooks: &hooks,
+            earlier: self.earlier,
+        };
+        let record = Record {
+            generated_for: Some(identity(self.service)),
+            role: self.options.uses_cluster().then(|| access::grant(self.planner, &grantee, &settings)).transpose()?,
+            options: Some(self.options.clone()),
+            sidecars: vec![sidecar.clone()],
+            workload: topology
+                .assumed_labels(self.webhook.workload)
+                .map(|_| topology.object(self.webhook.workload).name().to_owned()),
+            ..Record::default()
+        };
+        self.create(["apps/v1", "Deployment", &name], deployment_spec(&self.labels, pod, additions), record.clone())?;
+        self.note(&who, certificate.is_pinned);
+        let listen = sidecar.listen;
+        let placed = Placed { sidecar, container, port_name, obstacle: None, deployment: Some(record) };
+        self.planner.placed.insert((service_port.service, service_port.port), placed);
+        Ok(listen)
+    }
+
+    fn upstream_settings(&self, trust: &str) -> Vec<(&'static str, String)> {
+        let namespace = Some(self.service.namespace()).filter(|name| !name.is_empty()).unwrap_or(OWN_NAMESPACE);
+        vec![
+            ("UPSTREAM", format!("https://{}.{namespace}.svc:{}", self.upstream, self.route.service_port.port)),
+            ("UPSTREAM_SERVER_NAME", format!("{}.{namespace}.svc", self.service.name())),
+            ("UPSTREAM_CA", trust.to_owned()),
+        ]
+    }
+
+    fn note(&mut self, who: &str, is_pinned: bool) {
+        let network =
+            if self.webhook.pod().is_on_host_network() { ", on the host's network as the webhook is" } else { "" };
+        let layout =
+            format!("two replicas{network}, with a disruption budget, in front of the new Service {}", self.upstream);
+        self.planner.note(who, layout);
+        if is_pinned && self.options.setting("UPSTREAM_CA").is_none() {
+            self.planner.warn(
+                who,
+                "it trusts exactly the webhook's certificate, so calls can fail while a new one spreads; give \
+                 --tls-secret with no key names, or name the CA's file with --set UPSTREAM_CA=PATH",
+            );
+        }
+    }
+
+    /// Lets the webhook's callers reach failopen, and failopen the webhook.
+    fn open_network(&mut self, listen: u16) -> Result<()> {
+        let (topology, selector) = (self.planner.topology, json!({"matchLabels": self.labels}));
+        let (port, mut ingress) =
+            (PodPort { number: self.port.unwrap_or(listen), name: self.target_port.name() }, Vec::new());
+        for (id, policy) in access::policies_over(topology, self.webhook.workload) {
+            for existing in policy.ingress().filter(|rule| rule.admits(port)) {
+                ingress.push(ingress_rule(existing.peers(), &[listen]));
+                if !existing.peers().is_empty() {
+                    self.planner.note(Object(policy.0), "extended for failopen");
+                    access::add_rule(
+                        self.planner,
+                        id,
+                        ingress_rule(&[json!({"podSelector": selector})], &[port.number]),
+                    )?;
+                }
+            }
+        }
+        let policies = topology.within(self.service.namespace(), Kind::NetworkPolicy).into_iter();
+        let mut policies = policies.map(|id| NetworkPolicy(topology.object(id).0));
+        let limits_egress =
+            policies.any(|it| it.limits_egress() && it.selector().matches(|key| self.labels.get(key)?.as_str()));
+        let types = [(!ingress.is_empty()).then_some("Ingress"), limits_egress.then_some("Egress")];
+        let mut spec =
+            json!({"podSelector": selector, "policyTypes": Vec::from_iter(types.iter().flatten()), "ingress": ingress});
+        if limits_egress {
+            let webhook = json!({"podSelector": {"matchLabels": Service(self.service.0).labels()}});
+            push(&mut spec, "/egress", json!({"to": [webhook], "ports": tcp_ports(&[port.number])}));
+            push(
+                &mut spec,
+                "/egress",
+                json!({"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]}),
+            );
+        }
+        if limits_egress && (self.options.uses_cluster() || self.options.setting("KUBECONFIG").is_some()) {
+            push(&mut spec, "/egress", json!({"ports": tcp_ports(&APISERVER_PORTS)}));
+            self.planner.note(
+                format!("NetworkPolicy {}", self.name),
+                "it allows egress to ports 443 and 6443, for the apiserver. If `kubectl get endpointslices kubernetes -n \
+                 default` shows another port, allow that too",
+            );
+        }
+        if types == [None, None] {
+            return Ok(());
+        }
+        self.create(["networking.k8s.io/v1", "NetworkPolicy", &self.name.clone()], spec, Record::default())
+    }
+
+    /// Done in the same step, this could leave a Fail hook with no endpoints, rejecting failopen's own pods.
+    fn switch(self, listen: u16) {
+        let (planner, ServicePortId { service, port }) = (self.planner, self.route.service_port);
+        planner.require(service, [Requirement::Targets { port, by_name: None }]);
+        let was_switched = planner.earlier.records.get(&service).is_some_and(|record| record.selector.is_some());
+        if planner.options.switch_service || (was_switched && !planner.options.takes_back(Flag::SwitchService)) {
+            planner.record(service).selector = Some(Service(self.service.0).labels().clone());
+            planner.edit(service, Edit::Select(self.labels));
+            planner.note(self.service, "now selects failopen's pods");
+            if self.target_port.number().is_some_and(|number| number != listen) {
+                sidecar::retarget(planner, self.route.service_port, listen.into());
+            }
+        }
     }
 }
 
-/// An earlier run's Deployment is undone like all else, and must have been made again.
-pub(super) fn refuse_to_drop_any(plan: &Plan<'_>) -> Result<()> {
-    let mut dropped =
-        plan.earlier.iter().filter(|(id, record)| record.is_deployment() && !plan.records.contains_key(id));
-    dropped.find_map(|(_, record)| record.generated_for.as_ref()).map_or(Ok(()), |service| {
-        let service = service.trim_start_matches('/');
-        Err(format!("a Deployment of ours stands in front of the Service {service}, which is not in the input: give the whole manifest").into())
-    })
-}
-
-fn refuse_the_impossible(plan: &Plan<'_>, backend: &Backend<'_>, options: &Options) -> Result<()> {
-    if options.undo_sidecar_flags().next().is_some() {
-        let refusal = Refusal::from("--native and --keep-port are for a sidecar, and not for --standalone");
-        return Err(refusal.cured_by(options.undo_sidecar_flags()));
+fn deployment_spec(labels: &Value, mut pod: Value, additions: Additions) -> Value {
+    for (list, item) in additions.items {
+        if !list.has(Pod(&pod), &item) {
+            push(&mut pod, list.field(), item);
+        }
     }
-    if backend.route.targets.iter().any(|target| plan.earlier.contains_key(&target.workload)) {
-        return Err("its pods have the sidecar: run uninject first".into());
-    }
-    if backend.service.ports().count() > 1 {
-        let reason =
-            "--standalone would take its other ports away from the webhook, unless they get a Service of their own";
-        return Err(Refusal::from(reason).cured_by([Change::remove("standalone")]));
-    }
-    backend.service.selector().map(drop).ok_or_else(|| "it has no selector".into())
-}
-
-fn deployment_spec(labels: &Value, pod: &Value) -> Value {
     // A new pod on the host's network may need the ports of the one that it replaces.
-    let on_host = Pod(pod).is_on_host_network();
+    let on_host = Pod(&pod).is_on_host_network();
     let pace = json!({"maxUnavailable": u8::from(on_host), "maxSurge": u8::from(!on_host)});
     json!({
         "replicas": 2,
@@ -235,18 +316,4 @@ fn pod_spec(webhook: Pod<'_>, labels: &Value) -> Value {
     set(&mut security, "seccompProfile", webhook.security().seccomp().map(|_| json!({"type": "RuntimeDefault"})));
     set(&mut pod, "securityContext", Some(security).filter(|security| *security != json!({})));
     pod
-}
-
-fn generate(
-    plan: &mut Plan<'_>,
-    service: Service<'_>,
-    (api_version, kind, name): (&str, &str, &str),
-    spec: Value,
-) -> Result<Id> {
-    let (namespace, generated_for) = (Object(service.0).namespace(), Some(identity(Object(service.0))));
-    let mut metadata = json!({"name": name, "labels": {"app.kubernetes.io/name": "failopen"}});
-    set(&mut metadata, "namespace", Some(namespace).filter(|namespace| !namespace.is_empty()));
-    let mut value = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
-    set(&mut value, "spec", spec);
-    plan.generate(value, Record { generated_for, ..Record::default() })
 }

@@ -47,7 +47,7 @@ struct Page<'b> {
 }
 
 pub(super) enum Error {
-    /// It names the permission.
+    /// With what may not be done, as in `list pods`.
     Forbidden(String),
     NotFound,
     Other(String),
@@ -158,7 +158,7 @@ impl Api {
         let (head, body) = self.send(request, what).await?.into_parts();
         match head.status.as_u16() {
             200 => Ok(body),
-            403 => Err(Error::Forbidden(format!("you lack the permission to {what}"))),
+            403 => Err(Error::Forbidden(what.to_owned())),
             404 => Err(Error::NotFound),
             401 => Err(self.error(what, "it does not accept the credentials")),
             code => {
@@ -206,7 +206,8 @@ fn as_manifest(api_version: &str, kind: &str, item: Value) -> Value {
 impl From<Error> for String {
     fn from(error: Error) -> Self {
         match error {
-            Error::Forbidden(message) | Error::Other(message) => message,
+            Error::Forbidden(what) => format!("you lack the permission to {what}"),
+            Error::Other(message) => message,
             Error::NotFound => NO_APISERVER.to_owned(),
         }
     }

@@ -7,12 +7,11 @@ use serde_json::Value;
 
 use super::api::Resource;
 use super::reader::{Need, Reader, optional};
-use super::webhooks::{self, CONFIGURATIONS, Namespace, SERVICES, Scope};
-use crate::tools::audit::{Live, policy_for};
+use super::webhooks::{self, CONFIGURATIONS, Namespace, SERVICES};
+use crate::tools::audit::Live;
 use crate::tools::check::pod_of;
-use crate::tools::inject::policy_api_version;
 use crate::tools::manifest::value::{list_mut, set, set_metadata};
-use crate::tools::manifest::{Definition, Kind, Object, Webhook, Workload};
+use crate::tools::manifest::{Definition, Hook, Kind, Manifests, Object, Workload};
 
 const SLICES: (Resource, Need) = optional("discovery.k8s.io", "endpointslices");
 /// The text of a page is held whole, and a definition may have a mebibyte.
@@ -27,15 +26,15 @@ pub(crate) struct Read {
 
 /// With `only`, just the webhooks whose Service is in that namespace. `flags` tell kubectl which cluster this is.
 pub(super) async fn read(reader: Reader<'_>, only: Option<&str>, flags: Vec<String>) -> Result<Read, String> {
-    let is_wanted = |hook: Webhook<'_>| only.is_none_or(|only| hook.service().is_some_and(|it| it.namespace == only));
+    let is_wanted = |hook: Hook<'_>| only.is_none_or(|only| hook.service().is_some_and(|it| it.namespace == only));
     let mut configurations = reader.list_all(&CONFIGURATIONS, "", |_| true).await?;
     configurations.iter_mut().for_each(|configuration| webhooks::keep_hooks(configuration, is_wanted));
     let definitions = read_definitions(&reader, is_wanted).await?;
-    let converters = definitions.iter().filter_map(|it| Webhook::converting(Definition(it)));
-    let services = Webhook::all_in_each(&configurations).chain(converters).filter_map(Webhook::service);
-    let (services, policies) = (webhooks::by_namespace(services), read_policies(&reader).await?);
+    let converters = definitions.iter().filter_map(|it| Hook::converting(Definition(it)));
+    let services = Hook::all_in_each(&configurations).chain(converters).filter_map(Hook::service);
+    let services = webhooks::by_namespace(services);
+    let policies = webhooks::read_policies(&reader, Need::Optional).await?;
 
-    let scope = Scope { services: &[], names: Vec::new() };
     let read_one = async |namespace: Namespace<'_>| {
         let (name, mut objects) = (namespace.name, namespace.read_backends().await?);
         objects.extend(reader.list_all(&[optional("autoscaling", "horizontalpodautoscalers")], name, |_| true).await?);
@@ -45,8 +44,7 @@ pub(super) async fn read(reader: Reader<'_>, only: Option<&str>, flags: Vec<Stri
         Ok((name.to_owned(), objects, slices, unread))
     };
     let (mut objects, mut namespaces, mut unread) = (Vec::new(), BTreeMap::new(), Vec::new());
-    for (name, found, slices, refusals) in
-        webhooks::in_each(&reader, &scope, &services, &configurations, read_one).await?
+    for (name, found, slices, refusals) in webhooks::in_each(&reader, &[], &services, &configurations, read_one).await?
     {
         objects.extend(found);
         unread.extend(refusals);
@@ -58,15 +56,15 @@ pub(super) async fn read(reader: Reader<'_>, only: Option<&str>, flags: Vec<Stri
     objects.extend(reader.list_all(&[optional("", "namespaces")], "", is_asked_about).await?);
     objects.extend([configurations, definitions, policies].into_iter().flatten());
     let has_every_hook = CONFIGURATIONS.iter().all(|(resource, _)| reader.could_list(*resource, ""));
-    unread.extend(reader.into_unknowns());
+    unread.extend(reader.unknowns());
     Ok(Read { objects, live: Live { namespaces, unread, flags }, has_every_hook })
 }
 
 /// Those with a conversion webhook, less their schemas.
-async fn read_definitions(reader: &Reader<'_>, is_wanted: impl Fn(Webhook<'_>) -> bool) -> Result<Vec<Value>, String> {
+async fn read_definitions(reader: &Reader<'_>, is_wanted: impl Fn(Hook<'_>) -> bool) -> Result<Vec<Value>, String> {
     let mut kept = Vec::new();
     let take = |mut definition: Value| {
-        if Webhook::converting(Definition(&definition)).is_some_and(&is_wanted) {
+        if Hook::converting(Definition(&definition)).is_some_and(&is_wanted) {
             list_mut(&mut definition, "/spec/versions").for_each(|version| set(version, "schema", Value::Null));
             ["annotations", "managedFields"].into_iter().for_each(|it| set_metadata(&mut definition, it, Value::Null));
             kept.push(definition);
@@ -77,15 +75,6 @@ async fn read_definitions(reader: &Reader<'_>, is_wanted: impl Fn(Webhook<'_>) -
     Ok(kept)
 }
 
-/// Our own admission policies. RBAC refuses before the apiserver says that it has no such resource, so that is asked first.
-async fn read_policies(reader: &Reader<'_>) -> Result<Vec<Value>, String> {
-    let resource = optional(policy_api_version(reader.api.minor_version), "mutatingadmissionpolicies");
-    if !reader.api.serves(resource.0.group, resource.0.plural).await? {
-        return Ok(Vec::new());
-    }
-    reader.list(resource, "", ListParams::default().labels("app.kubernetes.io/name=failopen"), |_| true).await
-}
-
 /// For each workload that has a policy, its pods and a dry run of its next one; and a line for each dry run that failed.
 async fn read_pods(
     reader: &Reader<'_>,
@@ -93,9 +82,9 @@ async fn read_pods(
     objects: &[Value],
     policies: &[Value],
 ) -> Result<(Vec<Value>, Vec<String>), String> {
-    let has_policy =
-        |it: &Object<'_>| it.kind() == Some(Kind::Workload) && policy_for(policies.iter().map(Object), *it).is_some();
-    let workloads: Vec<_> = objects.iter().map(Object).filter(has_policy).collect();
+    let manifests = Manifests::read(objects.iter().chain(policies));
+    let covered = manifests.within("", Kind::Workload).into_iter().filter(|&id| manifests.policy_for(id).is_some());
+    let workloads: Vec<_> = covered.map(|id| manifests.object(id)).collect();
     if workloads.is_empty() {
         return Ok(Default::default());
     }

@@ -2,6 +2,7 @@
 
 mod api;
 mod audit;
+mod inject;
 mod pods;
 mod reader;
 mod webhooks;
@@ -10,13 +11,12 @@ use std::path::Path;
 
 use tokio::runtime::Runtime;
 
+use crate::tools::inject::{Options, Source};
 use crate::tools::missed::Missed;
 use api::Api;
 pub(crate) use audit::Read;
 use pods::Progress;
-use reader::Reader;
-pub(crate) use reader::Snapshot;
-pub(crate) use webhooks::Scope;
+use reader::{Need, Reader};
 
 pub(crate) struct Cluster {
     api: Api,
@@ -34,15 +34,6 @@ impl Cluster {
         Ok(Self { api: runtime.block_on(Api::connect(kubeconfig, context))?, namespace, runtime })
     }
 
-    pub fn minor_version(&self) -> Option<u32> {
-        self.api.minor_version
-    }
-
-    /// Whether the apiserver has a resource, such as `deployments` in `apps/v1`.
-    pub fn serves(&self, group_version: &str, resource: &str) -> Result<bool, String> {
-        self.runtime.block_on(self.api.serves(group_version, resource))
-    }
-
     /// `flags` tell kubectl which cluster this is.
     pub fn find_missed(&self, flags: &[String], progress: Progress<'_>) -> Result<Missed, String> {
         let namespace = self.namespace.as_deref().unwrap_or_default();
@@ -54,10 +45,11 @@ impl Cluster {
         self.runtime.block_on(audit::read(Reader::new(&self.api), self.namespace.as_deref(), flags))
     }
 
-    /// The webhook configurations, and what their hooks lead to.
-    pub fn read_webhooks(&self, scope: &Scope<'_>) -> Result<Snapshot, Vec<String>> {
+    /// The error has a line for each problem.
+    pub fn read_for_inject(&self, options: &Options) -> Result<Source, Vec<String>> {
         let reader = Reader::new(&self.api);
-        let objects = self.runtime.block_on(webhooks::read(&reader, self.namespace.as_deref(), scope));
-        reader.finish(objects.map_err(|error| vec![error])?)
+        let source =
+            self.runtime.block_on(inject::read(&reader, self.namespace.as_deref(), options)).map_err(|it| vec![it])?;
+        if reader.lacking(Need::Required).is_empty() { Ok(source) } else { Err(source.unknowns) }
     }
 }

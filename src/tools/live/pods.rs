@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::api::Resource;
 use super::reader::{Need, Reader, optional};
-use crate::tools::manifest::{Manifests, PODS, SERVICE_LABEL, Webhook};
+use crate::tools::manifest::{Hook, Manifests, PODS, SERVICE_LABEL};
 use crate::tools::missed::{FailedCalls, FailingHooks, Groups, Missed, Owners, compare};
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 
@@ -53,7 +53,7 @@ pub(super) async fn missed(
         Err(error) => Err(error),
     };
 
-    let mut unread = reader.into_unknowns();
+    let mut unread = reader.unknowns();
     unread.extend(failed.as_ref().err().map(|error| format!("a webhook may have failed unnoticed: {error}")));
     let manifests = Manifests::read([&namespaces, &configurations, &services].into_iter().flatten());
     let hooks = FailingHooks::find(&manifests, slices.as_deref(), &failed.unwrap_or_default());
@@ -91,8 +91,8 @@ async fn read_pods(reader: &Reader<'_>, namespace: &str, progress: Progress<'_>)
 async fn read_hooks(reader: &Reader<'_>) -> Result<(Vec<Value>, Vec<Value>, Option<Vec<Value>>), String> {
     let resource = optional("admissionregistration.k8s.io", "mutatingwebhookconfigurations");
     let configurations = reader.list_all(&[resource], "", |_| true).await?;
-    let hooks = Webhook::all_in_each(&configurations);
-    let called = hooks.filter(|hook| hook.has_rule_for(PODS, "CREATE", true)).filter_map(Webhook::called_service);
+    let hooks = Hook::all_in_each(&configurations);
+    let called = hooks.filter(|hook| hook.has_rule_for(PODS, "CREATE", true)).filter_map(Hook::called_service);
     // The apiserver does not check these names, and they go into a URL.
     let called = called.filter(|it| is_dns_label(&it.namespace) && is_dns_subdomain(&it.name));
     let (mut services, mut slices, mut is_read) = (Vec::new(), Vec::new(), true);

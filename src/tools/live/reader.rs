@@ -21,6 +21,8 @@ pub(super) struct Reader<'a> {
 pub(super) enum Need {
     Required,
     Optional,
+    /// It only makes the report more exact.
+    Advisory,
 }
 
 pub(super) const fn required(group: &'static str, plural: &'static str) -> (Resource, Need) {
@@ -31,11 +33,8 @@ pub(super) const fn optional(group: &'static str, plural: &'static str) -> (Reso
     (Resource { group, plural }, Need::Optional)
 }
 
-/// What was read.
-pub(crate) struct Snapshot {
-    pub objects: Vec<Value>,
-    /// A line for each optional resource that RBAC forbade.
-    pub unknowns: Vec<String>,
+pub(super) const fn advisory(group: &'static str, plural: &'static str) -> (Resource, Need) {
+    (Resource { group, plural }, Need::Advisory)
 }
 
 impl<'a> Reader<'a> {
@@ -97,15 +96,17 @@ impl<'a> Reader<'a> {
         !self.forbidden.borrow().contains(&(resource, namespace.to_owned()))
     }
 
-    /// A line for each missing permission.
-    pub fn into_unknowns(self) -> Vec<String> {
-        self.lacking.into_inner().into_iter().map(|(_, permission)| permission).collect()
+    /// What RBAC forbade, as in `list pods`.
+    pub fn lacking(&self, wanted: Need) -> Vec<String> {
+        self.lacking.borrow().iter().filter(|(need, _)| *need == wanted).map(|(_, what)| what.clone()).collect()
     }
 
-    /// If anything that is required was forbidden, the error has a line for each missing permission.
-    pub fn finish(self, objects: Vec<Value>) -> Result<Snapshot, Vec<String>> {
-        let lacks_required = self.lacking.borrow().iter().any(|(need, _)| *need == Need::Required);
-        let unknowns = self.into_unknowns();
-        if lacks_required { Err(unknowns) } else { Ok(Snapshot { objects, unknowns }) }
+    /// A line for each missing permission that may change the result.
+    pub fn unknowns(&self) -> Vec<String> {
+        [Need::Required, Need::Optional]
+            .into_iter()
+            .flat_map(|it| self.lacking(it))
+            .map(|it| Error::Forbidden(it).into())
+            .collect()
     }
 }

@@ -1,13 +1,15 @@
-//! A container, and what its arguments and variables tell.
+//! A container, and what its arguments, its variables and their names tell.
 
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::service::PortRef;
+use super::network::PortRef;
 use super::value::{at, is_tcp, list, port, text, texts, views};
-use super::volume::Mount;
 use crate::sidecar::config::table::PREFIX;
+
+/// What a setting of failopen's says for the pod's own namespace. The kubelet fills it in.
+pub(crate) const OWN_NAMESPACE: &str = "$(POD_NAMESPACE)";
 
 /// The pointer to each field in which a container's probes and lifecycle hooks can refer to one of its ports.
 pub(crate) fn handler_port_pointers() -> impl Iterator<Item = String> {
@@ -19,6 +21,7 @@ pub(crate) fn handler_port_pointers() -> impl Iterator<Item = String> {
 views! {
     Container;
     ContainerPort;
+    Mount;
     /// A container's or a pod's `securityContext`.
     Security;
 }
@@ -30,6 +33,24 @@ pub(crate) struct Setting<'v> {
     /// The name in lower case.
     pub name: String,
     pub value: &'v str,
+}
+
+/// A port that is to have another number in the flag or the variable that is spelt so.
+#[derive(Clone)]
+pub(crate) struct Restatement {
+    pub spelling: String,
+    pub from: u16,
+    pub to: u16,
+}
+
+/// A word of a container's command line, or the value of one of its variables, that a [`Restatement`] changes.
+pub(crate) struct Rewrite<'v> {
+    pub pointer: String,
+    pub variable: Option<&'v str>,
+    /// The flag before it, if it is a value in a word of its own.
+    pub after_flag: Option<&'v str>,
+    pub old: &'v str,
+    pub new: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,6 +91,47 @@ impl<'v> Container<'v> {
         self.ports().find(|port| port.is(wanted))
     }
 
+    /// The pointers to where it declares a port by this name or number, and where its probes and hooks use that.
+    pub fn port_references(self, wanted: PortRef<'_>) -> Vec<String> {
+        let field = if wanted.name().is_some() { "name" } else { "containerPort" };
+        let declared = self.port_pointer(wanted).map(|port| format!("{port}/{field}"));
+        declared
+            .into_iter()
+            .chain(handler_port_pointers().filter(|it| *at(self.0, it) == Value::from(wanted)))
+            .collect()
+    }
+
+    pub fn port_pointer(self, wanted: PortRef<'_>) -> Option<String> {
+        self.ports().position(|port| port.is(wanted)).map(|index| format!("/ports/{index}"))
+    }
+
+    /// What changes if these ports get their new numbers. A flag may have its number in the next word.
+    pub fn rewrites(self, restatements: &[Restatement]) -> Vec<Rewrite<'v>> {
+        let restate = |name: &str, text: &str| {
+            let named = restatements.iter().filter(|it| it.spelling == name);
+            named.fold(text.to_owned(), |text, it| renumber(&text, it.from, it.to))
+        };
+        let (mut rewrites, mut last) = (Vec::new(), "");
+        for field in ["/command", "/args"] {
+            for (index, old) in list(self.0, field).enumerate().filter_map(|(index, it)| Some((index, it.as_str()?))) {
+                let after_flag = Some(last).filter(|_| !restatements.iter().any(|it| old.contains(&it.spelling)));
+                let word = |word: &'v str| {
+                    let new = restate(word.split_once('=').map_or(last, |(name, _)| name), word);
+                    last = Some(word.trim_end()).filter(|it| !it.is_empty()).unwrap_or(last);
+                    new
+                };
+                let new = old.split_inclusive(char::is_whitespace).map(word).collect();
+                rewrites.push(Rewrite { pointer: format!("{field}/{index}"), variable: None, after_flag, old, new });
+            }
+        }
+        for (index, (name, old)) in self.variables().enumerate() {
+            let (pointer, new) = (format!("/env/{index}/value"), restate(name, old));
+            rewrites.push(Rewrite { pointer, variable: Some(name), after_flag: None, old, new });
+        }
+        rewrites.retain(|it| it.old != it.new);
+        rewrites
+    }
+
     pub fn mounts(self) -> impl Iterator<Item = Mount<'v>> {
         list(self.0, "/volumeMounts").map(Mount)
     }
@@ -85,6 +147,11 @@ impl<'v> Container<'v> {
     /// Its command, and then its arguments.
     pub fn command_line(self) -> impl Iterator<Item = &'v str> + Clone {
         texts(self.0, "/command").chain(texts(self.0, "/args"))
+    }
+
+    /// Those, and the values of its variables.
+    pub fn texts(self) -> impl Iterator<Item = &'v str> {
+        self.command_line().chain(self.variables().map(|(_, value)| value))
     }
 
     pub fn settings(self) -> Vec<Setting<'v>> {
@@ -106,8 +173,8 @@ impl<'v> Container<'v> {
 
     /// The value of a variable that `value` refers to as a whole, as in `$(NAME)`, or else `value` itself.
     pub fn resolve(self, value: &'v str) -> &'v str {
-        let name = value.strip_prefix("$(").and_then(|rest| rest.strip_suffix(')'));
-        let known = self.variables().filter(|(other, value)| Some(*other) == name && !value.is_empty());
+        let Some(name) = value.strip_prefix("$(").and_then(|rest| rest.strip_suffix(')')) else { return value };
+        let known = self.variables().filter(|(other, value)| *other == name && !value.is_empty());
         known.last().map_or(value, |(_, value)| value)
     }
 
@@ -129,6 +196,11 @@ impl<'v> Container<'v> {
 
     pub fn is_failopen(self) -> bool {
         self.failopen_setting("UPSTREAM").is_some()
+    }
+
+    /// The same, as the kubelet expands it in this namespace.
+    pub fn expanded_setting(self, name: &str, namespace: &str) -> Option<String> {
+        Some(self.failopen_setting(name)?.replace(OWN_NAMESPACE, namespace).replace("$$", "$"))
     }
 
     /// Whether some of failopen's settings may come from a ConfigMap or a Secret.
@@ -210,5 +282,68 @@ impl<'v> Security<'v> {
 
     pub fn sysctl(self, name: &str) -> Option<&'v str> {
         list(self.0, "/sysctls").find(|sysctl| text(sysctl, "/name") == name).map(|sysctl| text(sysctl, "/value"))
+    }
+}
+
+impl<'v> Mount<'v> {
+    pub fn name(self) -> &'v str {
+        text(self.0, "/name")
+    }
+
+    /// The mount path, with no slash at its end.
+    pub fn path(self) -> &'v str {
+        text(self.0, "/mountPath").trim_end_matches('/')
+    }
+
+    pub fn sub_path(self) -> &'v str {
+        text(self.0, "/subPath")
+    }
+
+    pub fn has_sub_path_expression(self) -> bool {
+        !text(self.0, "/subPathExpr").is_empty()
+    }
+}
+
+/// Changes the port in an address, which is its last number.
+pub(crate) fn renumber(text: &str, from: u16, to: u16) -> String {
+    let (head, tail) = text.split_at(text.trim_end_matches(|c: char| !c.is_ascii_digit()).len());
+    let start = head.trim_end_matches(|c: char| c.is_ascii_digit());
+    if head.strip_prefix(start) == Some(&from.to_string()) { format!("{start}{to}{tail}") } else { text.to_owned() }
+}
+
+/// Whether a text has this number, and not only as a part of a longer one.
+pub(crate) fn has_number(text: &str, number: u16) -> bool {
+    text.split(|c: char| !c.is_ascii_digit()).any(|digits| digits.parse() == Ok(number))
+}
+
+/// The words of a name, in lower case: `--tlsClientCAFile` and `TLS_CLIENT_CA_FILE` both give tls, client, ca, file.
+pub(crate) fn words(name: &str) -> Vec<String> {
+    let (mut spaced, mut last, mut letters) = (String::new(), ' ', name.chars().peekable());
+    while let Some(letter) = letters.next() {
+        let ends_acronym = last.is_ascii_uppercase() && letters.peek().is_some_and(char::is_ascii_lowercase);
+        if letter.is_ascii_uppercase() && (last.is_ascii_lowercase() || ends_acronym) {
+            spaced.push(' ');
+        }
+        spaced.push(if letter.is_ascii_alphanumeric() { letter.to_ascii_lowercase() } else { ' ' });
+        last = letter;
+    }
+    spaced.split_whitespace().map(str::to_owned).collect()
+}
+
+pub(crate) fn suggests_tls(name: &str) -> bool {
+    ["cert", "tls", "ssl", "pki"].iter().any(|word| name.contains(word))
+}
+
+pub(crate) fn suggests_webhook(name: &str) -> bool {
+    ["hook", "admission", "injector"].iter().any(|word| name.contains(word))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_name_has_the_same_words_however_it_is_spelt() {
+        for name in ["--tlsClientCAFile", "TLS_CLIENT_CA_FILE", "-tls.client-ca-file"] {
+            assert_eq!(super::words(name), ["tls", "client", "ca", "file"], "{name}");
+        }
     }
 }

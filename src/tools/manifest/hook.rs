@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::definition::Definition;
 use super::object::{Kind, Object};
-use super::value::{at, bytes, list, text, texts};
+use super::value::{at, bytes, list, text, texts, views};
 use crate::sidecar::config::ServiceName;
 use crate::sidecar::tls::CaBundle;
 use crate::verdict::Selector;
+use crate::verdict::defaults::HOOK_TIMEOUT_SECONDS;
 use crate::verdict::hook_rules::{Resource, has_rule_for, is_served};
 use crate::verdict::types::Table;
 
@@ -22,15 +22,22 @@ const CA_INJECTION: [&str; 3] = [
     "service.beta.openshift.io/inject-cabundle",
 ];
 
+views! {
+    /// A CustomResourceDefinition.
+    Definition;
+}
+
 #[derive(Clone, Copy)]
-pub(crate) struct Webhook<'v> {
+pub(crate) struct Hook<'v> {
     pub configuration: Object<'v>,
+    /// Its position there.
+    pub index: usize,
     entry: &'v Value,
 }
 
-impl<'v> Webhook<'v> {
+impl<'v> Hook<'v> {
     pub fn all_in(configuration: Object<'v>) -> impl Iterator<Item = Self> + Clone {
-        list(configuration.0, "/webhooks").map(move |entry| Self { configuration, entry })
+        list(configuration.0, "/webhooks").enumerate().map(move |(index, entry)| Self { configuration, index, entry })
     }
 
     pub fn all_in_each(configurations: &'v [Value]) -> impl Iterator<Item = Self> + Clone {
@@ -39,7 +46,7 @@ impl<'v> Webhook<'v> {
 
     /// It has a `clientConfig`, is Fail, and has no rules. Its name is that of the definition.
     pub fn converting(definition: Definition<'v>) -> Option<Self> {
-        Some(Self { configuration: Object(definition.0), entry: definition.conversion_webhook()? })
+        Some(Self { configuration: Object(definition.0), index: 0, entry: definition.conversion_webhook()? })
     }
 
     pub(super) fn check_all_in(configuration: Object<'v>) -> Result<(), String> {
@@ -52,9 +59,7 @@ impl<'v> Webhook<'v> {
         {
             return Err("it must be of version v1, with nothing but metadata and a list of webhooks".to_owned());
         }
-        let mut faults = Self::all_in(configuration)
-            .enumerate()
-            .filter_map(|(index, webhook)| Some((index, webhook.unusable_field()?)));
+        let mut faults = Self::all_in(configuration).filter_map(|hook| Some((hook.index, hook.unusable_field()?)));
         faults.next().map_or(Ok(()), |(index, field)| Err(format!("webhook {index}: {field} is missing or not valid")))
     }
 
@@ -91,6 +96,14 @@ impl<'v> Webhook<'v> {
         self.configuration.kind_name().starts_with("Mutating")
     }
 
+    pub fn kind(self) -> &'static str {
+        if self.is_mutating() { "mutating" } else { "validating" }
+    }
+
+    pub fn failure_policy(self) -> &'static str {
+        if self.ignores() { "Ignore" } else { "Fail" }
+    }
+
     pub fn ignores(self) -> bool {
         text(self.entry, "/failurePolicy") == "Ignore"
     }
@@ -100,7 +113,7 @@ impl<'v> Webhook<'v> {
     }
 
     pub fn timeout_seconds(self) -> u64 {
-        at(self.entry, "/timeoutSeconds").as_u64().unwrap_or(10)
+        at(self.entry, "/timeoutSeconds").as_u64().unwrap_or(HOOK_TIMEOUT_SECONDS.into())
     }
 
     /// The Service that it calls. `None` for a URL outside the cluster.
@@ -174,5 +187,27 @@ impl<'v> Webhook<'v> {
     /// With no rules, a hook matches nothing until its controller fills them in, and often its path too.
     pub fn has_rules(self) -> bool {
         list(self.entry, "/rules").len() > 0
+    }
+}
+
+impl<'v> Definition<'v> {
+    pub fn group(self) -> &'v str {
+        text(self.0, "/spec/group")
+    }
+
+    /// The kind that it defines.
+    pub fn kind(self) -> &'v str {
+        text(self.0, "/spec/names/kind")
+    }
+
+    /// Its conversion webhook. `None` also if that is never called, because all objects are served and stored in one
+    /// version.
+    fn conversion_webhook(self) -> Option<&'v Value> {
+        let in_use =
+            list(self.0, "/spec/versions").filter(|it| at(it, "/served") != false || at(it, "/storage") == true);
+        let mut names = in_use.map(|version| text(version, "/name")).chain(texts(self.0, "/status/storedVersions"));
+        let converts = names.next().is_some_and(|first| names.any(|name| name != first));
+        (converts && at(self.0, "/spec/conversion/strategy") == "Webhook")
+            .then(|| at(self.0, "/spec/conversion/webhook"))
     }
 }

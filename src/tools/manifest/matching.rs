@@ -1,9 +1,7 @@
 //! Whether the apiserver would call a hook for a request, as far as manifests can tell.
 
-use std::collections::HashMap;
-
-use super::hook::Webhook;
-use super::object::{Kind, Object};
+use super::hook::Hook;
+use super::object::Kind;
 use super::set::Manifests;
 use crate::verdict::hook_rules::{NAME_LABEL, Resource};
 
@@ -29,22 +27,9 @@ pub(crate) struct Request<'r> {
     pub label: &'r dyn Fn(&str) -> Label<'r>,
 }
 
-pub(crate) struct Namespaces<'m>(HashMap<&'m str, Object<'m>>);
-
-impl<'m> Namespaces<'m> {
-    pub fn of(manifests: &'m Manifests) -> Self {
-        Self(
-            manifests
-                .within("", Kind::Namespace)
-                .into_iter()
-                .map(|id| manifests.object(id))
-                .map(|it| (it.name(), it))
-                .collect(),
-        )
-    }
-
-    pub fn matches(&self, webhook: Webhook<'_>, request: &Request<'_>) -> Match {
-        if !webhook.has_rule_for(request.resource, request.operation, request.namespace.is_some()) {
+impl Manifests {
+    pub fn matches(&self, hook: Hook<'_>, request: &Request<'_>) -> Match {
+        if !hook.has_rule_for(request.resource, request.operation, request.namespace.is_some()) {
             return Match::No;
         }
         let answer = |holds: Option<bool>, depends_on: String| match holds {
@@ -56,18 +41,16 @@ impl<'m> Namespaces<'m> {
             let label = |key: &str| match (key, name) {
                 (NAME_LABEL, _) => Some(Some(name)),
                 (_, ORDINARY_NAMESPACE) => Some(None),
-                _ => Some(self.0.get(name)?.label(key)),
+                _ => Some(self.object(*self.named("", Kind::Namespace, name).last()?).label(key)),
             };
             answer(
-                webhook.namespace_selector().decide(label),
+                hook.namespace_selector().decide(label),
                 format!("the labels of the namespace {name}, which is not in the input"),
             )
         });
-        let by_object = answer(
-            webhook.object_selector().decide(request.label),
-            "labels that the objects get at run time".to_owned(),
-        );
-        let by_conditions = answer((!webhook.has_conditions()).then_some(true), "its matchConditions".to_owned());
+        let by_object =
+            answer(hook.object_selector().decide(request.label), "labels that the objects get at run time".to_owned());
+        let by_conditions = answer((!hook.has_conditions()).then_some(true), "its matchConditions".to_owned());
         by_namespace.min(by_object).min(by_conditions)
     }
 }

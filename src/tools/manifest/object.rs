@@ -5,6 +5,7 @@ use std::fmt;
 use serde_json::Value;
 
 use super::value::{at, list, text, views};
+use crate::verdict::defaults::REPLICAS;
 
 pub(crate) const LABELS: &str = "/metadata/labels";
 pub(crate) const ANNOTATIONS: &str = "/metadata/annotations";
@@ -99,6 +100,11 @@ impl<'v> Object<'v> {
         text(self.0, "/metadata/namespace")
     }
 
+    /// An empty namespace, its own or the other, may turn out to be any.
+    pub fn may_be_in(self, namespace: &str) -> bool {
+        namespace.is_empty() || ["", namespace].contains(&self.namespace())
+    }
+
     /// As kubectl takes it: `deployment/hook`.
     pub fn reference(self) -> String {
         format!("{}/{}", self.kind_name().to_lowercase(), self.name())
@@ -112,13 +118,24 @@ impl<'v> Object<'v> {
         at(self.0, LABELS).get(key)?.as_str()
     }
 
+    /// The name of an object that `inject` makes for this one. Dots part it, since a namespace cannot have one.
+    pub fn derived_name(self, namespace: &str) -> String {
+        format!("failopen.{namespace}.{}.{}", self.kind_name().to_lowercase(), self.name())
+    }
+
+    /// The namespace and the kind in such a name.
+    pub fn derived_from(self) -> Option<[&'v str; 2]> {
+        let ["failopen", namespace, kind, _] = self.name().splitn(4, '.').collect::<Vec<_>>()[..] else { return None };
+        Some([namespace, kind])
+    }
+
     /// The namespace, kind and name of what an autoscaler scales.
     pub fn scale_target(self) -> [&'v str; 3] {
         [self.namespace(), text(self.0, "/spec/scaleTargetRef/kind"), text(self.0, "/spec/scaleTargetRef/name")]
     }
 
     pub fn min_replicas(self) -> u64 {
-        at(self.0, "/spec/minReplicas").as_u64().unwrap_or(1)
+        at(self.0, "/spec/minReplicas").as_u64().unwrap_or(REPLICAS.into())
     }
 
     /// Whether it was read from a cluster.
@@ -186,4 +203,10 @@ impl fmt::Display for OwnerReference<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}/{}", self.kind(), self.name())
     }
+}
+
+/// `stem`, or `stem-2` and so on: the first that is free.
+pub(crate) fn free_name(stem: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let mut names = (1..).map(|number| if number == 1 { stem.to_owned() } else { format!("{stem}-{number}") });
+    names.find(|name| !is_taken(name)).unwrap_or_default()
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::Resource;
 use super::object::{Kind, Object};
-use super::set::{Id, Manifests};
+use super::set::{Id, Key, Manifests};
 use super::value::{at, list, text, texts};
 use crate::verdict::Selector;
 
@@ -39,19 +39,11 @@ impl Manifests {
 
     fn bindings_of(&self, workload: Id) -> impl Iterator<Item = Object<'_>> {
         let (namespace, account) = (self.object(workload).namespace(), self.workload(workload).pod().service_account());
-        let is_here = move |other: &str| namespace.is_empty() || other.is_empty() || other == namespace;
-        let is_it = move |subject: &Value| {
-            let name = text(subject, "/name");
-            match (text(subject, "/kind"), &name.split(':').collect::<Vec<_>>()[..]) {
-                ("ServiceAccount", _) => name == account && is_here(text(subject, "/namespace")),
-                ("User", ["system", "serviceaccount", home, name]) => *name == account && is_here(home),
-                ("Group", ["system", "serviceaccounts", home]) => is_here(home),
-                ("Group", ["system", "serviceaccounts" | "authenticated"]) => true,
-                _ => false,
-            }
-        };
-        let bindings = [self.beside(workload, Kind::RoleBinding), self.within("", Kind::ClusterRoleBinding)].concat();
-        bindings.into_iter().map(|id| self.object(id)).filter(move |binding| list(binding.0, "/subjects").any(is_it))
+        let bound = [account, ""].map(|name| self.find(namespace, &Key::Subject(name.to_owned()))).concat();
+        bound
+            .into_iter()
+            .map(|id| self.object(id))
+            .filter(move |binding| binding.kind() == Some(Kind::ClusterRoleBinding) || binding.may_be_in(namespace))
     }
 
     /// The rules of a binding's role, and of the roles that it aggregates.
@@ -67,7 +59,9 @@ impl Manifests {
             .map(|selector| Selector::from_value(selector, Selector::read))
             .collect();
         let is_aggregated = |&role: &Id| selectors.iter().any(|it| it.matches(|key| self.object(role).label(key)));
-        roles.extend(self.within("", Kind::ClusterRole).into_iter().filter(is_aggregated));
+        if !selectors.is_empty() {
+            roles.extend(self.within("", Kind::ClusterRole).into_iter().filter(is_aggregated));
+        }
         roles.into_iter().flat_map(|role| list(self.object(role).0, "/rules"))
     }
 }

@@ -21,7 +21,7 @@ pub(crate) enum Content {
 
 impl<'v> Secret<'v> {
     /// Its `type`, as in `kubernetes.io/tls`.
-    pub fn sort(self) -> &'v str {
+    pub fn secret_type(self) -> &'v str {
         text(self.0, "/type")
     }
 
@@ -62,8 +62,7 @@ impl<'v> IssuedCertificate<'v> {
         self.0.pointer("/spec/isCA").is_some_and(|is_ca| is_ca == true)
     }
 
-    /// The first label of each of its host names, which for a Service is that Service's name.
     pub fn hosts(self) -> impl Iterator<Item = &'v str> {
-        texts(self.0, "/spec/dnsNames").filter_map(|name| name.split('.').next())
+        texts(self.0, "/spec/dnsNames")
     }
 }

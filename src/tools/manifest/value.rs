@@ -1,7 +1,7 @@
 //! Reading and changing JSON whose shape is not known.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// Declares views, each of which wraps a value.
 macro_rules! views {
@@ -31,7 +31,7 @@ pub(crate) fn list<'v>(value: &'v Value, pointer: &str) -> std::slice::Iter<'v, 
     at(value, pointer).as_array().map_or(&[][..], Vec::as_slice).iter()
 }
 
-pub(super) fn texts<'v>(value: &'v Value, pointer: &str) -> impl Iterator<Item = &'v str> + Clone + use<'v> {
+pub(crate) fn texts<'v>(value: &'v Value, pointer: &str) -> impl Iterator<Item = &'v str> + Clone + use<'v> {
     list(value, pointer).filter_map(Value::as_str)
 }
 
@@ -50,13 +50,34 @@ pub(crate) fn list_mut<'v>(value: &'v mut Value, pointer: &str) -> impl Iterator
 /// Sets a member of a map, in its old position if it has one. Null removes it.
 pub(crate) fn set(map: &mut Value, key: &str, value: impl Into<Value>) {
     match (map.as_object_mut(), value.into()) {
-        (Some(map), Value::Null) => drop(map.shift_remove(key)),
-        (Some(map), value) => drop(map.insert(key.to_owned(), value)),
+        (Some(map), Value::Null) => _ = map.shift_remove(key),
+        (Some(map), value) => _ = map.insert(key.to_owned(), value),
         (None, _) => {}
     }
 }
 
-/// The same for a member of an object's `metadata`, if it has that.
+/// The same at a pointer, whose parents need not exist yet. Only a key that does exist may have an escape.
+pub(crate) fn put(value: &mut Value, pointer: &str, new: impl Into<Value>) {
+    let (new, (parent, key)) = (new.into(), pointer.rsplit_once('/').unwrap_or_default());
+    if let Some(old) = value.pointer_mut(pointer).filter(|_| !new.is_null()) {
+        *old = new;
+        return;
+    }
+    if !new.is_null() && value.pointer(parent).is_none_or(Value::is_null) {
+        put(value, parent, Map::new());
+    }
+    value.pointer_mut(parent).into_iter().for_each(|map| set(map, key, new.clone()));
+}
+
+/// Appends to a list, which need not exist yet.
+pub(crate) fn push(value: &mut Value, pointer: &str, item: Value) {
+    match value.pointer_mut(pointer) {
+        Some(Value::Array(items)) => items.push(item),
+        _ => put(value, pointer, vec![item]),
+    }
+}
+
+/// Sets a member of an object's `metadata`, if it has that.
 pub(crate) fn set_metadata(object: &mut Value, key: &str, value: impl Into<Value>) {
     if let Some(metadata) = object.get_mut("metadata") {
         set(metadata, key, value);

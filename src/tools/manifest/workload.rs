@@ -1,12 +1,12 @@
-//! A workload, and the spec of its pods.
+//! A workload, the spec of its pods, and their volumes.
 
 use serde_json::{Map, Value};
 
 use super::container::{Container, Security};
 use super::object::Object;
 use super::value::{at, list, text, views};
-use super::volume::Volume;
 use crate::verdict::Selector;
+use crate::verdict::defaults::{FILE_MODE, GRACE_PERIOD_SECONDS, REPLICAS};
 
 pub(crate) const POD: &str = "/spec/template/spec";
 pub(crate) const TEMPLATE_ANNOTATIONS: &str = "/spec/template/metadata/annotations";
@@ -14,14 +14,21 @@ pub(crate) const TEMPLATE_ANNOTATIONS: &str = "/spec/template/metadata/annotatio
 pub(crate) const REVISION_LABEL: &str = "controller-revision-hash";
 pub(crate) const POD_NAME_LABEL: &str = "statefulset.kubernetes.io/pod-name";
 pub(crate) const POD_INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
+/// EKS gives this to each pod that runs on Fargate.
+pub(crate) const FARGATE_LABEL: &str = "eks.amazonaws.com/fargate-profile";
 /// A controller adds these to its pods, beside its template's.
 pub(crate) const GENERATED_LABELS: [&str; 5] =
     ["pod-template-hash", REVISION_LABEL, "pod-template-generation", POD_NAME_LABEL, POD_INDEX_LABEL];
+/// The kubelet writes these from objects in the cluster, so any pod can have the same.
+const KUBELET_SOURCES: [&str; 3] = ["secret", "projected", "configMap"];
 
 views! {
     Workload;
     /// A pod's `spec`.
     Pod;
+    Volume;
+    /// A Secret in a volume, alone or projected.
+    SecretSource;
 }
 
 impl<'v> Workload<'v> {
@@ -59,11 +66,23 @@ impl<'v> Workload<'v> {
 
     /// `None` for a DaemonSet.
     pub fn replicas(self) -> Option<u64> {
-        (Object(self.0).kind_name() != "DaemonSet").then(|| at(self.0, "/spec/replicas").as_u64().unwrap_or(1))
+        (Object(self.0).kind_name() != "DaemonSet")
+            .then(|| at(self.0, "/spec/replicas").as_u64().unwrap_or(REPLICAS.into()))
     }
 
     pub fn pod_annotation(self, key: &str) -> Option<&'v str> {
         at(self.0, TEMPLATE_ANNOTATIONS).get(key)?.as_str()
+    }
+
+    /// Whether its pods run on EKS's Fargate, as far as the template shows.
+    pub fn asks_for_fargate(self) -> bool {
+        const COMPUTE_TYPE: &str = "eks.amazonaws.com/compute-type";
+        let pod = self.pod().0;
+        self.pod_label(FARGATE_LABEL).is_some()
+            || self.pod_annotation(COMPUTE_TYPE) == Some("fargate")
+            || at(pod, "/nodeSelector").get(COMPUTE_TYPE).is_some_and(|it| it == "fargate")
+            || list(pod, "/tolerations").any(|it| text(it, "/key") == COMPUTE_TYPE)
+            || text(pod, "/schedulerName") == "fargate-scheduler"
     }
 
     /// Whether a change to the template replaces every pod, with no further step.
@@ -91,6 +110,10 @@ impl<'v> Pod<'v> {
         self.containers().find(|container| container.name() == name)
     }
 
+    pub fn has_failopen(self) -> bool {
+        self.containers().any(Container::is_failopen)
+    }
+
     /// The pointer from the workload to a container of any sort.
     pub fn container_pointer(self, name: &str) -> Option<String> {
         ["/containers", "/initContainers"].into_iter().find_map(|field| {
@@ -105,6 +128,11 @@ impl<'v> Pod<'v> {
 
     pub fn volume(self, name: &str) -> Option<Volume<'v>> {
         self.volumes().find(|volume| volume.name() == name)
+    }
+
+    /// The Secrets in the volumes that a container mounts.
+    pub fn secrets_of(self, container: Container<'v>) -> impl Iterator<Item = SecretSource<'v>> {
+        container.mounts().filter_map(move |mount| self.volume(mount.name())).flat_map(Volume::secrets)
     }
 
     pub fn security(self) -> Security<'v> {
@@ -126,7 +154,7 @@ impl<'v> Pod<'v> {
     }
 
     pub fn grace_seconds(self) -> u64 {
-        at(self.0, "/terminationGracePeriodSeconds").as_u64().unwrap_or(30)
+        at(self.0, "/terminationGracePeriodSeconds").as_u64().unwrap_or(GRACE_PERIOD_SECONDS.into())
     }
 
     pub fn service_account(self) -> &'v str {
@@ -144,5 +172,47 @@ impl<'v> Pod<'v> {
 
     pub fn field(self, name: &str) -> Option<&'v Value> {
         self.0.get(name)
+    }
+}
+
+impl<'v> Volume<'v> {
+    pub fn name(self) -> &'v str {
+        text(self.0, "/name")
+    }
+
+    /// Whether it has a source of this type, such as `hostPath`.
+    pub fn is(self, source_type: &str) -> bool {
+        self.0.get(source_type).is_some()
+    }
+
+    /// The permission bits of the volume's files, which are known only if the kubelet writes them.
+    pub fn default_mode(self) -> Option<u64> {
+        let source = KUBELET_SOURCES.into_iter().find_map(|source_type| self.0.get(source_type))?;
+        Some(at(source, "/defaultMode").as_u64().unwrap_or(FILE_MODE.into()))
+    }
+
+    /// The name of its Secret or its ConfigMap. Empty if it has neither.
+    pub fn source_name(self) -> &'v str {
+        self.secrets().next().map_or(text(self.0, "/configMap/name"), SecretSource::name)
+    }
+
+    pub fn secrets(self) -> impl Iterator<Item = SecretSource<'v>> {
+        let holders = [self.0].into_iter().chain(list(self.0, "/projected/sources"));
+        holders.filter_map(|holder| holder.get("secret")).map(SecretSource)
+    }
+}
+
+impl<'v> SecretSource<'v> {
+    pub fn name(self) -> &'v str {
+        self.0.get("secretName").or(self.0.get("name")).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    pub fn is_optional(self) -> bool {
+        at(self.0, "/optional") == true
+    }
+
+    /// The path and the mode of each file, if only some keys are chosen.
+    pub fn items(self) -> impl Iterator<Item = (&'v str, Option<u64>)> {
+        list(self.0, "/items").map(|item| (text(item, "/path"), at(item, "/mode").as_u64()))
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::compare::Comparison;
 use super::parts::Part;
-use crate::tools::manifest::{Manifests, Match, Namespaces, Object, PODS, Request, Webhook};
+use crate::tools::manifest::{Hook, Manifests, Match, Object, PODS, Request};
 
 /// The apiserver's count of the failed calls that it has ignored, for each mutating hook.
 pub(crate) struct FailedCalls {
@@ -42,22 +42,22 @@ impl FailedCalls {
 
 pub(crate) struct FailingHooks<'m> {
     /// Each with what is wrong with it.
-    hooks: Vec<(Webhook<'m>, String)>,
-    namespaces: Namespaces<'m>,
+    hooks: Vec<(Hook<'m>, String)>,
+    manifests: &'m Manifests,
 }
 
 impl<'m> FailingHooks<'m> {
     /// `manifests` has the configurations, their Services and the namespaces. `slices` is `None` if it is not known.
     pub fn find(manifests: &'m Manifests, slices: Option<&[Value]>, failed: &BTreeMap<String, u64>) -> Self {
-        let problem = |hook: Webhook<'m>| {
+        let problem = |hook: Hook<'m>| {
             let failures = failed.get(hook.name()).filter(|_| hook.ignores());
             let problem = slices.and_then(|slices| no_backend(manifests, slices, hook));
             let problem =
                 problem.or(failures.map(|count| format!("failed {count} of its calls while the dry runs were made")))?;
             Some((hook, format!("the hook {} {problem}", hook.name())))
         };
-        let on_new_pods = manifests.webhooks().filter(|hook| hook.has_rule_for(PODS, "CREATE", true));
-        Self { hooks: on_new_pods.filter_map(problem).collect(), namespaces: Namespaces::of(manifests) }
+        let on_new_pods = manifests.hooks().filter(|hook| hook.has_rule_for(PODS, "CREATE", true));
+        Self { hooks: on_new_pods.filter_map(problem).collect(), manifests }
     }
 
     /// What is wrong with each hook that the dry run may have matched.
@@ -69,17 +69,17 @@ impl<'m> FailingHooks<'m> {
         // An earlier webhook's label may be what selects the pod.
         let label = |key: &str| (!added.0.contains(&Part::Label(key.to_owned()))).then(|| Object(&pod).label(key));
         let request = Request { resource: PODS, operation: "CREATE", namespace: Some(&group.namespace), label: &label };
-        let matching = self.hooks.iter().filter(|(hook, _)| self.namespaces.matches(*hook, &request) != Match::No);
+        let matching = self.hooks.iter().filter(|(hook, _)| self.manifests.matches(*hook, &request) != Match::No);
         matching.map(|(_, problem)| problem.clone()).collect()
     }
 }
 
-fn no_backend(manifests: &Manifests, slices: &[Value], hook: Webhook<'_>) -> Option<String> {
+fn no_backend(manifests: &Manifests, slices: &[Value], hook: Hook<'_>) -> Option<String> {
     let called = hook.called_service()?;
     let who = format!("the Service {}/{}", called.namespace, called.name);
     let Some(service) = manifests.services_named(&called).first().map(|&id| manifests.service(id)) else {
         return Some(format!("calls {who}, which does not exist"));
     };
-    let is_down = !service.is_external_name() && !service.is_ready(called.port.unwrap_or(443), slices);
+    let is_down = !service.is_external_name() && !service.is_ready(called.port(), slices);
     is_down.then(|| format!("has no ready endpoint behind {who}"))
 }

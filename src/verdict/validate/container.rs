@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::plugins;
+use crate::verdict::defaults::PROTOCOL;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_descending_path, is_dns_label, is_port_name};
 use crate::verdict::rule::{Addition, Check, Rule, rule};
@@ -64,7 +65,7 @@ pub(super) const EPHEMERAL: &[Rule] = &[
 ];
 
 pub(super) fn protocol(port: Json<'_>) -> Cow<'_, str> {
-    Some(port.get("protocol").text()).filter(|protocol| !protocol.is_empty()).unwrap_or(Cow::Borrowed("TCP"))
+    Some(port.get("protocol").text()).filter(|protocol| !protocol.is_empty()).unwrap_or(Cow::Borrowed(PROTOCOL))
 }
 
 /// A port by number or by name.

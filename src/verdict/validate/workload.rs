@@ -3,6 +3,7 @@
 use super::difference::{Comparison, differences};
 use super::update::has_pod_affinity;
 use super::{claim, metadata, pod, selector};
+use crate::verdict::defaults::PROGRESS_DEADLINE_SECONDS;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_dns_label;
 use crate::verdict::rule::{Check, Rule, rule};
@@ -108,7 +109,7 @@ fn counts<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     if check.kind() == "Deployment" {
         let ready = spec.get("minReadySeconds").int().unwrap_or(0);
         check.require(
-            spec.get("progressDeadlineSeconds").int().unwrap_or(600) > ready,
+            spec.get("progressDeadlineSeconds").int().unwrap_or(PROGRESS_DEADLINE_SECONDS) > ready,
             spec,
             "progressDeadlineSeconds",
         );
