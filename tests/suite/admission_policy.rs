@@ -20,16 +20,16 @@ fn it_writes_only_new_objects_and_the_service_last() {
     let output = as_policy(&manifest("operator"), &["--mark"]);
     let kinds: Vec<_> = objects(&output.stdout).into_iter().map(|mut object| object["kind"].take()).collect();
     let pair = ["MutatingAdmissionPolicy", "MutatingAdmissionPolicyBinding"];
-    assert_eq!(kinds, [&["ClusterRole", "ClusterRoleBinding", "NetworkPolicy"], &pair[..], &pair, &pair].concat());
-    let expected =
-        ["service.hook.pods", "deployment.operator", "service.hook"].map(|it| format!("failopen.default.{it}"));
+    assert_eq!(kinds, [&["ClusterRole", "ClusterRoleBinding", "NetworkPolicy"], &pair.repeat(4)[..]].concat());
+    let expected = ["networkpolicy.deployment.operator", "service.hook.pods", "deployment.operator", "service.hook"]
+        .map(|it| format!("failopen.default.{it}"));
     assert_eq!(names(&output, pair[0]), expected);
-    assert_eq!(output.stdout.matches("failurePolicy: Ignore").count(), 3);
+    assert_eq!(output.stdout.matches("failurePolicy: Ignore").count(), 4);
     // What an earlier run injected is planned again as the chart had it.
     assert_eq!(as_policy(&inject(&manifest("operator"), &["--mark"]).stdout, &[]).stdout, output.stdout);
 
     let by_name = manifest("operator").replace("targetPort: 9443", "targetPort: webhook-server");
-    assert_eq!(names(&as_policy(&by_name, &[]), pair[0]), ["failopen.default.deployment.operator"]);
+    assert_eq!(names(&as_policy(&by_name, &[]), pair[0]), expected);
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn what_an_upgrade_could_make_unsafe_is_refused() {
     assert!(as_policy(&input, &["--set", "CLIENT_CA=/tls/ca.crt"]).stderr.contains("from stepping aside"));
     for (input, reason) in [
         (manifest("two-ports"), "a pod's own resources"),
-        (text(&plain(), &[cilium]), "first add port 19443 to CiliumNetworkPolicy demo/hook"),
+        (text(&plain(), &[cilium]), "first add port 10250 to CiliumNetworkPolicy demo/hook"),
         (text(&plain(), &[second]), "different names for the webhook's port"),
         (text(&nowhere, &[]), "needs to know the namespace"),
     ] {
@@ -100,7 +100,8 @@ fn what_an_upgrade_could_make_unsafe_is_refused() {
 fn a_name_that_old_pods_lack_reaches_the_service_only_in_a_second_step() {
     let input = text(&chart("hook", json!({"ports": null}), json!({})), &[]);
     let first = as_policy(&input, &[]);
-    let on_pods = ["failopen.demo.service.hook.pods", "failopen.demo.deployment.hook"];
+    let on_pods = ["networkpolicy.deployment.hook", "service.hook.pods", "deployment.hook"];
+    let on_pods = on_pods.map(|it| format!("failopen.demo.{it}"));
     assert!(first.stderr.contains("pending") && names(&first, "MutatingAdmissionPolicy") == on_pods);
     let second = run_next(&first, &input);
     assert!(second.stdout.starts_with(&first.stdout) && second.stdout.contains("name: failopen.demo.service.hook\n"));
@@ -132,4 +133,45 @@ fn a_record_that_outlasted_its_policy_does_not_bring_back_an_old_port() {
         assert_eq!(as_policy(&text(&moved, &[]), &[]).stdout, expected);
         assert_eq!(objects(&uninject(&text(&moved, &[])).stdout)[0]["spec"]["ports"][0]["targetPort"], target);
     }
+}
+
+/// The flags that `tests/manifests/policies-without-record.yaml` was written with, for `operator.yaml`.
+const OPTIONS: [&str; 14] = [
+    "--policy",
+    "Repair",
+    "--events",
+    "--cluster",
+    "--capture",
+    "--rules-configmap",
+    "rules",
+    "--set",
+    "MAX_BODY=2Mi",
+    "--limits",
+    "cpu=2",
+    "--tls-secret",
+    "own",
+    "--native",
+];
+
+#[test]
+fn a_policy_keeps_its_options_whether_it_has_a_record_or_is_from_before_that() {
+    let (chart, expected) = (manifest("operator"), as_policy(&manifest("operator"), &OPTIONS).stdout);
+    let upgraded =
+        |policies: &str| as_policy(&(chart.clone() + policies), &["--covered-only", "--image", "failopen:2"]);
+    let only_policies = |text: &str| {
+        let all = objects(text).into_iter().filter(|it| it["kind"] == "MutatingAdmissionPolicy");
+        all.map(|it| format!("---\n{it}\n")).collect::<String>()
+    };
+    assert_eq!(upgraded(&only_policies(&expected)).stdout, expected.replace("failopen:1", "failopen:2"));
+
+    // Stored data, which is never regenerated. Its port and the name of its role stay as they are.
+    let stored = only_policies(&manifest("policies-without-record"));
+    let specs = |text: &str| Value::from_iter(objects(&only_policies(text)).iter().map(|it| it["spec"].clone()));
+    let output = upgraded(&stored);
+    let on_its_port = as_policy(&chart, &[&OPTIONS[..], &["--port", "19443", "--image", "failopen:2"]].concat());
+    assert_eq!(specs(&output.stdout), specs(&on_its_port.stdout), "{}", output.stderr);
+    assert_eq!(names(&output, "ClusterRole"), ["failopen-default-operator"]);
+
+    let refused = upgraded(&stored.replace("FAILOPEN_LISTEN_ADDR", "EDITED_BY_HAND"));
+    assert!(refused.code == 1 && refused.stderr.contains("cannot be read, and would be lost"), "{}", refused.stderr);
 }

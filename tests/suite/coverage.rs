@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::support::chart::{chart, plain, run_next, text};
 use crate::support::manifest::{inject, manifest, named, object, objects, pod, setting, try_inject, uninject};
+use crate::support::sidecar::{Volume, command, run};
 
 const MANAGER: [&str; 4] = ["--workload", "manager", "--tls-secret", "admission-tls"];
 
@@ -27,7 +29,7 @@ fn covered_means_that_calls_will_reach_failopen() {
         (&operator, &[], "Service default/hook (pods.example.test, shared.example.test, labels.example.test): covered"),
         (&operator, &["--standalone"], ": pending: it is switched in a second step"),
         (&operator, &["--standalone", "--switch-service"], ": covered"),
-        (&(operator.clone() + cilium), &[], ": pending: add port 19443 to CiliumNetworkPolicy default/hook"),
+        (&(operator.clone() + cilium), &[], ": pending: add port 10250 to CiliumNetworkPolicy default/hook"),
         (&(operator.clone() + cilium), &["--keep-port=--port"], ": covered"),
         (&(stating + cilium), &[], ": covered"),
         (&chart, &["--no-keep-port"], ": pending: it is switched in a second step"),
@@ -36,7 +38,6 @@ fn covered_means_that_calls_will_reach_failopen() {
     for (input, flags, expected) in table {
         assert!(line(input, flags).contains(expected), "{flags:?}: {}", line(input, flags));
     }
-    assert!(inject(&operator, &[]).stderr.contains("must admit port 19443"));
 }
 
 #[test]
@@ -54,7 +55,7 @@ fn a_workload_can_be_named_and_its_policies_follow() {
     assert_refused(&manifest("meshed"), &["--service", "storage"], 1, "--workload NAME");
     assert_refused(&manifest("meshed"), &["--workload", "absent"], 1, "no such Deployment");
     let once = inject(&manifest("meshed"), &MANAGER).stdout;
-    assert_eq!(object(&once, "NetworkPolicy", "admission")["spec"]["ingress"][1]["ports"][0]["port"], 19443);
+    assert_eq!(object(&once, "NetworkPolicy", "admission")["spec"]["ingress"][1]["ports"][0]["port"], 10250);
     assert_eq!(inject(&once, &["--strict"]).stdout, once);
 }
 
@@ -147,4 +148,60 @@ fn too_many_values_are_refused() {
     assert_refused(&format!("kind: A\na: [{numbers}0]"), &[], 2, "over 500,000 entries");
     let nested = (1..7).map(|level| format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9)));
     assert_refused(&format!("a0: &a0 [0]\n{}", nested.collect::<String>()), &[], 2, "aliases add over");
+}
+
+#[test]
+fn a_workload_that_the_service_selects_and_that_has_no_webhook_is_left_alone() {
+    let mut other = chart("hook", json!({"name": "ui", "ports": [{"containerPort": 8080}]}), json!({})).remove(1);
+    other["metadata"]["name"] = "dashboard".into();
+    let output = inject(&text(&plain(), std::slice::from_ref(&other)), &[]);
+    assert_eq!(object(&output.stdout, "Deployment", "dashboard"), other);
+    assert_eq!(pod(&output.stdout, "Deployment", "hook")["containers"][1]["name"], "failopen");
+    assert!(output.stderr.contains("Deployment demo/dashboard: left alone"), "{}", output.stderr);
+}
+
+#[test]
+fn a_configuration_with_no_hooks_is_named_with_the_command() {
+    let mut objects = plain();
+    objects[2]["webhooks"] = json!([]);
+    let (input, output) = (text(&objects, &[]), try_inject(text(&objects, &[]), &["--strict"]));
+    assert!(output.stderr.contains("MutatingWebhookConfiguration hook: it has no hooks yet"), "{}", output.stderr);
+    assert!(run_next(&output, &input).stderr.starts_with("Service demo/hook: covered"));
+}
+
+#[test]
+fn a_name_that_kubernetes_would_refuse_is_refused_and_other_text_stays_text() {
+    let with = |pointer: &str, value: &str| {
+        let mut objects = Value::from(plain());
+        *objects.pointer_mut(pointer).unwrap() = value.into();
+        text(objects.as_array().unwrap(), &[])
+    };
+    let names =
+        ["/0/metadata/name", "/1/metadata/name", "/1/metadata/namespace", "/2/webhooks/0/clientConfig/service/name"];
+    for (pointer, name) in names.into_iter().flat_map(|pointer| [(pointer, "--x=y"), (pointer, "a\u{202e}b")]) {
+        let refused = try_inject(with(pointer, name), &[]);
+        assert!(refused.code == 1 && refused.stderr.contains("Kubernetes would refuse the name"), "{}", refused.stderr);
+        assert!(refused.bytes.is_empty() && !refused.stderr.contains('\u{202e}'));
+    }
+    let folder = Volume::empty();
+    for pointer in ["/2/webhooks/0/name", "/2/webhooks/0/clientConfig/service/path"] {
+        let input = with(pointer, "/a\u{202e}b\u{1b}[0m\u{2066}");
+        let output = inject(&input, &["--report", &folder.path("report")]);
+        let audits = [&["audit"][..], &["audit", "-o", "json"]].map(|it| run(command(&[]).args(it), &input).stdout);
+        for report in audits.into_iter().chain([output.stderr, std::fs::read_to_string(folder.file("report")).unwrap()])
+        {
+            assert!(!report.is_empty() && !report.contains(['\u{202e}', '\u{1b}', '\u{2066}']), "{report:?}");
+        }
+    }
+}
+
+#[test]
+fn covered_only_upgrades_what_has_failopen_and_adds_none() {
+    let (covered, bare) =
+        (inject(&text(&plain(), &[]), &["--policy", "Repair"]).stdout, chart("other", json!({}), json!({})));
+    let input = covered + &text(&bare, &[]);
+    let output = inject(&input, &["--covered-only", "--strict", "--image", "failopen:2"]);
+    assert_eq!(output.stdout, input.replace("failopen:1", "failopen:2"));
+    assert!(output.stderr.contains("skipped: it has no failopen yet"), "{}", output.stderr);
+    assert_eq!(inject(&text(&bare, &[]), &["--covered-only"]).stdout, text(&bare, &[]));
 }

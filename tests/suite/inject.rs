@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::support::chart::{chart, text};
 use crate::support::manifest::{inject, manifest, named, object, objects, pod, setting, try_inject, uninject};
 use crate::support::sidecar::Volume;
 
@@ -21,7 +22,7 @@ fn the_ports_name_moves_to_the_sidecar() {
     let pod = pod(&output, "Deployment", "operator");
     let (webhook, sidecar) = (&pod["containers"][0], &pod["containers"][1]);
     assert_eq!(target_port(&output, "hook"), "webhook-server");
-    assert_eq!(named(&sidecar["ports"], "webhook-server")["containerPort"], 19443);
+    assert_eq!(named(&sidecar["ports"], "webhook-server")["containerPort"], 10250);
     assert_eq!(
         (&webhook["ports"][0]["name"], &webhook["readinessProbe"]["tcpSocket"]["port"]),
         (&json!("upstream"), &json!("upstream"))
@@ -33,7 +34,7 @@ fn the_ports_name_moves_to_the_sidecar() {
         "/var/run/secrets/kubernetes.io/serviceaccount"
     );
     let admitted =
-        json!({"ports": [{"port": 19443, "protocol": "TCP"}], "from": [{"ipBlock": {"cidr": "192.0.2.0/24"}}]});
+        json!({"ports": [{"port": 10250, "protocol": "TCP"}], "from": [{"ipBlock": {"cidr": "192.0.2.0/24"}}]});
     assert_eq!(object(&output, "NetworkPolicy", "operator")["spec"]["ingress"][1], admitted);
 }
 
@@ -98,6 +99,7 @@ fn a_record_of_every_format_is_undone_and_can_be_injected_again() {
         ("injected-format-1", manifest("operator") + &manifest("chart")),
         ("injected-format-2", manifest("meshed")),
         ("injected-format-3", manifest("two-ports")),
+        ("injected-format-4", manifest("operator")),
     ];
     // The ports that failopen listens on, and the Secrets that the pods mount.
     let layout = |text: &str| {
@@ -114,6 +116,24 @@ fn a_record_of_every_format_is_undone_and_can_be_injected_again() {
     }
     let newer = uninject(&manifest("injected-format-1").replace("\"version\":1", "\"version\":99"));
     assert!(newer.code == 1 && newer.stdout.is_empty() && newer.stderr.contains("needs a newer failopen"));
+}
+
+#[test]
+fn two_workloads_never_share_a_role_and_a_recorded_role_keeps_its_name() {
+    let bindings = |text: &str| -> Vec<_> {
+        let all = objects(text).into_iter().filter(|object| object["kind"] == "ClusterRoleBinding");
+        all.map(|it| format!("{} {}", it["metadata"]["name"], it["subjects"][0]["namespace"]).replace('"', ""))
+            .collect()
+    };
+    let in_namespace = |namespace, name| text(&chart(name, json!({}), json!({})), &[]).replace("demo", namespace);
+    let both = in_namespace("cert-manager", "webhook") + &in_namespace("cert", "manager-webhook");
+    assert_eq!(
+        bindings(&inject(&both, &["--cluster"]).stdout),
+        ["failopen.cert-manager.deployment.webhook cert-manager", "failopen.cert.deployment.manager-webhook cert"]
+    );
+    let again = inject(&manifest("injected-format-3"), &[]).stdout;
+    assert_eq!(bindings(&again), ["failopen-default-gate default"]);
+    assert_eq!(inject(&again, &[]).stdout, again);
 }
 
 #[test]
@@ -176,7 +196,7 @@ fn a_port_with_no_name_takes_two_steps() {
     let sidecar = &pod(&first.stdout, "StatefulSet", "injector")["containers"][2];
     assert_eq!(
         ["LISTEN_ADDR", "TLS_DIR", "SHUTDOWN_DELAY"].map(|name| setting(sidecar, name)),
-        [":19444", "/pki", "21s"]
+        [":10250", "/pki", "21s"]
     );
     assert_eq!(
         (&sidecar["securityContext"]["runAsUser"], &sidecar["securityContext"]["runAsGroup"]),
@@ -212,7 +232,7 @@ fn each_webhook_port_of_a_pod_gets_a_sidecar() {
     let second = &pod(&output, "Deployment", "operator")["containers"][2];
     assert_eq!(
         (&second["name"], &named(&second["ports"], "other")["containerPort"]),
-        (&json!("failopen-2"), &json!(19444))
+        (&json!("failopen-2"), &json!(10251))
     );
     assert_eq!(objects(&uninject(&output).stdout), objects(&input));
 }

@@ -1,13 +1,16 @@
 //! Logging in to a cluster, and what stands between us and it. The server here is a broken proxy, and no apiserver.
 
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::http::Message;
-use crate::support::sidecar::{Sidecar, Volume};
+use crate::support::http::{Connection, Message};
+use crate::support::recording::Recording;
+use crate::support::sidecar::{Sidecar, Volume, command, run};
 use crate::support::webhook::Webhook;
 use crate::support::{kubeconfig, review, wait_for, wait_until};
 
@@ -92,4 +95,49 @@ fn a_watch_that_ends_at_once_backs_off() {
     let watches = watches.lock().unwrap();
     assert!(watches[2] - watches[0] >= Duration::from_secs(3));
     sidecar.wait_for_log("ended at once");
+}
+
+/// Tunnels each `CONNECT` to a server on loopback, and returns its URL with a count of them.
+fn start_proxy(server: u16) -> (String, Arc<AtomicUsize>) {
+    let (listener, tunnels) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
+    let (url, count) = (format!("http://{}", listener.local_addr().unwrap()), tunnels.clone());
+    std::thread::spawn(move || {
+        for caller in listener.incoming().take(100).flatten() {
+            let mut connection = Connection::over(caller.try_clone().unwrap());
+            assert_eq!(connection.read_head().unwrap().target(), format!("127.0.0.1:{server}"));
+            count.fetch_add(1, SeqCst);
+            connection.write(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+            let ends = [caller, TcpStream::connect(("127.0.0.1", server)).unwrap()];
+            for (from, to) in [(0, 1), (1, 0)] {
+                let [mut from, mut to] = [from, to].map(|end: usize| ends[end].try_clone().unwrap());
+                std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    (url, tunnels)
+}
+
+#[test]
+fn the_sidecar_and_the_commands_go_through_a_proxy() {
+    let (server, _) = Recording::read().serve();
+    let (proxy, tunnels) = start_proxy(server.port);
+    let mut config: Value = serde_json::from_str(&kubeconfig(server.port, json!({"token": "abc"}))).unwrap();
+    let direct = config.to_string();
+    config["clusters"][0]["cluster"]["proxy-url"] = (&*proxy).into();
+    let unusable = config.to_string().replace("http://", "ftp://user:hunter2@");
+    let files = Volume::with(&[("direct", &direct), ("proxied", &config.to_string()), ("unusable", &unusable)]);
+    let audit = |file, variables: &[(&str, &str)]| {
+        let before = tunnels.load(SeqCst);
+        let flags = ["audit", "--live", "--kubeconfig", &files.path(file)];
+        let output = run(command(&[]).envs(variables.iter().copied()).args(flags), "");
+        assert!(!output.stderr.contains("hunter2"), "{}", output.stderr);
+        (output.stdout.contains("hook.example.test"), tunnels.load(SeqCst) > before)
+    };
+    assert_eq!([audit("proxied", &[]), audit("direct", &[("HTTPS_PROXY", &proxy)])], [(true, true); 2]);
+    assert_eq!(audit("direct", &[("HTTPS_PROXY", &proxy), ("NO_PROXY", "127.0.0.1")]), (true, false));
+    assert_eq!(audit("unusable", &[]), (false, false));
+
+    let (before, webhook) = (tunnels.load(SeqCst), Webhook::start());
+    let _sidecar = Sidecar::start(&webhook, &[("KUBECONFIG", &files.path("proxied")), ("SERVICE", "demo/hook")]);
+    wait_until("a tunnel", || tunnels.load(SeqCst) > before);
 }

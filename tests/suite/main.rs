@@ -26,6 +26,7 @@ mod pairing;
 mod pods;
 mod policies;
 mod properties;
+mod recorded;
 mod removals;
 mod report;
 mod secrets;

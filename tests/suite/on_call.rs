@@ -107,7 +107,7 @@ fn events_get_a_role_for_just_that_and_the_status_is_private() {
     let settings = ["EVENTS", "KUBECONFIG", "SERVICE", "STATUS"].map(|name| setting(sidecar, name));
     assert_eq!(settings, ["true", "in-cluster", "", "loopback"]);
     let rules = json!([{"apiGroups": [""], "resources": ["events"], "verbs": ["create", "patch"]}]);
-    assert_eq!(object(&output, "ClusterRole", "failopen-default-operator")["rules"], rules);
+    assert_eq!(object(&output, "ClusterRole", "failopen.default.deployment.operator")["rules"], rules);
     assert_eq!(inject(&output, &["--no-set"]).stdout, output);
     let refused =
         run(&mut command(&[("EVENTS", "true"), ("STATUS", "loopback"), ("ADMIN_ADDR", "192.0.2.1:1")]), "").stderr;
@@ -224,7 +224,11 @@ fn inject_has_a_flag_for_each() {
     let mount = |name| named(&sidecar["volumeMounts"], name)["mountPath"].as_str().unwrap();
     assert_eq!(setting(sidecar, "RULES_FILE"), format!("{}/rules.yaml", mount("failopen-rules")));
     assert_eq!(setting(sidecar, "CAPTURE_DIR"), mount("failopen-captures"));
-    assert!(inject(&manifest("operator"), &flags).stderr.contains("adds the ClusterRole failopen-default-operator"));
+    assert!(
+        inject(&manifest("operator"), &flags)
+            .stderr
+            .contains("adds the ClusterRole failopen.default.deployment.operator")
+    );
     // Here two Services lead to the webhook, so failopen cannot follow its hooks.
     let ambiguous = manifest("chart").replace("sideEffects", "failurePolicy: Ignore, sideEffects");
     for (input, flags) in [(manifest("operator"), &["--mark", "--policy", "Watch"][..]), (ambiguous, &["--mark"])] {

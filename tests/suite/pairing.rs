@@ -2,8 +2,8 @@
 
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
 
 use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 use serde_json::json;
@@ -105,8 +105,6 @@ fn a_caller_that_came_during_an_outage_reaches_the_webhook_after_it() {
     assert_eq!((outcome(&reply), reply.header("connection")), ("allowed", Some("close")));
     assert!(sidecar.get("/readyz").status() == 200 && sidecar.get("/status").json()["webhook_unreachable"] == true);
 
-    // A refusal stands for a tenth of a second.
-    thread::sleep(Duration::from_millis(200));
     webhook.resume();
     wait_until("a true status, with no call", || sidecar.get("/status").json()["webhook_unreachable"] == false);
     assert!(is_denial(&early.call(&post_to("/")).unwrap()));
@@ -114,18 +112,27 @@ fn a_caller_that_came_during_an_outage_reaches_the_webhook_after_it() {
 
 #[test]
 fn a_denial_that_arrives_while_we_have_no_cpu_stays_one() {
+    let hung = Webhook::start();
+    hung.script(|_| Act::Hang(Vec::new()));
+    let witness = Sidecar::start(&hung, &[("POLICY", "Ignore"), ("TIMEOUT", "1s")]);
     for (workers, padding) in [("1", 0), ("2", 0), ("1", 60_000), ("2", 60_000)] {
         let webhook = Webhook::start();
         let sidecar = Sidecar::start(&webhook, &[("POLICY", "Ignore"), ("TIMEOUT", "1s"), ("WORKERS", workers)]);
-        let pid = sidecar.process.pid();
+        let (pid, (stopped, has_stopped)) = (sidecar.process.pid(), mpsc::channel());
         webhook.script(move |request| {
             kill_process(pid, Signal::STOP).unwrap();
-            thread::spawn(move || (thread::sleep(Duration::from_millis(1200)), kill_process(pid, Signal::CONT)));
-            thread::sleep(Duration::from_millis(50));
+            waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+            stopped.send(()).unwrap();
             let status = json!({"message": "not today"});
             review::answer(request, json!({"warnings": ["x".repeat(padding)], "allowed": false, "status": status}))
         });
-        assert!(is_denial(&sidecar.call(&post_to("/"))), "{workers} workers, {padding} bytes");
+        let mut caller = sidecar.connect();
+        caller.write(&post_to("/").to_bytes()).unwrap();
+        has_stopped.recv().unwrap();
+        // Once a later call with the same limit has timed out, this one's deadline has passed too.
+        assert_eq!(outcome(&witness.call(&post_to("/"))), "allowed");
+        kill_process(pid, Signal::CONT).unwrap();
+        assert!(is_denial(&caller.read().unwrap()), "{workers} workers, {padding} bytes");
     }
 }
 

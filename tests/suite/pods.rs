@@ -76,7 +76,7 @@ fn the_webhook_waits_for_the_drain_unless_it_has_a_pre_stop() {
 fn a_meshs_list_of_ports_gets_the_new_one() {
     let output = inject(&manifest("meshed"), &["--workload", "manager", "--tls-secret", "own"]).stdout;
     let annotations = &object(&output, "DaemonSet", "manager")["spec"]["template"]["metadata"]["annotations"];
-    assert_eq!(annotations["traffic.sidecar.istio.io/excludeInboundPorts"], "80, 9500-9502,19443");
+    assert_eq!(annotations["traffic.sidecar.istio.io/excludeInboundPorts"], "80, 9500-9502,10250");
 }
 
 #[test]
@@ -113,12 +113,14 @@ fn standalone_runs_on_linux_and_on_the_webhooks_network() {
     let pod = pod(&output, "Deployment", "hook-failopen");
     assert_eq!((&pod["nodeSelector"], &pod["hostNetwork"]), (&json!({"kubernetes.io/os": "linux"}), &json!(true)));
     assert_eq!(pod["dnsPolicy"], "ClusterFirstWithHostNet");
-    assert_eq!(named(&pod["containers"][0]["ports"], "failopen")["containerPort"], 19443);
+    assert_eq!(named(&pod["containers"][0]["ports"], "failopen")["containerPort"], 10251);
 }
 
 #[test]
 fn cluster_adds_only_the_rights_that_the_checks_need() {
-    let role = |text: &str| object(text, "ClusterRole", "failopen-default-operator")["rules"].as_array().unwrap().len();
+    let role = |text: &str| {
+        object(text, "ClusterRole", "failopen.default.deployment.operator")["rules"].as_array().unwrap().len()
+    };
     let plain = inject(&manifest("operator"), &["--cluster"]);
     let sidecar = &pod(&plain.stdout, "Deployment", "operator")["containers"][1];
     assert_eq!(["KUBECONFIG", "SERVICE"].map(|name| setting(sidecar, name)), ["in-cluster", "default/hook:443"]);

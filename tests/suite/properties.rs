@@ -105,7 +105,7 @@ fn a_damaged_patch_or_envelope_gets_a_verdict_that_quotes_no_value() {
     let patches: Vec<_> = cases::read().into_iter().map(|case| case.patch).filter(|patch| patch.len() < 1000).collect();
     let mut review = review::review("u");
     review["request"]["object"]["spec"]["containers"][0]["env"] = json!([{"name": "hunter2", "value": "hunter2"}]);
-    let request = post(&review);
+    let (request, mut faults) = (post(&review), 0);
     for _ in 0..30_000 {
         let patch = random.choice(&patches).unwrap();
         let answer = if random.bool() {
@@ -115,22 +115,26 @@ fn a_damaged_patch_or_envelope_gets_a_verdict_that_quotes_no_value() {
         };
         let fault = judge.judge(&request.body, 200, answer.as_bytes()).unwrap().fault.unwrap_or_default();
         assert!(!fault.contains("hunter2") && !fault.contains(char::is_control), "{fault}");
+        faults += usize::from(!fault.is_empty());
     }
+    assert!(faults > 10_000, "only {faults}");
 }
 
 #[test]
 fn damaged_rules_are_refused_by_name_or_can_be_used() {
-    let (mut random, request) = (Rng::with_seed(6), post(&review::review("u")));
+    let (mut random, request, mut used) = (Rng::with_seed(6), post(&review::review("u")), 0);
     for _ in 0..10_000 {
         let rules = *random.choice(&RULES[1..]).unwrap();
         match Judge::new(&[("FAILOPEN_RULES", &damaged(&mut random, rules))]) {
-            Ok(judge) => assert_eq!(
-                judge.judge(&request.body, 200, &review::deny(&request, 500).body).unwrap().outcome,
-                "forwarded"
-            ),
+            Ok(judge) => {
+                let verdict = judge.judge(&request.body, 200, &review::deny(&request, 500).body).unwrap();
+                assert_eq!(verdict.outcome, "forwarded");
+                used += 1;
+            }
             Err(error) => assert!(error.starts_with("FAILOPEN_RULES: "), "{error}"),
         }
     }
+    assert!((300..9000).contains(&used), "{used} could be used");
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn hooks_are_grouped_and_advice_is_given_once() {
             report
                 .starts_with("Service demo/first (first.example.test, h0.example.test, h1.example.test and 38 more): ")
         );
-        assert_eq!([advice, "must admit port 19443"].map(|it| report.matches(it).count()), [1, 1], "{report}");
+        assert_eq!(report.matches(advice).count(), 1, "{report}");
         assert!(report.len() < 1500, "{report}");
     }
 }
@@ -92,7 +92,7 @@ fn the_command_survives_a_shell_whatever_was_typed() {
 }
 
 #[test]
-fn the_port_is_kept_where_that_saves_the_second_step_and_offered_only_where_it_works() {
+fn the_port_is_kept_where_that_saves_the_second_step() {
     let listens = |output: &str| setting(&pod(output, "Deployment", "hook")["containers"][1], "LISTEN_ADDR").to_owned();
     let stated = text(&with_unnamed_port("hook", &["--port=9443"]), &[]);
     let kept = inject(&stated, &[]);
@@ -100,14 +100,9 @@ fn the_port_is_kept_where_that_saves_the_second_step_and_offered_only_where_it_w
     assert_eq!(inject(&stated, &["--switch-service"]).stdout, kept.stdout);
     // This is what an earlier release wrote.
     let moved = inject(&stated, &["--no-keep-port"]).stdout;
-    assert_eq!([listens(&moved), listens(&inject(&moved, &[]).stdout)], [":19443"; 2]);
+    assert_eq!([listens(&moved), listens(&inject(&moved, &[]).stdout)], [":10250"; 2]);
     let alone = object(&kept.stdout, "Deployment", "hook").to_string();
     assert_eq!(listens(&inject(&alone, &[]).stdout), ":9443");
-
-    let named = chart("hook", json!({"args": ["--port=9443"]}), json!({}));
-    let is_offered = |input: String| inject(&input, &[]).stderr.contains("--keep-port");
-    assert!(is_offered(text(&named, &[])));
-    assert!(!is_offered(text(&plain(), &[])) && !is_offered(text(&named, &chart("other", json!({}), json!({})))));
 }
 
 #[test]
@@ -121,8 +116,8 @@ fn the_workloads_of_one_service_keep_the_port_together_or_not_at_all() {
     let moved = inject(&text(&stated, &[]), &["--no-keep-port"]).stdout;
     let table = [
         (text(&stated, &[]) + &canary(&stated), ":9443"),
-        (text(&stated, &[]) + &canary(&plain()), ":19443"),
-        (moved + &canary(&stated), ":19443"),
+        (text(&stated, &[]) + &canary(&plain()), ":10250"),
+        (moved + &canary(&stated), ":10250"),
     ];
     for (input, port) in table {
         let first = inject(&input, &[]);

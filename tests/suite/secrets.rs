@@ -1,11 +1,13 @@
 //! Which Secret `inject` takes, suggests and refuses.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::support::chart::{
     chart, hook, next_command, object, plain, run_next, secret, secret_volume, served_secret, service, text, unmounted,
 };
 use crate::support::manifest::{inject, objects, try_inject, uninject};
+use crate::support::pki::{self, Authority};
 
 /// The Secret that is taken with no flag.
 fn taken(input: &str) -> Option<String> {
@@ -22,6 +24,10 @@ fn suggested(input: &str, flags: &[&str]) -> String {
     let Some(command) = next_command(&refusal) else { return String::new() };
     run_next(&refusal, input);
     command.strip_prefix("failopen inject --image failopen:1").unwrap().trim().replace('\'', "")
+}
+
+fn certificate(name: &str, host: &str) -> Value {
+    object("cert-manager.io/v1", "Certificate", name, json!({"spec": {"secretName": name, "dnsNames": [host]}}))
 }
 
 fn mounting(volumes: &[Value]) -> String {
@@ -87,13 +93,10 @@ fn a_named_secret_goes_before_a_copy_or_a_guess_and_after_the_volume_that_the_we
 #[test]
 fn the_likeliest_secret_of_the_input_is_suggested_and_never_taken() {
     let bare = unmounted("hook", json!({}));
-    let certificate = |name: &str, host: &str| {
-        object("cert-manager.io/v1", "Certificate", name, json!({"spec": {"secretName": name, "dnsNames": [host]}}))
-    };
     let job = json!({"spec": {"template": {"spec": {"containers": [{"args": ["--secret-name=hook-admission"]}]}}}});
     let table = [
         (vec![secret("db-tls", json!({})), secret("webhook-certs", json!({}))], "--tls-secret webhook-certs"),
-        (vec![certificate("a", "other.demo.svc"), certificate("b", "hook.demo.svc")], "--tls-secret b"),
+        (vec![certificate("webhook-tls", "other.demo.svc")], ""),
         (vec![object("batch/v1", "Job", "create", job)], "--tls-secret hook-admission"),
         (vec![secret("hook-ca", json!({}))], "--ca-secret hook-ca"),
         (
@@ -188,7 +191,57 @@ fn two_ports_of_one_container_can_have_two_secrets() {
 
     let once = inject(&input, &["--tls-secret", "second=second-tls"]);
     let served = ["failopen", "failopen-2"].map(|name| served_secret(&once.stdout, "hook", name)["secretName"].take());
-    assert!(served == ["hook-tls", "second-tls"] && !once.stderr.contains("covered if"), "{}", once.stderr);
+    assert!(served == ["hook-tls", "second-tls"] && !once.stderr.contains("certificate"), "{}", once.stderr);
     assert_eq!(inject(&once.stdout, &[]).stdout, once.stdout);
     assert_eq!(objects(&uninject(&once.stdout).stdout), objects(&input));
+}
+
+#[test]
+fn evidence_outweighs_names_in_the_designs_order() {
+    let pair = |name, authority: &Authority| {
+        let pki::Pair { cert, key } = authority.issue_to("hook.demo.svc");
+        secret(name, json!({"tls.crt": cert, "tls.key": key}))
+    };
+    let mut objects = chart("hook", json!({"args": ["--webhook-secret-name=named"]}), json!({}));
+    objects[2]["webhooks"][0]["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(pki::CA.pem()).into();
+    objects.extend([pair("webhook-tls", &Authority::new("other CA")), certificate("elsewhere", "other.demo.svc")]);
+    assert_eq!(taken(&text(&objects, &[])).unwrap(), "named");
+    for (stronger, name) in [(certificate("issued", "hook.demo.svc"), "issued"), (pair("x", &pki::CA), "x")] {
+        objects.push(stronger);
+        let output = inject(&text(&objects, &[]), &[]).stdout;
+        assert_eq!(served_secret(&output, "hook", "failopen")["secretName"], name);
+        assert_eq!(inject(&output, &[]).stdout, output);
+    }
+}
+
+#[test]
+fn a_certificate_whose_keystore_alone_is_mounted_needs_no_flag() {
+    let items = json!([{"key": "keystore.p12", "path": "keystore.p12"}]);
+    let volumes = json!({"volumes": [{"name": "tls", "secret": {"secretName": "issued", "items": items}}]});
+    let output = inject(&text(&chart("hook", json!({}), volumes), &[certificate("issued", "hook.demo.svc")]), &[]);
+    assert_eq!(served_secret(&output.stdout, "hook", "failopen"), json!({"secretName": "issued", "optional": true}));
+    assert!(output.stderr.contains("): covered\n"), "{}", output.stderr);
+}
+
+#[test]
+fn a_file_is_a_ca_only_if_a_whole_word_says_so() {
+    for (name, is_taken) in [("capsule", true), ("keycloak", true), ("cache-root2", true), ("root-ca", false)] {
+        let items = [["tls.crt", "crt"], ["tls.key", "key"]]
+            .map(|[key, end]| json!({"key": key, "path": format!("{name}.{end}")}));
+        let input = mounting(&[json!({"name": "certs", "secret": {"secretName": "pair", "items": items}})]);
+        assert_eq!(taken(&input).is_some(), is_taken, "{name}");
+    }
+}
+
+#[test]
+fn an_empty_secret_is_no_proof_unless_the_webhook_is_told_to_read_it() {
+    for (container, outcome) in [
+        (json!({}), "): covered if the Secret hook-tls comes to hold"),
+        (json!({"args": ["--cert-dir=/tls"]}), "): covered\n"),
+    ] {
+        for data in [json!({}), json!({"tls.crt": "", "tls.key": ""})] {
+            let input = text(&chart("hook", container.clone(), json!({})), &[secret("hook-tls", data)]);
+            assert!(inject(&input, &[]).stderr.contains(outcome), "{}", inject(&input, &[]).stderr);
+        }
+    }
 }

@@ -66,7 +66,9 @@ fn a_role_that_may_create_network_policies() {
             "{roles:?}"
         );
     }
-    assert_eq!(conditions(&text(&plain(), &bound("Role", &creating, "default")), &["--keep-port=--port"]), "");
+    // Its policy would follow the argument that has moved.
+    let input = text(&plain(), &bound("Role", &creating, "default"));
+    assert_eq!(conditions(&input, &["--keep-port=--port"]), "runtime-network-policy");
 }
 
 #[test]
@@ -74,7 +76,24 @@ fn two_ports_with_one_certificate_behind_two_services() {
     let ports = json!([{"name": "https", "containerPort": 9443}, {"name": "other", "containerPort": 9444}]);
     let input =
         text(&chart("hook", json!({"ports": ports}), json!({})), &[service("second", "hook", 9444), hook("second")]);
-    assert_eq!([conditions(&input, &[]), conditions(&manifest("two-ports"), &[])], ["shared-certificate", ""]);
+    let apart = manifest("two-ports").replace("hostNetwork: true", "hostNetwork: false");
+    assert_eq!([conditions(&input, &[]), conditions(&apart, &[])], ["shared-certificate", ""]);
+}
+
+#[test]
+fn a_new_port_that_firewalls_may_close() {
+    let input = text(&plain(), &[]);
+    for (flags, ids) in [(&[][..], ""), (&["--port", "443"], ""), (&["--port", "19443"], "firewall")] {
+        assert_eq!(conditions(&input, flags), ids, "{flags:?}");
+    }
+    // The kubelet has 10250 in the first two, and the webhook in the third.
+    let mut on_fargate = plain();
+    on_fargate[1]["spec"]["template"]["metadata"]["annotations"] = json!({"eks.amazonaws.com/compute-type": "fargate"});
+    assert_eq!(conditions(&text(&on_fargate, &[]), &[]), "firewall");
+    assert_eq!(of(json!({}), json!({"hostNetwork": true})), "firewall");
+    assert_eq!(of(json!({"args": ["--metrics=:10250"]}), json!({})), "firewall");
+    let on_host = text(&chart("hook", json!({"args": ["--port=9443"]}), json!({"hostNetwork": true})), &[]);
+    assert_eq!(conditions(&on_host, &["--keep-port"]), "");
 }
 
 #[test]

@@ -69,7 +69,7 @@ fn every_option_can_be_taken_back_with_all_that_it_added() {
     let lasting: Vec<_> = options.into_iter().filter(|flag| !negations.contains(&&*format!("no-{flag}"))).collect();
     assert_eq!(
         lasting,
-        ["image", "strict", "report", "kube-version", "live", "kubeconfig", "context"],
+        ["report", "image", "strict", "covered-only", "kube-version", "live", "kubeconfig", "context"],
         "only what no record holds may lack a --no- form"
     );
 }
@@ -79,12 +79,12 @@ fn what_stays_in_the_cluster_is_named_and_what_is_not_in_the_input_is_left() {
     let both = text(&plain(), &chart("other", json!({}), json!({})));
     let marked = inject(&both, &["--mark"]).stdout;
     let report = inject(&marked, &["--no-mark"]).stderr;
-    assert!(report.contains("ClusterRole failopen-demo-hook") && report.contains("delete it"), "{report}");
+    assert!(report.contains("ClusterRole failopen.demo.deployment.hook") && report.contains("delete it"), "{report}");
 
     let is_elsewhere = |it: &Value| it["kind"] == "Deployment" && it["metadata"]["name"] == "other";
     let part: Vec<_> = objects(&marked).into_iter().filter(|it| !is_elsewhere(it)).collect();
     let output = inject(&text(&part, &[]), &["--no-mark"]).stdout;
-    assert!(!output.contains("failopen-demo-hook") && output.contains("failopen-demo-other"));
+    assert!(!output.contains("failopen.demo.deployment.hook") && output.contains("failopen.demo.deployment.other"));
 
     // The chart names no namespace, and the cluster gives its objects one.
     let mut applied =

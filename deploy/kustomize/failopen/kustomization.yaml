@@ -9,11 +9,55 @@ patches:
     - op: add
       path: /failopen
       value: {}
+- patch: |
+    apiVersion: apps/v1
+    kind: Deployment
+    metadata:
+      name: example-webhook
+      namespace: failopen-example
+      annotations:
+        failopen/record: '{"version":3,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":10250,"admin":19090,"renamed":["https","upstream"],"preStop":"absent","ignorePaths":["/mutate"],"mutatingPaths":["/mutate"],"marginPaths":["/mutate"]}],"created":["/metadata/annotations"]}'
 - target:
     kind: Deployment
     name: example-webhook
     namespace: failopen-example
   patch: |
+    - op: add
+      path: /failopen
+      value:
+        containers-webhook-args-0: --listen=0.0.0.0:9443
+        mark: false
+        searches:
+        - no-other-port-named-https: true
+          port-9443-is-on-loopback: true
+          port-10250-is-free: true
+          port-19090-is-free: true
+          name-failopen-admin-is-free: true
+          name-upstream-is-free: true
+          user-is-not-root: true
+          name-failopen-is-free: true
+          same-network: true
+          not-on-windows: true
+          no-new-probe-on-https: true
+          text: true
+        - no-other-port-named-https: true
+          port-9443-is-on-loopback: true
+          port-10250-is-free: true
+          port-19090-is-free: true
+          name-failopen-admin-is-free: true
+          name-upstream-is-free: true
+          user-is-not-root: true
+          name-failopen-is-free: true
+          same-network: true
+          not-on-windows: true
+          no-new-probe-on-https: true
+          text: true
+    - op: copy
+      from: /spec/template/spec
+      path: /failopen/searches/1/text
+    - op: test
+      path: /spec/template/spec/resources
+      value: null
     - op: add
       path: /spec/template/spec/containers/-
       value:
@@ -25,7 +69,7 @@ patches:
         - name: FAILOPEN_TLS_DIR
           value: /tls
         - name: FAILOPEN_LISTEN_ADDR
-          value: ":19443"
+          value: ":10250"
         - name: FAILOPEN_ADMIN_ADDR
           value: ":19090"
         - name: FAILOPEN_STATUS
@@ -40,7 +84,7 @@ patches:
           value: '[{"paths":["/mutate"],"policy":"Ignore"}]'
         ports:
         - name: https
-          containerPort: 19443
+          containerPort: 10250
           protocol: TCP
         - name: failopen-admin
           containerPort: 19090
@@ -79,35 +123,22 @@ patches:
         - mountPath: /tls
           name: tls
           readOnly: true
-    - op: add
-      path: /failopen
-      value:
-        containers-webhook-args-0: --listen=0.0.0.0:9443
-- patch: |
-    apiVersion: apps/v1
-    kind: Deployment
-    metadata:
-      name: example-webhook
-      namespace: failopen-example
-      annotations:
-        failopen/record: '{"version":3,"options":{"settings":{"POLICY":"Ignore"}},"sidecars":[{"name":"failopen","container":"webhook","port":9443,"listen":19443,"admin":19090,"renamed":["https","upstream"],"preStop":"absent","ignorePaths":["/mutate"],"mutatingPaths":["/mutate"],"marginPaths":["/mutate"]}],"created":["/metadata/annotations"]}'
 - target:
     kind: MutatingWebhookConfiguration
     name: failopen-example
   patch: |
     - op: add
       path: /failopen
-      value: {}
-    - op: add
-      path: /webhooks/-
       value:
-        name: end
-    - op: test
-      path: /webhooks/1
-      value:
-        name: end
-    - op: remove
-      path: /webhooks/1
+        mark: false
+        searches:
+        - no-new-hook: true
+          text: true
+        - no-new-hook: true
+          text: true
+    - op: copy
+      from: /webhooks
+      path: /failopen/searches/1/text
 replacements:
 - source:
     kind: Service
@@ -180,6 +211,28 @@ replacements:
     options:
       create: true
 - source:
+    kind: Deployment
+    name: example-webhook
+    namespace: failopen-example
+    fieldPath: failopen.mark
+  targets:
+  - select:
+      kind: Deployment
+      name: example-webhook
+      namespace: failopen-example
+    fieldPaths:
+    - 'failopen.searches.[text=^true|(\bname"?: "?https("|,|}|\s|$)(\s|\S)*){2}].no-other-port-named-https'
+    - "failopen.searches.[text=^true|\\):9443\\b].port-9443-is-on-loopback"
+    - "failopen.searches.[text=^true|\\b10250\\b].port-10250-is-free"
+    - "failopen.searches.[text=^true|\\b19090\\b].port-19090-is-free"
+    - 'failopen.searches.[text=^true|\bname"?: "?failopen-admin("|,|}|\s|$)].name-failopen-admin-is-free'
+    - 'failopen.searches.[text=^true|\bname"?: "?upstream("|,|}|\s|$)].name-upstream-is-free'
+    - 'failopen.searches.[text=^true|\brunAsUser"?: "?0("|,|}|\s|$)].user-is-not-root'
+    - 'failopen.searches.[text=^true|\bname"?: "?failopen("|,|}|\s|$)].name-failopen-is-free'
+    - 'failopen.searches.[text=^true|\bhostNetwork"?: "?true("|,|}|\s|$)].same-network'
+    - 'failopen.searches.[text=^true|\b(name|os)"?: "?windows("|,|}|\s|$)].not-on-windows'
+    - 'failopen.searches.[text=^true|\bport"?: "?https("|,|}|\s|$)].no-new-probe-on-https'
+- source:
     kind: MutatingWebhookConfiguration
     name: failopen-example
     fieldPath: "webhooks.[name=misbehave.example.test]"
@@ -191,6 +244,16 @@ replacements:
     - failopen.webhooks-misbehave_example_test
     options:
       create: true
+- source:
+    kind: MutatingWebhookConfiguration
+    name: failopen-example
+    fieldPath: failopen.mark
+  targets:
+  - select:
+      kind: MutatingWebhookConfiguration
+      name: failopen-example
+    fieldPaths:
+    - "failopen.searches.[text=^true|(clientConfig(\\s|\\S)*){2}].no-new-hook"
 transformers:
 - |
   apiVersion: builtin
@@ -221,6 +284,39 @@ transformers:
     namespace: failopen-example
   patch: |
     - op: test
+      path: /failopen/searches/1/no-other-port-named-https
+      value: true
+    - op: test
+      path: /failopen/searches/1/port-9443-is-on-loopback
+      value: true
+    - op: test
+      path: /failopen/searches/1/port-10250-is-free
+      value: true
+    - op: test
+      path: /failopen/searches/1/port-19090-is-free
+      value: true
+    - op: test
+      path: /failopen/searches/1/name-failopen-admin-is-free
+      value: true
+    - op: test
+      path: /failopen/searches/1/name-upstream-is-free
+      value: true
+    - op: test
+      path: /failopen/searches/1/user-is-not-root
+      value: true
+    - op: test
+      path: /failopen/searches/1/name-failopen-is-free
+      value: true
+    - op: test
+      path: /failopen/searches/1/same-network
+      value: true
+    - op: test
+      path: /failopen/searches/1/not-on-windows
+      value: true
+    - op: test
+      path: /failopen/searches/1/no-new-probe-on-https
+      value: true
+    - op: test
       path: /failopen/containers-webhook/name
       value: webhook
     - op: test
@@ -233,21 +329,23 @@ transformers:
       path: /failopen/containers-webhook-volumeMounts-tls/name
       value: tls
     - op: test
+      path: /failopen/containers-webhook/lifecycle
+      value: null
+    - op: test
       path: /failopen/containers-webhook-ports-https/name
       value: https
     - op: replace
       path: /failopen/containers-webhook-ports-https/name
       value: upstream
-    - op: test
-      path: /failopen/containers-webhook/lifecycle
-      value: null
     - op: add
       path: /failopen/containers-webhook/lifecycle
+      value: {}
+    - op: add
+      path: /failopen/containers-webhook/lifecycle/preStop
       value:
-        preStop:
-          httpGet:
-            path: /drained
-            port: 19090
+        httpGet:
+          path: /drained
+          port: 19090
 - |
   apiVersion: builtin
   kind: ReplacementTransformer
@@ -311,6 +409,9 @@ transformers:
     kind: MutatingWebhookConfiguration
     name: failopen-example
   patch: |
+    - op: test
+      path: /failopen/searches/1/no-new-hook
+      value: true
     - op: test
       path: /failopen/webhooks-misbehave_example_test/clientConfig/service
       value:

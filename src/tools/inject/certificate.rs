@@ -243,20 +243,21 @@ fn take<'t>(
             }
         }
     };
-    let may_stay_empty = files.as_ref().and_then(|(_, key)| server.holder(key)).is_some_and(|it| it.may_stay_empty);
+    let holder = files.as_ref().and_then(|(_, key)| server.holder(key));
     let doubt = match secret {
         None => None,
         _ if evidence.is_proof() => {
             has_rival(server, candidate, ranking).then(|| format!("the Secret {name} holds the webhook's certificate"))
         }
-        // A chart has such volumes for those who bring a certificate of their own.
-        _ if may_stay_empty && server.pod().secrets_of(server.container).count() > 1 => {
+        _ if holder.is_some_and(|it| server.is_rarely_filled(it)) => {
             return Err((
                 "its likeliest volume is an optional Secret, which is not in the input and may never exist",
                 *secret,
             ));
         }
-        _ if may_stay_empty => Some(format!("the optional Secret {name} comes to hold the webhook's certificate")),
+        _ if holder.is_some_and(|it| it.may_stay_empty) => {
+            Some(format!("the optional Secret {name} comes to hold the webhook's certificate"))
+        }
         _ => belies_its_name(server, name)
             .then(|| format!("the Secret {name} comes to hold the webhook's own certificate and key")),
     };

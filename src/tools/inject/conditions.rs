@@ -200,11 +200,12 @@ fn foreign_policy_over_standalone(
 }
 
 fn names_a_client_ca(Placement { failopen, .. }: &Placement<'_>, server: &WebhookServer<'_>) -> Option<String> {
-    let (webhook, mounts) = (server.container, server.mounts.iter());
+    let webhook = server.container;
+    let source = |name| server.pod().volume(name).map_or("", |volume| volume.source_name());
     let settings = webhook.settings().into_iter().filter(Setting::is_on);
     let mut names_and_values = (settings.map(|setting| [setting.spelling, setting.value]))
         .chain(webhook.referred_variables().map(|name| [name, ""]))
-        .chain(mounts.flat_map(|it| [it.mount.path(), it.volume.source_name()].map(|value| [it.mount.name(), value])));
+        .chain(webhook.mounts().flat_map(|it| [it.path(), source(it.name())].map(|value| [it.name(), value])));
     let is_of_metrics = |text: &&str| text.to_lowercase().contains("metric");
     let [name, _] = names_and_values.find(|both| {
         !both[0].is_empty() && both.iter().any(|it| is_of_client_ca(it)) && !both.iter().any(is_of_metrics)

@@ -143,7 +143,11 @@ fn settle_earlier(planner: &mut Planner<'_>, routes: &[Route], skipped: &Skipped
         let root = std::iter::successors(Some(id), |id| earlier.owners.get(id).copied()).take(3).last().unwrap_or(id);
         let is_replaced = match topology.kind(root) {
             _ if topology.object(root).0.is_null() => false,
-            Some(Kind::Service) if root == id && routes::is_out_of_reach(topology, earlier, id) => false,
+            Some(Kind::Service)
+                if !record.target_ports.is_empty() && routes::is_out_of_reach(topology, earlier, id) =>
+            {
+                false
+            }
             Some(Kind::Service) => !left_alone.contains(&root),
             _ => {
                 planner.records.contains_key(&root)

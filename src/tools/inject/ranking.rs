@@ -217,6 +217,11 @@ impl<'t> WebhookServer<'t> {
             || self.named.iter().filter(|it| it.is_sure && !it.is_ca).count() > 1
     }
 
+    /// Beside other Secrets, a chart mounts an optional one for those who bring a certificate of their own.
+    pub fn is_rarely_filled(&self, mounted: &Mounted<'_>) -> bool {
+        mounted.may_stay_empty && self.pod().secrets_of(self.container).count() > 1
+    }
+
     /// The mount that has a file.
     pub fn holder(&self, file: &str) -> Option<&Mounted<'t>> {
         self.mounts.iter().filter(|it| it.holds(file)).max_by_key(|it| it.mount.path().len())
@@ -255,7 +260,10 @@ impl<'t> WebhookServer<'t> {
     }
 
     fn is_issued_for(&self, issued: IssuedCertificate<'_>) -> bool {
-        let names = |service: Object<'_>, host: &str| matches!(host.split('.').collect::<Vec<_>>()[..], [name, namespace, "svc"] if name == service.name() && service.may_be_in(namespace));
+        let names = |service: Object<'_>, host: &str| {
+            let parts = host.strip_suffix(".svc").and_then(|rest| rest.split_once('.'));
+            parts.is_some_and(|(name, namespace)| name == service.name() && service.may_be_in(namespace))
+        };
         self.services().any(|service| issued.hosts().any(|host| names(service, host)))
     }
 
@@ -318,7 +326,7 @@ impl<'t> WebhookServer<'t> {
             ..found.evidence
         };
         // A chart that mounts one optional Secret and no other has it there for a certificate.
-        let is_only_secret = mounted.may_stay_empty && self.pod().secrets_of(self.container).count() == 1;
+        let is_only_secret = mounted.may_stay_empty && !self.is_rarely_filled(mounted);
         let looks_right = (suggests_tls(&text) || has_pair || is_only_secret)
             && !is_for_others(&text)
             && !names.into_iter().any(is_credential);
@@ -332,7 +340,8 @@ impl<'t> WebhookServer<'t> {
             .is_some_and(|it| it.volume.default_mode().is_some() && !it.volume.secrets().any(|it| it.is_optional()));
         let of_secret = secret.filter(|name| !self.is_ca(name)).map(|name| self.evidence(name)).unwrap_or_default();
         let told = if is_sure { told } else { told.min(Told::IfItIsThere) }.max(of_secret.told);
-        let evidence = Evidence { told, is_mounted: true, is_secret: secret.is_some(), shared_words: 0, ..of_secret };
+        let is_secret = secret.is_some() && holder.is_some_and(|it| !self.is_rarely_filled(it));
+        let evidence = Evidence { told, is_mounted: true, is_secret, shared_words: 0, ..of_secret };
         Candidate { evidence, secret, files: Some((cert, key)) }
     }
 

@@ -226,7 +226,8 @@ impl Cure {
 impl Refusal {
     /// Names the object that it is about, and the Services that cannot be covered for it.
     pub fn of(self, subject: impl ToString, services: impl IntoIterator<Item = Id>) -> Self {
-        Self { subject: subject.to_string(), services: services.into_iter().collect(), ..self }
+        let subject = if matches!(*self.problem, Problem::Unresolved(_)) { String::new() } else { subject.to_string() };
+        Self { subject, services: services.into_iter().collect(), ..self }
     }
 }
 

@@ -160,8 +160,7 @@ fn port(name: &str, number: u16) -> Value {
 fn a_harmless_upgrade_keeps_the_cover() {
     let plane = Plane::with_policies();
     let manifests = with(json!({"args": ["--port=9443"]}), json!({}));
-    let installs =
-        [(&[][..], 19443), (&["--keep-port"], 9443)].map(|(it, port)| (Install::new(&plane, &manifests, it), port));
+    let installs = [(&[][..], 10250, 9443), (&["--keep-port"], 9443, 19443)];
     let changes = [
         ("~/image", json!("webhook:2")),
         ("~/args/0", json!("--verbose")),
@@ -173,13 +172,14 @@ fn a_harmless_upgrade_keeps_the_cover() {
         ("/initContainers", json!([{"name": "migrate", "image": "migrate:1"}])),
         ("~", json!({"name": "helper", "image": "helper:1"})),
     ];
-    for (install, listen) in installs {
+    for (flags, listen, upstream) in installs {
+        let install = Install::new(&plane, &manifests, flags);
         install.assert_same_as_plain();
         let mut template = upgraded(&install.template(), &changes);
         template["metadata"]["annotations"] = json!({"config.linkerd.io/skip-inbound-ports": "80, 9443"});
         assert_eq!(install.route(&install.service(), &template), ("failopen".to_owned(), listen));
         let pod = install.dry_run("pods", &template);
-        let (webhook, upstream) = (named(&pod["spec"]["containers"], "webhook"), 9443 + 19443 - listen);
+        let webhook = named(&pod["spec"]["containers"], "webhook");
         assert_eq!(webhook["args"], json!(["--verbose", format!("--port={upstream}")]));
         assert_eq!(webhook["readinessProbe"]["httpGet"]["port"], upstream);
         assert_eq!(webhook["lifecycle"].as_object().unwrap().len(), 2);
@@ -214,7 +214,7 @@ fn any_other_upgrade_ends_the_cover_and_leaves_the_webhook_reachable() {
         ],
         &[("~/ports/-", port("metrics", 19090))],
         &[("~/ports/-", port("failopen-admin", 80))],
-        &[("~/args/-", json!("--health=:19443"))],
+        &[("~/args/-", json!("--health=:10250,:19443"))],
         &[("~/args/0", json!("--listen=$(POD_IP):9443"))],
         &[("~/lifecycle", json!({"preStop": {"sleep": {"seconds": 9}}}))],
         &[("/initContainers", json!([{"name": "failopen", "image": "other:1"}]))],
@@ -241,7 +241,7 @@ fn any_other_upgrade_ends_the_cover_and_leaves_the_webhook_reachable() {
     assert_eq!(installs[1].route(&installs[1].service(), &restated).0, "webhook");
     // This is the pod as the sidecar's policy gets it, if the policy that names the port has run first.
     let named_first = upgraded(&installs[2].template(), &[("~/ports/-", port("failopen", 9443))]);
-    assert_eq!(installs[2].route(&installs[2].service(), &named_first), ("failopen".to_owned(), 19443));
+    assert_eq!(installs[2].route(&installs[2].service(), &named_first), ("failopen".to_owned(), 10250));
 }
 
 #[test]
@@ -278,9 +278,61 @@ fn our_network_policy_selects_only_pods_with_the_sidecar() {
     install.assert_same_as_plain();
     let stored = plane.get(&format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies", install.namespace));
     let [ours] = &stored.json()["items"].as_array().unwrap().clone()[..] else { panic!("{}", stored.text()) };
-    let ports = [19443, 9443].map(|port| json!({"port": port, "protocol": "TCP"}));
+    let ports = [10250, 9443].map(|port| json!({"port": port, "protocol": "TCP"}));
     assert_eq!(ours["spec"]["ingress"], json!([{"from": spec["ingress"][0]["from"], "ports": ports}]));
     let labels = |template: &Value| install.dry_run("pods", template)["metadata"]["labels"].take();
     assert_eq!(labels(&install.template()), ours["spec"]["podSelector"]["matchLabels"]);
     assert_eq!(labels(&upgraded(&install.template(), &[("~/name", json!("renamed"))])), json!({"app": "hook"}));
+}
+
+#[test]
+#[ignore = "needs NEWEST_ASSETS"]
+fn a_network_policy_that_comes_later_admits_failopen_too() {
+    let plane = Plane::with_policies();
+    let install = Install::new(&plane, &text(&plain(), &[]), &[]);
+    let stored = |selector: Value, ports: Value| {
+        let policy =
+            json!({"metadata": {"name": "later"}, "spec": {"podSelector": selector, "ingress": [{"ports": ports}]}});
+        let path = format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies?dryRun=All", install.namespace);
+        plane.must("POST", &path, &policy)["spec"].to_string().matches("10250").count()
+    };
+    let (by_number, app) = (json!([{"port": 9443}]), |name: &str| json!({"matchLabels": {"app": name}}));
+    wait_for("the policies", || (stored(json!({}), by_number.clone()) == 1).then_some(()));
+    let not_in = json!({"matchExpressions": [{"key": "app", "operator": "NotIn", "values": ["hook"]}]});
+    for (selector, ports, count) in [
+        (app("hook"), json!([{"port": 80}, {"port": 9000, "endPort": 9500}]), 1),
+        (json!({"matchLabels": {"tier": "new"}}), by_number.clone(), 1),
+        (app("hook"), json!([{"port": 9443}, {"port": 10250}]), 1),
+        (app("hook"), json!([{"port": "https"}, {"port": 9443, "protocol": "UDP"}, {"port": 8080}]), 0),
+        (app("other"), by_number.clone(), 0),
+        (not_in, by_number, 0),
+    ] {
+        assert_eq!(stored(selector.clone(), ports.clone()), count, "{selector} {ports}");
+    }
+}
+
+#[test]
+#[ignore = "needs NEWEST_ASSETS"]
+fn a_service_that_changes_how_it_names_the_port_still_leads_to_the_webhook() {
+    let plane = Plane::with_policies();
+    for target in [json!("https"), json!(9443)] {
+        let mut objects = chart("hook", json!({"args": ["--port=9443"]}), json!({}));
+        objects[0]["spec"]["ports"][0]["targetPort"] = target;
+        let install = Install::new(&plane, &text(&objects, &[]), &[]);
+        install.assert_same_as_plain();
+        let targeting = |target: Value| {
+            let mut service = install.service();
+            service["spec"]["ports"][0]["targetPort"] = target;
+            service
+        };
+        let is_covered = || install.route(&targeting(9443.into()), &install.template()).0 == "failopen";
+        wait_for("the Service's policy", || is_covered().then_some(()));
+
+        // The webhook moves, and its old number is used again for metrics.
+        let ports = json!([port("https", 8443), port("metrics", 9443)]);
+        let moved = upgraded(&install.template(), &[("~/ports", ports), ("~/args/0", json!("--port=8443"))]);
+        for target in [json!("https"), json!(8443)] {
+            assert_eq!(install.route(&targeting(target), &moved), ("webhook".to_owned(), 8443));
+        }
+    }
 }

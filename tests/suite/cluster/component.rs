@@ -108,7 +108,14 @@ fn a_change_that_it_depends_on_fails_the_build() {
     let rename = |path| ("replace", path, json!("renamed"));
     let mut fail_hook = chart::hook("hook")["webhooks"][0].take();
     (fail_hook["name"], fail_hook["failurePolicy"]) = ("new.example.test".into(), "Fail".into());
-    let table: [&[(&str, &str, Value)]; 16] = [
+    let table: [&[(&str, &str, Value)]; 23] = [
+        &[("add", "WEBHOOK/ports/-", json!({"name": "metrics", "containerPort": 19090}))],
+        &[("add", "WEBHOOK/ports/-", json!({"name": "failopen-admin", "containerPort": 80}))],
+        &[("add", "POD/containers/-", json!({"name": "helper", "args": ["--listen=:10250,:19443"]}))],
+        &[("add", "POD/initContainers", json!([{"name": "failopen"}]))],
+        &[("add", "POD/volumes/-", json!({"name": "failopen-no-token"}))],
+        &[("add", "POD/hostNetwork", json!(true))],
+        &[("add", "POD/securityContext", json!({"runAsUser": 0}))],
         &[("replace", "/2/webhooks/0/failurePolicy", json!("Fail"))],
         &[("remove", "/2/webhooks/0/failurePolicy", Value::Null)],
         &[("add", "/2/webhooks/0", fail_hook)],

@@ -1,6 +1,6 @@
 //! Timeouts and policies, as a client of the apiserver meets them.
 
-use std::time::Duration;
+use std::sync::{Mutex, mpsc};
 
 use serde_json::{Value, json};
 
@@ -52,11 +52,10 @@ fn neither_a_short_timeout_nor_padding_gets_past_a_denial() {
     let lane = plane.register(Hook::new(sidecar.port, "Ignore"));
     let pods = collection(&pod(), &lane);
 
-    webhook.script(|request| {
-        // A webhook that thinks for a while, and well within the client's second.
-        std::thread::sleep(Duration::from_millis(300));
-        review::deny(request, 403)
-    });
+    // However long the webhook thinks within the client's second, failopen does not answer for it.
+    webhook.script(|_| Act::Hang(Vec::new()));
+    assert!(plane.call("POST", &format!("{pods}?timeout=1s"), &pod()).status() >= 500);
+    webhook.script(|request| review::deny(request, 403));
     let refusal = admitted(plane.call("POST", &format!("{pods}?timeout=1s"), &pod())).unwrap_err();
     assert!(refusal.contains("denied the request"), "{refusal}");
 
@@ -77,10 +76,24 @@ fn a_validating_hook_has_the_requesters_whole_timeout_but_for_a_lease() {
     webhook.script(|_| Act::Close(Vec::new()));
     wait_until("the policy", || review::outcome(&sidecar.call(&review::post_to("/mutate"))) == "allowed");
 
-    // The margin would end this call after 3.75 s.
-    webhook.script(|request| (std::thread::sleep(Duration::from_secs(4)), review::deny(request, 403)).1);
+    // The pod's denial is held back until the margin has ended a later call, for a lease.
+    let ((called, was_called), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let released = Mutex::new(released);
+    webhook.script(move |request| {
+        if request.json()["request"]["object"]["kind"] == "Lease" {
+            return Act::Hang(Vec::new());
+        }
+        called.send(()).unwrap();
+        let _ = released.lock().unwrap().recv();
+        review::deny(request, 403).into()
+    });
     let write = |object: &Value| admitted(plane.call("POST", &(collection(object, &lane) + "?timeout=5s"), object));
-    assert!(write(&pod()).unwrap_err().contains("denied the request"));
-    webhook.script(|_| Act::Hang(Vec::new()));
-    assert_eq!(write(&lease()).err(), None);
+    std::thread::scope(|scope| {
+        let denied = scope.spawn(|| write(&pod()));
+        was_called.recv().unwrap();
+        let lease = write(&lease());
+        drop(release);
+        assert_eq!(lease.err(), None);
+        assert!(denied.join().unwrap().unwrap_err().contains("denied the request"));
+    });
 }

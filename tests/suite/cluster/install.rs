@@ -140,7 +140,7 @@ fn during_a_rollout_the_service_reaches_the_webhook_in_old_pods_and_failopen_in_
     let injected = inject(&manifest("operator"), &[]).stdout;
     plane.kubectl(&["apply"], &injected);
     start_pod("192.0.2.2");
-    wait_for_ports(json!({"192.0.2.1": 9443, "192.0.2.2": 19443}));
+    wait_for_ports(json!({"192.0.2.1": 9443, "192.0.2.2": 10250}));
 
     plane.kubectl(&["apply"], &uninject(&injected).stdout);
     start_pod("192.0.2.3");

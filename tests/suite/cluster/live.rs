@@ -4,18 +4,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::plane::Plane;
-use crate::support::chart::{self, chart, secret, secret_volume, served_secret, text, unmounted, validating};
-use crate::support::manifest::{self, objects, setting};
+use crate::support::chart::{
+    self, chart, next_command, secret, secret_volume, served_secret, text, unmounted, validating,
+};
+use crate::support::manifest::{self, objects, setting, sorted};
 use crate::support::pki::{self, Authority, Pair};
 use crate::support::sidecar::{Output, Volume, command, run};
 use crate::support::{free_port, wait_for};
 
 fn live(kubeconfig: &str, flags: &[&str]) -> Output {
     run(command(&[]).env("KUBECONFIG", kubeconfig).args(["inject", "--live", "--image", "failopen:1"]).args(flags), "")
-}
-
-fn leaf(authority: &Authority, host: &str) -> Pair {
-    authority.issue(|params| params.subject_alt_names = vec![rcgen::SanType::DnsName(host.try_into().unwrap())])
 }
 
 fn tls_secret(name: &str, Pair { cert, key }: &Pair) -> Value {
@@ -34,15 +32,15 @@ fn create(plane: &Plane, namespace: &str, objects: &[Value]) {
 
 /// A webhook that reads its certificate through the API, among Secrets whose names are all likelier than its own.
 fn with_decoys() -> Vec<Value> {
-    let own = leaf(&pki::CA, "hook.demo.svc");
+    let own = pki::CA.issue_to("hook.demo.svc");
     let expired = pki::CA.issue(|params| {
         params.subject_alt_names = vec![rcgen::SanType::DnsName("hook.demo.svc".try_into().unwrap())];
         params.not_after = rcgen::date_time_ymd(2020, 1, 1);
     });
     let secrets = [
         secret("x1", json!({"a.pem": own.cert, "b-key.pem": own.key})),
-        tls_secret("hook-webhook-tls", &leaf(&Authority::new("test CA"), "hook.demo.svc")),
-        tls_secret("hook-webhook-certs", &leaf(&pki::CA, "metrics.demo.svc")),
+        tls_secret("hook-webhook-tls", &Authority::new("test CA").issue_to("hook.demo.svc")),
+        tls_secret("hook-webhook-certs", &pki::CA.issue_to("metrics.demo.svc")),
         tls_secret("hook-webhook-server-cert", &expired),
         secret("hook-serving-cert", json!({"tls.crt": own.cert})),
         secret("hook-ca", json!({"tls.crt": pki::CA.pem(), "tls.key": pki::CA.key()})),
@@ -95,6 +93,35 @@ fn one_command_covers_a_cluster_and_can_be_repeated() {
     assert_eq!(pod["spec"]["volumes"][0]["secret"]["secretName"], "x1");
     // The Service now targets a name, and the policies that it depends on must not drop out.
     assert_eq!(live(&kubeconfig, &flags).stdout, output.stdout);
+}
+
+#[test]
+#[ignore = "needs NEWEST_ASSETS"]
+fn a_fleet_is_upgraded_with_the_options_of_each_webhook() {
+    let plane = Plane::with_policies();
+    let (kubeconfig, as_policy) = (plane.admin_kubeconfig(), ["--output", "admission-policy"]);
+    for name in ["repairs", "guard", "template", "bare"] {
+        let mut objects = chart(name, json!({}), json!({}));
+        objects[2] = if name == "guard" { validating(objects[2].take()) } else { objects[2].take() };
+        create(&plane, name, &objects);
+    }
+    let policies = [
+        &["--service", "repairs", "--policy", "Repair", "--events", "--rules-configmap", "rules"][..],
+        &["--service", "guard", "--policy", "Watch"],
+    ];
+    let policies = policies.map(|flags| live(&kubeconfig, &[flags, &as_policy].concat()).stdout).concat();
+    plane.kubectl(&["apply"], &policies);
+    plane.kubectl(&["apply"], &live(&kubeconfig, &["--service", "template", "--capture"]).stdout);
+
+    let upgrade = "failopen inject --live --image failopen:2 --output admission-policy --covered-only";
+    let output = plane.shell(upgrade);
+    assert_eq!(sorted(&output.stdout), sorted(&policies.replace("failopen:1", "failopen:2")), "{}", output.stderr);
+    for line in ["(template.example.test): skipped: its manifests have", "(bare.example.test): skipped: it has no"] {
+        assert!(output.stderr.contains(line), "{}", output.stderr);
+    }
+    let next = plane.shell(next_command(&output).unwrap());
+    assert_eq!(changed(&next), ["Service template", "Deployment template"]);
+    assert!(next.stdout.contains("failopen:2") && next.stdout.contains("CAPTURE_DIR"));
 }
 
 #[test]
@@ -156,7 +183,7 @@ fn it_sees_what_no_manifest_shows() {
     objects.extend([pod, chart::object("networking.k8s.io/v1", "NetworkPolicy", "later", spec)]);
     // More than a page of them comes before the right one.
     objects.extend((0..120).map(|index| secret(&format!("a{index}"), json!({"password": "x"}))));
-    objects.extend([tls_secret("stale", &pki::LEAF), tls_secret("z", &leaf(&pki::CA, "hook.demo.svc"))]);
+    objects.extend([tls_secret("stale", &pki::LEAF), tls_secret("z", &pki::CA.issue_to("hook.demo.svc"))]);
     create(&plane, "demo", &objects);
 
     let output = live(&plane.admin_kubeconfig(), &[]);

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::plane::{Hook, Plane};
 use super::subject::collection;
-use crate::support::chart::object;
+use crate::support::chart::{object, plain, text};
 use crate::support::http::Message;
 use crate::support::manifest::objects;
+use crate::support::recording::Recording;
 use crate::support::review::{self, bad_patch};
 use crate::support::sidecar::{Output, Sidecar, command, run};
 use crate::support::webhook::Webhook;
@@ -78,8 +78,12 @@ impl Tenant {
     }
 }
 
-/// Injects the pods that ask for it. It never looks before it adds, and one of its annotations is new each time.
+/// Injects the pods that ask for it. It never looks before it adds, and one of its labels is new each time.
 fn injector(request: &Message) -> Message {
+    inject_with_label(request, &review::uid(request))
+}
+
+fn inject_with_label(request: &Message, label: &str) -> Message {
     let object = request.json()["request"]["object"].take();
     let is_new_pod = object["kind"] == "Pod" && request.json()["request"]["operation"] == "CREATE";
     if !is_new_pod || object["metadata"]["labels"]["inject"] != "yes" {
@@ -91,7 +95,7 @@ fn injector(request: &Message) -> Message {
         .map(|index| add(&format!("/spec/containers/{index}/env"), variables.clone()));
     let others = [
         add("/spec/containers/-", json!({"name": "proxy", "image": "proxy:1", "env": [{"name": "A", "value": "b"}]})),
-        add(&format!("/metadata/labels/{}", review::uid(request)), json!("hunter2")),
+        add(&format!("/metadata/labels/{label}"), json!("hunter2")),
     ];
     review::patch(request, &in_each.chain(others).collect::<Value>())
 }
@@ -346,12 +350,38 @@ fn dry_runs_are_few_at_once_and_are_tried_again_after_a_429() {
     tenant.webhook.script(move |request| {
         let [calls, in_flight, most] = &*shared;
         most.fetch_max(in_flight.fetch_add(1, SeqCst) + 1, SeqCst);
-        std::thread::sleep(Duration::from_millis(50));
+        wait_until("eight dry runs at once", || most.load(SeqCst) >= 8);
         in_flight.fetch_sub(1, SeqCst);
         // The apiserver answers with a denial's own code.
         if calls.fetch_add(1, SeqCst) < 20 { review::deny(request, 429) } else { injector(request) }
     });
     let (found, unknowns) = tenant.missed();
     assert_eq!((found.as_object().unwrap().len(), unknowns, counts[0].load(SeqCst)), (30, vec![], 80));
-    assert!((2..=8).contains(&counts[2].load(SeqCst)));
+    assert_eq!(counts[2].load(SeqCst), 8);
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_recording_of_the_apiserver_gives_the_same_reports() {
+    let tenant = Tenant::start();
+    let _controllers = tenant.plane.start_controllers(CONTROLLERS);
+    tenant.webhook.script(crash);
+    let skipped = ["Deployment", "StatefulSet", "Job"].map(|kind| workload(kind, "skipped", "yes"));
+    skipped.into_iter().chain([pod("bare", "yes")]).for_each(|object| drop(tenant.create(object)));
+    tenant.wait_for_pods(4);
+    // A recording has one answer to each request.
+    tenant.webhook.script(|request| inject_with_label(request, "injected"));
+    [workload("Deployment", "fine", "yes"), pod("unasked", "no")].into_iter().for_each(|it| drop(tenant.create(it)));
+    tenant.wait_for_pods(6);
+    tenant.plane.must("POST", "/api/v1/namespaces", &json!({"metadata": {"name": "demo"}}));
+    let mut webhook = plain();
+    webhook[1]["spec"]["replicas"] = 0.into();
+    tenant.plane.kubectl(&["create"], &text(&webhook, &[]));
+
+    let recording =
+        Recording::of(|method, target, body| tenant.plane.call(method, target, body), crate::recorded::check);
+    crate::recorded::check(&recording.serve().1);
+    if super::updates_fixtures() {
+        recording.save();
+    }
 }

@@ -14,8 +14,11 @@ use crate::support::{manual_block, wait_for, wait_until};
 
 /// With the role that `inject` writes for these flags.
 fn start(plane: &Plane, webhook: &Webhook, flags: &[&str], settings: &[(&str, &str)]) -> Sidecar {
-    let role =
-        manifest::object(&inject(&manifest("operator"), flags).stdout, "ClusterRole", "failopen-default-operator");
+    let role = manifest::object(
+        &inject(&manifest("operator"), flags).stdout,
+        "ClusterRole",
+        "failopen.default.deployment.operator",
+    );
     Sidecar::start(webhook, &[&[("EVENTS", "true"), ("KUBECONFIG", &plane.kubeconfig_with(&role))], settings].concat())
 }
 

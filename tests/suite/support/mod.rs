@@ -6,6 +6,7 @@ pub mod hostile;
 pub mod http;
 pub mod manifest;
 pub mod pki;
+pub mod recording;
 pub mod review;
 pub mod sidecar;
 pub mod webhook;

@@ -54,6 +54,11 @@ impl Authority {
         self.issue_for(KeyPair::generate().unwrap(), adjust)
     }
 
+    /// For this host name alone.
+    pub fn issue_to(&self, host: &str) -> Pair {
+        self.issue(|params| params.subject_alt_names = vec![rcgen::SanType::DnsName(host.try_into().unwrap())])
+    }
+
     pub fn issue_for(&self, key: KeyPair, adjust: impl FnOnce(&mut CertificateParams)) -> Pair {
         let mut params =
             CertificateParams::new(["localhost", "hook.default.svc", "127.0.0.1"].map(String::from)).unwrap();
