@@ -6,8 +6,7 @@ use clap::Args;
 
 use super::live;
 use super::output::{Output, table};
-use super::process::Failure;
-use super::progress::Progress;
+use super::process::{Failure, Progress};
 use crate::tools::missed::{Missed, Unknown, WorkloadRow};
 
 /// How many items of a list the text shows. The JSON has them all.

@@ -7,7 +7,6 @@ mod live;
 mod missed;
 mod output;
 mod process;
-mod progress;
 mod serve;
 pub(crate) mod status;
 

@@ -1,6 +1,9 @@
 //! What every command has of its process: the environment, the output streams, a runtime and a way to fail.
 
-use std::io::Write;
+use std::cell::Cell;
+use std::fmt::Display;
+use std::io::{IsTerminal, Write, stderr};
+use std::time::{Duration, Instant};
 
 use crate::sidecar::config::table;
 use crate::tools::shell::is_hidden;
@@ -77,4 +80,36 @@ pub(super) fn warn(warning: &str) {
 /// Writes one line to standard error. Parts of it come from files, so a terminal gets nothing that it would act on.
 pub(super) fn tell(line: &str) {
     let _ = writeln!(std::io::stderr(), "{}", line.replace(is_hidden, "?"));
+}
+
+// One line on a terminal that says how far a command has got.
+
+const REDRAW_EVERY: Duration = Duration::from_millis(100);
+const CLEAR_LINE: &str = "\r\x1b[K";
+
+/// The line goes when this is dropped.
+pub(super) struct Progress {
+    is_terminal: bool,
+    drawn: Cell<Option<Instant>>,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        Self { is_terminal: stderr().is_terminal(), drawn: Cell::default() }
+    }
+
+    pub fn show(&self, line: impl Display) {
+        if self.is_terminal && self.drawn.get().is_none_or(|drawn| drawn.elapsed() >= REDRAW_EVERY) {
+            self.drawn.set(Some(Instant::now()));
+            let _ = write!(stderr(), "{CLEAR_LINE}{line}");
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.drawn.get().is_some() {
+            let _ = write!(stderr(), "{CLEAR_LINE}");
+        }
+    }
 }

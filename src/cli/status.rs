@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::output::{Output, table};
 use super::process::{Failure, environment, print, runtime};
-use crate::sidecar::client::admin::AdminError;
+use crate::sidecar::client::connection::AdminError;
 use crate::sidecar::config;
 use crate::sidecar::telemetry::admin::Status;
 use crate::sidecar::telemetry::{About, Group, Incident, Key, Splicing, Tally, captures};

@@ -9,7 +9,7 @@ use hyper::StatusCode;
 use serde::Deserialize;
 
 use super::input::Input;
-use crate::sidecar::client::admin::{AdminError, get};
+use crate::sidecar::client::connection::{AdminError, get};
 use crate::sidecar::telemetry::admin::{DIAL, PRIVATE, Status};
 use crate::sidecar::telemetry::{Splicing, Workloads};
 

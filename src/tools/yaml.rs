@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use crate::policy::yaml::tree::{Content, Entry, Node, parse};
-use crate::policy::yaml::{Document, scalar};
+use crate::policy::yaml::Document;
+use crate::policy::yaml::tree::{self, Content, Entry, Node, parse};
 
 /// A document's text in `stream`, changed as little as it takes to mean `value`.
 pub(crate) fn rewrite(stream: &str, document: &Document, value: &Value) -> String {
@@ -142,7 +142,7 @@ fn string(text: &str) -> String {
     let plain = text.strip_prefix("--").unwrap_or(text).starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_./:@=+-".contains(&byte))
         && !text.ends_with(':')
-        && scalar::resolve(text).is_string();
+        && tree::resolve(text).is_string();
     if plain {
         return text.to_owned();
     }

@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::cluster_view::ClusterView;
-use super::facts::Facts;
+use super::cluster_view::{ClusterView, Facts};
 use super::json::{Json, Step};
 use super::review::{Gvk, Review};
 use super::schema::{Published, Shape};

@@ -1,10 +1,9 @@
 //! Whether Go can decode the patched object. Only what the patch touched is looked at.
 
 use super::envelope;
-use super::fault::{Fault, Located};
+use super::fault::{Fault, Located, Reason};
 use super::json::{Json, Kind};
 use super::quantity::Quantity;
-use super::reason::Reason;
 use super::review::Gvk;
 use super::types::{Table, Type};
 

@@ -3,9 +3,8 @@
 use base64::Engine;
 use base64::engine::{self, GeneralPurposeConfig};
 
-use super::fault::Fault;
+use super::fault::{Fault, Reason};
 use super::json::{self, Json, Kind, Scan, ScanError};
-use super::reason::Reason;
 use super::review::{Head, Version};
 
 /// Go's decoder wants the padding, and lets stray bits in the last character pass.

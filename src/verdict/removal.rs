@@ -6,9 +6,8 @@ use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
 use super::case::{Case, Declaration};
-use super::fault::{Fault, LateStage, printable};
+use super::fault::{Fault, LateStage, Reason, printable};
 use super::json::{Json, Kind, Scan, Step};
-use super::reason::Reason;
 use super::schema::canonical;
 use super::{defaults, pointer};
 

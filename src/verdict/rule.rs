@@ -6,10 +6,9 @@ use std::hash::Hash;
 use std::ops::RangeBounds;
 
 use super::case::Case;
-use super::fault::{Fault, Located};
+use super::fault::{Fault, Located, Reason};
 use super::json::{Json, Kind};
 use super::names::may_be_enum_value;
-use super::reason::Reason;
 
 /// Each violation costs a walk to its pointer, and only one is reported.
 pub(super) const MAX_VIOLATIONS: usize = 128;

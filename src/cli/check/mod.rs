@@ -1,7 +1,6 @@
 //! `failopen check`: the server's verdict, on files or on a webhook's own answers.
 
 mod report;
-mod summary;
 mod url;
 
 use std::sync::Arc;
@@ -12,8 +11,8 @@ use super::output::Output;
 use super::process::{Failure, environment, runtime, unknown_variables, warn};
 use crate::policy::{Assessment, Rules};
 use crate::sidecar::config::Judging;
-use crate::sidecar::server::rules_file;
-use crate::tools::check::{OnDemand, files};
+use crate::sidecar::server::reload;
+use crate::tools::check::{OnDemand, review};
 use crate::verdict::envelope::Answer;
 use crate::verdict::review::{Reach, Review};
 use crate::verdict::types::Table;
@@ -30,7 +29,7 @@ and the cluster apply as they do when serving.";
 )]
 pub(super) struct Arguments {
     #[command(flatten)]
-    files: files::Files,
+    files: review::Files,
     /// The webhook's path, for rules that name paths
     #[arg(long, default_value = "/")]
     path: String,
@@ -44,7 +43,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     unknown_variables().iter().for_each(|warning| warn(warning));
     let Judging { mut judge, kubeconfig, rules_file, .. } = Judging::parse(&environment).map_err(Failure::Unusable)?;
     if let Some(path) = rules_file {
-        let rules = rules_file::read(&path).and_then(|text| Rules::parse(&text).map_err(|errors| errors.join("; ")));
+        let rules = reload::read(&path).and_then(|text| Rules::parse(&text).map_err(|errors| errors.join("; ")));
         judge
             .file_rules
             .store(rules.map_err(|error| Failure::unusable(format!("FAILOPEN_RULES_FILE: {error}")))?.into());
@@ -56,7 +55,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     if let Some(url) = &arguments.live.url {
         return url::run(url, &arguments.live, judge, arguments.output);
     }
-    let (request, answer) = files::read(&arguments.files)?;
+    let (request, answer) = review::read(&arguments.files)?;
     let too_large = || Failure::unusable("the input is nested too deeply, or has too many values, to check");
     let review = Review::read(&request, Reach::BothObjects).map_err(|_| too_large())?;
     if !has_cluster && Table::embedded().kind(&review.gvk()).is_none() {

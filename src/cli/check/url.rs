@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::summary::Summary;
+use super::report::Summary;
 use crate::cli::output::Output;
 use crate::cli::process::{Failure, runtime, tell, warn};
 use crate::policy::{Judge, duration};
 use crate::sidecar::config::values::Origin;
 use crate::sidecar::tls::Authority;
 use crate::tools::check::objects::{self, Source};
-use crate::tools::check::{Assumed, Definitions, Outcome, Sequence, Step, WebhookClient, samples};
+use crate::tools::check::{Assumed, Definitions, Outcome, Sequence, Step, WebhookClient};
 use crate::tools::input::Input;
 use crate::verdict::Checks;
-use crate::verdict::facts::Level;
+use crate::verdict::cluster_view::Level;
 
 /// After this many objects in a row with no answer, the rest would only take time.
 const MAX_UNANSWERED: usize = 3;
@@ -62,7 +62,7 @@ pub(super) fn run(url: &str, arguments: &Arguments, mut judge: Judge, output: Ou
     let level = arguments.pod_security.as_ref().and_then(|level| Level::parse(&level.to_lowercase()));
     let (sources, definitions) = match &arguments.objects[..] {
         [] => {
-            let samples = samples(level.is_some()).into_iter().map(|object| Source::new("built in", object));
+            let samples = objects::samples(level.is_some()).into_iter().map(|object| Source::new("built in", object));
             (objects::of_kinds(samples.collect(), &arguments.kind)?, Definitions::default())
         }
         paths => objects::read(paths, &arguments.kind, warn)?,

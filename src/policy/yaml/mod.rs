@@ -1,7 +1,5 @@
 //! YAML and JSON as people save them, with the meaning that kubectl gives them.
 
-mod limits;
-pub(crate) mod scalar;
 mod text;
 pub(crate) mod tree;
 
@@ -10,8 +8,8 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-pub(crate) use limits::MAX_INPUT;
 pub(crate) use text::{Encoding, Error, decode, line_at, replace_lone_cr};
+pub(crate) use tree::MAX_INPUT;
 
 pub(crate) struct Document {
     /// Null if the document is empty.
@@ -37,7 +35,7 @@ pub(crate) fn read(text: &str) -> Result<Vec<Document>, Error> {
     if !text.trim_start().starts_with('{') {
         return read_yaml(text);
     }
-    limits::check_json(text)?;
+    tree::check_json(text)?;
     // A YAML flow map starts in the same way. If it is neither, the parser that got further knows better.
     read_json(text).or_else(|json| read_yaml(text).map_err(|yaml| if yaml.line > json.line { yaml } else { json }))
 }

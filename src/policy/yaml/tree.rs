@@ -6,9 +6,7 @@ use std::rc::Rc;
 use granit_parser::{Event, Parser, ScalarStyle, Span, StructureStyle};
 use serde_json::{Map, Value};
 
-use super::limits::{MAX_ALIASED_VALUES, MAX_ENTRIES, MAX_INPUT, MAX_VALUES, TOO_MANY_ENTRIES, TOO_MANY_VALUES};
-use super::scalar;
-use super::text::Error;
+use super::text::{Error, line_at};
 
 /// The parser's own limits do not count what aliases add.
 const MAX_DEPTH: usize = 512;
@@ -138,7 +136,7 @@ impl Builder {
                 let is_text = tag.map_or(!matches!(style, ScalarStyle::Plain { .. }), |suffix| {
                     matches!(suffix, None | Some("str" | "binary"))
                 });
-                let scalar = if is_text { Value::from(&*value) } else { scalar::resolve(&value) };
+                let scalar = if is_text { Value::from(&*value) } else { resolve(&value) };
                 let node =
                     Node { content: Content::Scalar(scalar), block: false, size: value.len() + 8, values: 1, depth: 0 };
                 return self.place(Rc::new(node), anchor_id, (start, line), !is_text && value == "<<");
@@ -208,4 +206,72 @@ impl Builder {
         }
         if parent.entries.len() > MAX_ENTRIES { Err(TOO_MANY_ENTRIES) } else { Ok(()) }
     }
+}
+
+// What an unquoted scalar means to kubectl, which reads YAML 1.1.
+
+pub(crate) fn resolve(text: &str) -> Value {
+    match text {
+        "" | "~" | "null" | "Null" | "NULL" => Value::Null,
+        "y" | "Y" | "yes" | "Yes" | "YES" | "true" | "True" | "TRUE" | "on" | "On" | "ON" => true.into(),
+        "n" | "N" | "no" | "No" | "NO" | "false" | "False" | "FALSE" | "off" | "Off" | "OFF" => false.into(),
+        _ if text.starts_with(|c: char| c.is_ascii_digit() || matches!(c, '+' | '-' | '.')) => {
+            let digits = text.replace('_', "");
+            integer(&digits).or_else(|| float(&digits)).unwrap_or_else(|| text.into())
+        }
+        _ => text.into(),
+    }
+}
+
+fn integer(text: &str) -> Option<Value> {
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let (radix, digits) = match unsigned.split_at_checked(2) {
+        Some(("0x" | "0X", digits)) => (16, digits),
+        Some(("0o" | "0O", digits)) => (8, digits),
+        Some(("0b" | "0B", digits)) => (2, digits),
+        _ if unsigned.starts_with('0') => (8, unsigned),
+        _ => (10, unsigned),
+    };
+    let magnitude = u64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))?;
+    if text.starts_with('-') { 0_i64.checked_sub_unsigned(magnitude).map(Value::from) } else { Some(magnitude.into()) }
+}
+
+/// kubectl sends a whole float as an integer.
+fn float(text: &str) -> Option<Value> {
+    let number = text.parse::<f64>().ok().filter(|number| number.is_finite())?;
+    Some(if number.fract() == 0.0 && number.abs() < 9e15 { (number as i64).into() } else { number.into() })
+}
+
+// How much input we take. Memory goes by the number of values, of which a few bytes can make very many.
+
+/// The most bytes that a stream may have, both as written and with its aliases expanded.
+pub(crate) const MAX_INPUT: usize = 64 << 20;
+/// Manifests have over 16 bytes for each value.
+const MAX_VALUES: usize = MAX_INPUT / 16;
+const TOO_MANY_VALUES: &str = "there are over 4 million values";
+/// An object of 1.5 MB, the most that etcd stores, has far fewer in any one list or map.
+const MAX_ENTRIES: usize = 500_000;
+const TOO_MANY_ENTRIES: &str = "a list or a map has over 500,000 entries";
+const MAX_ALIASED_VALUES: usize = 250_000;
+
+/// Counts the values of JSON before it is parsed.
+pub(super) fn check_json(text: &str) -> Result<(), Error> {
+    let (mut values, mut open, mut in_string, mut bytes) = (0, Vec::new(), false, text.bytes().enumerate());
+    while let Some((at, byte)) = bytes.next() {
+        match (in_string, byte) {
+            (true, b'\\') => drop(bytes.next()),
+            (_, b'"') => in_string = !in_string,
+            (false, b'[' | b'{') => open.push(1_usize),
+            (false, b']' | b'}') => drop(open.pop()),
+            (false, b',') => open.last_mut().into_iter().for_each(|entries| *entries += 1),
+            _ => continue,
+        }
+        values += usize::from(!in_string && matches!(byte, b'[' | b'{' | b','));
+        let is_too_long = open.last().is_some_and(|&entries| entries > MAX_ENTRIES);
+        if is_too_long || values > MAX_VALUES {
+            let cause = if is_too_long { TOO_MANY_ENTRIES } else { TOO_MANY_VALUES }.to_owned();
+            return Err(Error { document: 1, line: line_at(text.as_bytes(), at), cause });
+        }
+    }
+    Ok(())
 }

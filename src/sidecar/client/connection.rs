@@ -1,19 +1,24 @@
 //! One HTTP/1.1 connection to a server.
 
+use std::error::Error;
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::{Builder, SendRequest};
-use hyper::{Request, Response};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -140,4 +145,15 @@ socket::forward_writes!(Answers, map_result: leave_errors_to_the_reader);
 /// the answer that is waiting in the socket. Reading finds that answer, or else the same error.
 fn leave_errors_to_the_reader<T>(result: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
     if matches!(result, Poll::Ready(Err(_))) { Poll::Pending } else { result }
+}
+
+// Asks a failopen's admin port.
+
+pub(crate) type AdminError = Box<dyn Error + Send + Sync>;
+
+pub(crate) async fn get(address: SocketAddr, path: &str) -> Result<(StatusCode, Bytes), AdminError> {
+    let mut connection = Connection::over(TcpStream::connect(address).await?, false, Default::default()).await?;
+    let request = Request::get(path).header("host", address.to_string()).body(String::new())?;
+    let (head, body) = connection.send(request).await.map_err(|failure| failure.error)?.into_parts();
+    Ok((head.status, Limited::new(body, 4 << 20).collect().await?.to_bytes()))
 }

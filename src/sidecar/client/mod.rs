@@ -1,17 +1,15 @@
 //! The HTTP client. It reads what the apiserver's client reads, and its errors say whose fault they are.
 
 mod addresses;
-pub(crate) mod admin;
-mod connection;
+pub(crate) mod connection;
 mod error;
 mod handshakes;
 mod head;
 pub(crate) mod socket;
-mod source;
 mod upstream;
 
+pub(crate) use addresses::Source;
 pub(crate) use connection::{Connection, SETTLED, SendError};
 pub(crate) use error::{Blame, CallError};
 pub(crate) use handshakes::CURRENT;
-pub(crate) use source::Source;
 pub(crate) use upstream::{Caller, Upstream, despite_shortage};

@@ -1,7 +1,8 @@
 //! Opens connections to the webhook, and works out whose fault it is when that fails.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -13,12 +14,11 @@ use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::sync::CancellationToken;
 
-use super::addresses::Addresses;
+use super::addresses::{Addresses, Source};
 use super::connection::{Connection, RequestBody, SETTLED};
 use super::error::{Blame, CallError};
 use super::handshakes::{CURRENT, CallersName, Handshakes};
 use super::socket::{SHORTAGE_PAUSE, TLS_RECORD};
-use super::source::Source;
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::sidecar::config::values::Origin;
 use crate::sidecar::tls::{ClientTls, Handshake};

@@ -1,11 +1,8 @@
 //! What the cluster tells us, and the Events that we write to it. All of it is done in the background, and no request
 //! waits for any.
 
-mod admission;
 mod connect;
 mod events;
-mod fetch;
-mod hooks;
 mod schemas;
 mod watched;
 
@@ -17,16 +14,16 @@ use tokio::runtime::Handle;
 
 use crate::sidecar::config::Judging;
 use crate::sidecar::telemetry::{Events, Metrics};
-use crate::verdict::facts::Facts;
+use crate::verdict::cluster_view::Facts;
 use crate::verdict::json::Json;
 use crate::verdict::review::{Gvk, Review};
 use crate::verdict::schema::Published;
 use crate::verdict::{ClusterView, HooksOnPath};
-pub(crate) use admission::Admission;
 pub(crate) use connect::{Connector, client_as_kubectl, without_secrets};
-pub(crate) use fetch::minor_of;
-use hooks::Hooks;
 use schemas::Schemas;
+pub(crate) use schemas::minor_of;
+pub(crate) use watched::Admission;
+use watched::Hooks;
 
 /// How often the apiserver is asked for its version, which an upgrade changes.
 const VERSION_REFRESH: Duration = Duration::from_secs(60);

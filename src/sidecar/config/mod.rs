@@ -1,23 +1,19 @@
 //! A lookup function in; typed settings, or every mistake, out. No file is read here.
 
-mod reader;
-mod service;
 pub(crate) mod table;
-mod tls;
 pub(crate) mod values;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+use tokio_rustls::rustls::pki_types::ServerName;
 use tracing_subscriber::filter::Targets;
 
 use crate::policy::deadline::Deadline;
 use crate::policy::{Codes, Errors, Judge, Policy, Rules, duration};
 use crate::verdict::{Checks, Forbidden, Hazard, Keep};
-use reader::{Lookup, Reader};
-pub(crate) use service::ServiceName;
 use table::{PREFIX, SETTINGS};
-pub(crate) use tls::{Pair, ServingFiles, TlsFiles};
+pub(crate) use values::ServiceName;
 use values::{Listen, Origin};
 
 /// The TLS and HTTP buffers of a caller's connection and of its connection to the webhook.
@@ -199,5 +195,138 @@ impl Judging {
             reader.error("SERVICE", "needs FAILOPEN_KUBECONFIG");
         }
         Some(Self { judge, kubeconfig, service, rules_file: reader.text("RULES_FILE").map(PathBuf::from) })
+    }
+}
+
+// The settings that name TLS files.
+
+#[derive(Clone, Debug)]
+pub(crate) struct TlsFiles {
+    pub serving: ServingFiles,
+    pub client_ca: Option<PathBuf>,
+    pub upstream_ca: Option<PathBuf>,
+    /// The name to verify the webhook by.
+    pub upstream_name: ServerName<'static>,
+    /// `UPSTREAM_SERVER_NAME` is set, and so is sent in place of the name that the caller asked for.
+    pub sends_upstream_name: bool,
+    pub upstream_pair: Option<Pair>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum ServingFiles {
+    Pair(Pair),
+    /// `TLS_DIR` and `TLS_CA_DIR`, of which at least one is set.
+    Folders {
+        leaves: Option<PathBuf>,
+        issuers: Option<PathBuf>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pair {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+impl TlsFiles {
+    fn read(reader: &mut Reader<'_>, upstream: Option<&Origin>) -> Option<Self> {
+        let serving = ServingFiles::read(reader, upstream);
+        let [client_ca, upstream_ca, upstream_cert, upstream_key] =
+            ["CLIENT_CA", "UPSTREAM_CA", "UPSTREAM_CERT", "UPSTREAM_KEY"]
+                .map(|name| reader.text(name).map(PathBuf::from));
+        let server_name =
+            |text: &str| ServerName::try_from(text.to_lowercase()).map_err(|_| format!("{text:?} is not a host name"));
+        let given_name = reader.get("UPSTREAM_SERVER_NAME", server_name);
+
+        match (&upstream_cert, &upstream_key) {
+            (Some(_), None) => reader.error("UPSTREAM_KEY", "is required with FAILOPEN_UPSTREAM_CERT"),
+            (None, Some(_)) => reader.error("UPSTREAM_CERT", "is required with FAILOPEN_UPSTREAM_KEY"),
+            _ => {}
+        }
+        if upstream_cert.is_some() && client_ca.is_none() {
+            reader.error("UPSTREAM_CERT", "needs FAILOPEN_CLIENT_CA, or anyone could borrow the certificate");
+        }
+        let upstream = upstream?;
+        if upstream.tls && upstream_ca.is_none() && !upstream.is_loopback() {
+            reader.error("UPSTREAM_CA", "is required when FAILOPEN_UPSTREAM is https and not on loopback");
+        }
+        if !upstream.tls && (upstream_ca.is_some() || upstream_cert.is_some()) {
+            reader.error(
+                "UPSTREAM",
+                "must be https for FAILOPEN_UPSTREAM_CA or FAILOPEN_UPSTREAM_CERT to have an effect",
+            );
+        }
+        let sends_upstream_name = given_name.is_some();
+        let upstream_name = given_name.map_or_else(|| server_name(&upstream.host), Ok);
+        let upstream_name = upstream_name.map_err(|error| reader.error("UPSTREAM", &error)).ok()?;
+        let upstream_pair = upstream_cert.zip(upstream_key).map(|(cert, key)| Pair { cert, key });
+        Some(Self { serving: serving?, client_ca, upstream_ca, upstream_name, sends_upstream_name, upstream_pair })
+    }
+}
+
+impl ServingFiles {
+    fn read(reader: &mut Reader<'_>, upstream: Option<&Origin>) -> Option<Self> {
+        let [leaves, issuers] = ["TLS_DIR", "TLS_CA_DIR"].map(|name| reader.text(name).map(PathBuf::from));
+        if leaves.is_none() && issuers.is_none() {
+            let [cert, key] = ["TLS_CERT", "TLS_KEY"].map(|name| reader.required(name, |text| Ok(PathBuf::from(text))));
+            return Some(Self::Pair(Pair { cert: cert?, key: key? }));
+        }
+        if reader.text("TLS_CERT").or(reader.text("TLS_KEY")).is_some() {
+            let name = if leaves.is_some() { "TLS_DIR" } else { "TLS_CA_DIR" };
+            reader.error(name, "replaces FAILOPEN_TLS_CERT and FAILOPEN_TLS_KEY: set one or the other");
+        }
+        if issuers.is_some() && upstream.is_some_and(|upstream| !upstream.tls) {
+            reader.error("TLS_CA_DIR", "needs an https FAILOPEN_UPSTREAM, whose certificate gives the names to sign");
+        }
+        Some(Self::Folders { leaves, issuers })
+    }
+}
+
+// Reads variables by their short names, and collects the mistakes.
+
+/// Gives the value of a variable, by its full name.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+struct Reader<'a> {
+    lookup: Lookup<'a>,
+    errors: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn run<T>(lookup: Lookup<'a>, read: impl FnOnce(&mut Self) -> Option<T>) -> Result<T, Vec<String>> {
+        let mut reader = Self { lookup, errors: Vec::new() };
+        read(&mut reader).filter(|_| reader.errors.is_empty()).ok_or(reader.errors)
+    }
+
+    pub fn given(&self, name: &str) -> Option<String> {
+        (self.lookup)(&format!("{PREFIX}{name}")).filter(|text| !text.trim().is_empty())
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        let default = SETTINGS.iter().find(|setting| setting.name == name).map(|setting| setting.default);
+        self.given(name).as_deref().map(str::trim).or(default).filter(|text| !text.is_empty()).map(str::to_owned)
+    }
+
+    pub fn get<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        parse(&self.text(name)?).map_err(|error| self.error(name, &error)).ok()
+    }
+
+    pub fn required<T>(&mut self, name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        if self.text(name).is_none() {
+            self.error(name, "is required");
+        }
+        self.get(name, parse)
+    }
+
+    pub fn choice<T: Copy>(&mut self, name: &str, choices: &[(&str, T)]) -> Option<T> {
+        self.get(name, |text| {
+            let chosen = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|(_, value)| *value);
+            let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+            chosen.ok_or_else(|| format!("{text:?} is not one of {}", words.join(", ")))
+        })
+    }
+
+    pub fn error(&mut self, name: &str, problem: &str) {
+        self.errors.push(format!("{PREFIX}{name}: {problem}"));
     }
 }

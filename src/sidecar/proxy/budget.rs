@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::{Instant, sleep_until};
 
-use super::body::Body;
+use super::call::Body;
 use crate::sidecar::client::CallError;
 use crate::sidecar::config::CONNECTION_BYTES;
 use crate::verdict::{Fault, Reason};

@@ -7,9 +7,8 @@ use bytes::Bytes;
 use tokio::time::timeout;
 use tower::ServiceExt;
 
-use super::body::Body;
 use super::budget::{Budget, Held, Unfinished, past_limit};
-use super::call::{BufferedCall, Call, Next, Reply};
+use super::call::{Body, BufferedCall, Call, Next, Reply};
 use crate::policy::deadline::LONGEST_TIMEOUT;
 use crate::policy::{Action, Assessment};
 use crate::verdict::Reason;

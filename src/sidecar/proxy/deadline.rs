@@ -8,9 +8,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::body::Body;
 use super::budget::{Budget, Held, Unfinished, past_limit};
-use super::call::{Answer, Call, Next, NoAnswer, Outbound, TimedCall};
+use super::call::{Answer, Body, Call, Next, NoAnswer, Outbound, TimedCall};
 use crate::policy::deadline::{Deadline, FLOOR};
 use crate::sidecar::client::CallError;
 use crate::sidecar::client::socket::TLS_RECORD;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 
-use super::activity::Activity;
+use super::socket::Activity;
 
 #[derive(Default)]
 pub(crate) struct Drain {

@@ -9,9 +9,8 @@ use hyper::{Response, StatusCode};
 use tokio::time::Instant;
 use tower::ServiceExt;
 
-use super::body::Body;
 use super::budget::Budget;
-use super::call::{Answer, ClassifiedCall, Next, NoAnswer, Reply, TimedCall, Unauthenticated};
+use super::call::{Answer, Body, ClassifiedCall, Next, NoAnswer, Reply, TimedCall, Unauthenticated};
 use super::headers;
 use super::worker::{Worker, catch_panic};
 use crate::policy::reply::{self, Patch};

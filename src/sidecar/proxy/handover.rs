@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::body::Body;
 use super::budget::ConnectionPermit;
+use super::call::Body;
 use crate::sidecar::client::{CURRENT, Caller, Connection, Upstream};
 use crate::sidecar::tls::Handshake;
 

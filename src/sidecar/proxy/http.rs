@@ -23,12 +23,10 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::activity::Activity;
-use super::body::Body;
-use super::call::{Call, Next, Pending};
+use super::call::{Body, Call, Next, Pending};
 use super::drain::Drain;
 use super::headers;
-use super::socket::{CallerStream, HeadLength, MAX_HEAD};
+use super::socket::{Activity, CallerStream, HeadLength, MAX_HEAD};
 use crate::sidecar::client::socket::TLS_RECORD;
 use crate::sidecar::client::{CallError, SETTLED};
 use crate::sidecar::config::values::Origin;

@@ -1,14 +1,10 @@
 //! The [`listener`] accepts a connection, [`route`] says whether to splice it, and [`stack`] is the path of each request.
 
-mod activity;
-mod body;
 mod budget;
 mod buffer;
 mod call;
-mod callers;
 mod classify;
 mod deadline;
-mod descriptors;
 mod drain;
 mod fail_open;
 mod handover;

@@ -8,8 +8,7 @@ use hyper::header::HOST;
 use hyper::{Method, Response};
 use tower::ServiceExt;
 
-use super::body::Body;
-use super::call::{Call, Next, Reply};
+use super::call::{Body, Call, Next, Reply};
 use crate::policy::{Action, Assessment, Choice};
 use crate::sidecar::telemetry::{About, Events, Faults, Incident, Metrics, review_span};
 use crate::verdict::{Fault, Reason};

@@ -14,8 +14,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::body::Body;
-use super::call::{Outbound, Pending, Unauthenticated};
+use super::call::{Body, Outbound, Pending, Unauthenticated};
 use super::handover::Unused;
 use super::headers;
 use crate::policy::deadline::LONGEST_TIMEOUT;

@@ -12,14 +12,12 @@ use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_util::sync::CancellationToken;
 use tower::service_fn;
 
-use super::activity::Activity;
 use super::budget::{ConnectionPermit, SPLICE_BYTES};
-use super::callers::Callers;
 use super::drain::Drain;
 use super::handover::{Spares, Unused};
-use super::route::{self, Route, Situation};
+use super::route::{self, Callers, Route, Situation};
 use super::send::Paired;
-use super::socket::ReadAhead;
+use super::socket::{Activity, ReadAhead};
 use super::stack::Stack;
 use super::{http, splice};
 use crate::policy::deadline::LONGEST_TIMEOUT;

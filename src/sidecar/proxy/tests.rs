@@ -2,7 +2,8 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,16 +17,15 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tower::service_fn;
 
-use super::body::Body;
 use super::budget::Budget;
-use super::call::{Answer, BufferedCall, Call, ClassifiedCall, NoAnswer, Outbound, Pending, Reply};
-use super::deadline::Timing;
+use super::call::{Answer, Body, BufferedCall, Call, ClassifiedCall, NoAnswer, Outbound, Pending, Reply};
+use super::deadline::{self, Timing};
 use super::drain::Drain;
-use super::fail_open::Examiner;
-use super::observe::Observer;
+use super::fail_open::{self, Examiner};
+use super::observe::{self, Observer};
 use super::send::{Dialled, Paired};
 use super::worker::Worker;
-use super::{buffer, classify, deadline, fail_open, headers, http, observe};
+use super::{buffer, classify, headers, http};
 use crate::policy::deadline::Deadline;
 use crate::policy::{Action, Assessment, Judge, Policy};
 use crate::sidecar::client::{Blame, CallError, Connection, SETTLED};

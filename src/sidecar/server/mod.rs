@@ -1,25 +1,25 @@
 //! Puts the parts together, keeps them current, and stops them in order.
 
-mod certificates;
-mod listen;
-pub(crate) mod rules_file;
+pub(crate) mod reload;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use reload::{Certificates, RulesFile};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use self::certificates::Certificates;
-use self::listen::listen;
-use self::rules_file::RulesFile;
 use crate::policy::Judge;
 use crate::sidecar::client::{self, Upstream};
 use crate::sidecar::cluster::Cluster;
 use crate::sidecar::config::Settings;
+use crate::sidecar::config::values::Listen;
 use crate::sidecar::proxy::{self, Drain};
 use crate::sidecar::telemetry::admin::{self, Admin, Health, Phase};
 use crate::sidecar::telemetry::{Cause, Telemetry, shorten_tokens};
@@ -117,7 +117,7 @@ impl Server {
             proxy::serve(socket, &settings, judge, sides, drain.clone(), telemetry).await;
             if let Some(port) = settings.shutdown_after {
                 // If nothing answers, the other failopen has drained and gone.
-                let _ = client::admin::get((Ipv4Addr::LOCALHOST, port).into(), admin::DRAINED).await;
+                let _ = client::connection::get((Ipv4Addr::LOCALHOST, port).into(), admin::DRAINED).await;
             }
         };
         tokio::select! {
@@ -174,4 +174,29 @@ async fn repeatedly<F: Future<Output = ()>>(work: impl Fn() -> F) -> ! {
         work().await;
         sleep(TICK).await;
     }
+}
+
+// Listening sockets.
+
+fn listen(address: Listen) -> io::Result<TcpListener> {
+    let limit = getrlimit(Resource::Nofile);
+    // Failing to raise the limit only leaves room for fewer callers.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    match address.ip {
+        Some(ip) => bind((ip, address.port).into()),
+        None => bind((Ipv6Addr::UNSPECIFIED, address.port).into())
+            .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, address.port).into())),
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
 }

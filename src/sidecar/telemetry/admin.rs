@@ -22,11 +22,10 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-use super::faults::Faults;
+use super::faults::{Faults, Group};
 use super::incident::Incident;
 use super::metrics::Metrics;
 use super::splices::{Splices, Splicing};
-use super::workloads::Group;
 
 /// The kubelet's probes and a few scrapers need far fewer connections, and far shorter heads.
 pub(crate) const MAX_CONNECTIONS: usize = 32;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::redact::shorten_tokens;
+use super::log::shorten_tokens;
 use crate::policy::{Action, Choice};
 use crate::verdict::json::{self, Json};
 use crate::verdict::review::{Gvk, Review};

@@ -1,5 +1,6 @@
 //! The log, on standard error.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,6 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
 
-use super::redact::shorten_tokens;
 use crate::verdict::printable;
 use crate::verdict::review::Head;
 
@@ -58,5 +58,71 @@ impl Occasional {
             *last = Some(Instant::now());
         }
         is_due
+    }
+}
+
+// Some webhooks take a secret token in their path, which must not reach a label, the status or the log.
+
+/// A path's segment that is shorter than this is not taken for a secret token.
+const SHORTEST: usize = 16;
+/// How many characters of a token are shown, which is enough to tell two paths apart.
+const KEPT: usize = 4;
+
+/// Cuts short each segment that looks like a token, in a path or in text that has paths in it.
+pub(crate) fn shorten_tokens(text: &str) -> Cow<'_, str> {
+    let segment =
+        |piece: &str| piece.find(|c: char| !c.is_ascii_alphanumeric() && !"-_=+.%".contains(c)).unwrap_or(piece.len());
+    let has_token = |piece: &str| is_token(piece.split_at(segment(piece)).0);
+    if !text.split('/').any(has_token) {
+        return text.into();
+    }
+    let shorten = |piece: &str| match piece.split_at(segment(piece)) {
+        (token, rest) if is_token(token) => format!("{}...{rest}", token.split_at(KEPT).0),
+        _ => piece.to_owned(),
+    };
+    text.split('/').map(shorten).collect::<Vec<_>>().join("/").into()
+}
+
+/// Generated paths are long too, as `mutate-apps-example-io-v1alpha1-widget` is, but they are made of words.
+fn is_token(segment: &str) -> bool {
+    let is_hexadecimal =
+        |text: &str| text.len() >= SHORTEST && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    let is_jumbled = |text: &str| {
+        let is_change = |[a, b]: &[u8; 2]| {
+            a.is_ascii_alphanumeric()
+                && b.is_ascii_alphanumeric()
+                && (a.is_ascii_digit() != b.is_ascii_digit() || (a.is_ascii_lowercase() && b.is_ascii_uppercase()))
+        };
+        let changes = text.as_bytes().array_windows().filter(|pair| is_change(pair)).count();
+        text.len() >= SHORTEST && changes >= 5 && changes * 5 >= text.len()
+    };
+    let has_capitals = segment.bytes().any(|byte| byte.is_ascii_uppercase());
+    is_hexadecimal(segment)
+        || (has_capitals && is_jumbled(segment))
+        || segment.split(['-', '_', '.']).any(|word| is_hexadecimal(word) || is_jumbled(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_are_cut_and_words_are_not() {
+        for token in [
+            &*"9f86d081".repeat(8),
+            "123e4567-e89b-12d3-a456-426614174000",
+            "dGhpcy1pc19hLXRva2Vu-Zq9_x",
+            "k3j9x0q2m7w1z8p4r6t5",
+        ] {
+            assert_eq!(shorten_tokens(&format!("[/mutate/{token}, /b]")), format!("[/mutate/{}..., /b]", &token[..4]));
+        }
+        for path in [
+            "/mutate-k8s-io-v1alpha1-s3",
+            "/v1alpha1clusterpolicy",
+            "/mutatePodsAndDeployments",
+            "/validatingwebhookconfigurations",
+        ] {
+            assert_eq!(shorten_tokens(path), path);
+        }
     }
 }

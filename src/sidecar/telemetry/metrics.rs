@@ -11,8 +11,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
-use super::log;
-use super::redact::shorten_tokens;
+use super::log::{self, shorten_tokens};
 use crate::policy::Action;
 use crate::verdict::{Hazard, Reason, Removed, printable};
 

@@ -8,20 +8,16 @@ mod faults;
 mod incident;
 pub(crate) mod log;
 mod metrics;
-mod redact;
 mod splices;
-mod workloads;
 
 use std::sync::Arc;
 
 pub(crate) use events::{Event, Events};
-pub(crate) use faults::Faults;
+pub(crate) use faults::{Faults, Group, Key, Tally, Workloads};
 pub(crate) use incident::{About, Incident};
-pub(crate) use log::{Occasional, review_span};
+pub(crate) use log::{Occasional, review_span, shorten_tokens};
 pub(crate) use metrics::{Counted, Metrics};
-pub(crate) use redact::shorten_tokens;
 pub(crate) use splices::{Cause, Splices, Splicing};
-pub(crate) use workloads::{Group, Key, Tally, Workloads};
 
 /// Everything that the proxy reports to, and that the admin port reads.
 #[derive(Clone)]

@@ -16,8 +16,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::sign::CertifiedKey;
 use tokio_rustls::rustls::{ClientConfig, HandshakeKind, NamedGroup, SignatureScheme};
 
-use super::pem::{Authority, Identity};
-use super::provider::provider;
+use super::pem::{Authority, Identity, provider};
 use super::verify::ServerVerifier;
 
 /// A ticket serves one handshake, so this bounds how many can be resumed at once. rustls's own store keeps eight.

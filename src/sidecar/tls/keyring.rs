@@ -1,17 +1,20 @@
 //! Which certificate to serve. Without a sidecar the caller would get the webhook's, so that one comes first.
 
+use std::net::IpAddr;
 use std::num::NonZero;
 use std::sync::Arc;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, KeyUsagePurpose, SanType};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::GeneralName;
 use x509_parser::oid_registry::OID_X509_EXT_AUTHORITY_KEY_IDENTIFIER;
+use x509_parser::time::ASN1Time;
 
 use super::client::Handshake;
 use super::pem::{self, Identity, Validity, now, parse};
-use super::sign;
 
 /// The webhook's replicas may each have a certificate of their own.
 const CACHED_PAIRS: NonZero<usize> = NonZero::new(16).unwrap();
@@ -98,7 +101,7 @@ impl Keyring {
     /// The webhook's own pair with the intermediates that it presents, or else a leaf of ours from the same CA.
     fn same_as(&self, chain: &[CertificateDer<'static>]) -> Option<Arc<Identity>> {
         let leaf = chain.first()?;
-        let reissue = || self.issuers.iter().find_map(|ca| sign::reissue(ca, chain));
+        let reissue = || self.issuers.iter().find_map(|ca| reissue(ca, chain));
         let own = self.pairs.iter().find(|pair| pair.leaf() == Some(leaf)).cloned();
         Some(own.or_else(|| self.cache.get_or_sign(CacheKey::Leaf(leaf.clone()), reissue))?.with_issuers_of(chain))
     }
@@ -106,7 +109,7 @@ impl Keyring {
     fn signed_for_upstream_name(&self) -> Option<Arc<Identity>> {
         let (name, ca) =
             self.upstream_name.as_ref().zip(self.issuers.iter().max_by_key(|ca| (ca.is_ca, ca.validity)))?;
-        self.cache.get_or_sign(CacheKey::Issuer(ca.leaf()?.clone()), || sign::for_name(ca, name))
+        self.cache.get_or_sign(CacheKey::Issuer(ca.leaf()?.clone()), || for_name(ca, name))
     }
 }
 
@@ -151,4 +154,56 @@ fn shares_the_issuer(pair: &Identity, theirs: &X509Certificate<'_>) -> bool {
     };
     let ours = pair.leaf().and_then(|leaf| parse(leaf));
     ours.is_some_and(|ours| ours.issuer() == theirs.issuer() && key(&ours) == key(theirs))
+}
+
+// `TLS_CA_DIR`: a leaf of our own, for a webhook that signs its own in memory.
+
+const LIFETIME: i64 = 24 * 3600;
+/// For an apiserver whose clock is behind.
+const BACKDATING: i64 = 3600;
+
+/// A leaf with the names of the one that the webhook presents. `None` unless `ca` signed that one.
+fn reissue(ca: &Identity, presented: &[CertificateDer<'static>]) -> Option<Identity> {
+    let theirs = parse(presented.first()?)?;
+    theirs.verify_signature(Some(parse(ca.leaf()?)?.public_key())).ok()?;
+    let mut params = CertificateParams::default();
+    params.subject_alt_names =
+        theirs.subject_alternative_name().ok()??.value.general_names.iter().filter_map(host).collect();
+    sign(ca, params)
+}
+
+fn for_name(ca: &Identity, name: &ServerName<'_>) -> Option<Identity> {
+    sign(ca, CertificateParams::new([name.to_str().into_owned()]).ok()?)
+}
+
+fn sign(ca: &Identity, mut params: CertificateParams) -> Option<Identity> {
+    params.distinguished_name.push(DnType::CommonName, "failopen");
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    params.use_authority_key_identifier_extension = true;
+    let time = |offset| ASN1Time::from_timestamp(now() + offset).ok().map(|time| time.to_datetime());
+    (params.not_before, params.not_after) = (time(-BACKDATING)?, time(LIFETIME)?);
+
+    let issuer = Issuer::from_ca_cert_der(ca.leaf()?, KeyPair::try_from(&*ca.private).ok()?).ok()?;
+    // The default is P-256, which every apiserver takes.
+    let key = KeyPair::generate().ok()?;
+    let ours = params.signed_by(&key, &issuer).ok()?.der().clone();
+    // Go finds the issuer by the bytes of its name, and rcgen cannot write every name back as it was.
+    let authority = parse(ca.leaf()?)?;
+    parse(&ours).filter(|ours| ours.issuer().as_raw() == authority.subject().as_raw())?;
+    let chain = [ours].into_iter().chain(ca.key.cert.iter().cloned()).collect();
+    Identity::new(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into()).ok()
+}
+
+/// A URI is a workload's identity in a mesh, and no name that the apiserver asks for.
+fn host(name: &GeneralName<'_>) -> Option<SanType> {
+    match name {
+        GeneralName::DNSName(name) => Some(SanType::DnsName((*name).try_into().ok()?)),
+        GeneralName::IPAddress(bytes) => {
+            let address =
+                <[u8; 4]>::try_from(*bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(*bytes).map(IpAddr::from));
+            address.ok().map(SanType::IpAddress)
+        }
+        _ => None,
+    }
 }

@@ -1,19 +1,19 @@
 //! PEM bytes to keys and certificates.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use tokio_rustls::rustls::RootCertStore;
 use tokio_rustls::rustls::client::verify_server_name;
+use tokio_rustls::rustls::crypto::{CryptoProvider, aws_lc_rs};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::sign::CertifiedKey;
+use tokio_rustls::rustls::{CipherSuite, NamedGroup, RootCertStore};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
 use x509_parser::public_key::PublicKey;
 use x509_parser::time::ASN1Time;
-
-use super::provider::provider;
 
 /// A certificate chain with the key that belongs to it.
 #[derive(Clone)]
@@ -124,6 +124,48 @@ pub(super) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, S
     if found.is_empty() { Err("the file holds no PEM certificate".to_owned()) } else { Ok(found) }
 }
 
-pub(super) fn without_bom(pem: &[u8]) -> &[u8] {
+fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
+
+// A folder of PEM files under any names, whose certificates are paired with keys by their public key.
+
+/// A Secret holds no more than this.
+const MAX_FILE: u64 = 1 << 20;
+
+/// The contents of the folder's files, in the order of their names. The kubelet's own entries are folders.
+pub(super) fn read(folder: &Path) -> std::io::Result<Vec<Vec<u8>>> {
+    let mut paths: Vec<_> = std::fs::read_dir(folder)?.filter_map(|entry| Some(entry.ok()?.path())).collect();
+    paths.retain(|path| path.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_FILE));
+    paths.sort();
+    let (files, errors): (Vec<_>, Vec<_>) = paths.iter().map(std::fs::read).partition(Result::is_ok);
+    // A file that is not ours to read matters only if it is the one that we need.
+    let files: Vec<_> = files.into_iter().flatten().collect();
+    errors.into_iter().find_map(Result::err).filter(|_| keys(&files).is_empty()).map_or(Ok(files), Err)
+}
+
+/// Each certificate that has its key here, with those that follow it in its file as its chain.
+pub(super) fn pairs(files: &[Vec<u8>]) -> Vec<Identity> {
+    let (keys, mut pairs) = (keys(files), Vec::new());
+    for file in files {
+        let certificates: Vec<_> = CertificateDer::pem_slice_iter(without_bom(file)).flatten().collect();
+        for chain in (0..certificates.len()).filter_map(|start| certificates.get(start..)) {
+            pairs.extend(keys.iter().find_map(|key| Identity::new(chain.to_vec(), key.clone_key()).ok()));
+        }
+    }
+    pairs
+}
+
+fn keys(files: &[Vec<u8>]) -> Vec<PrivateKeyDer<'static>> {
+    files.iter().flat_map(|file| PrivateKeyDer::pem_slice_iter(without_bom(file)).flatten()).collect()
+}
+
+// The one cryptography provider.
+
+/// Prefers AES-128 and X25519, as Go does.
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    let mut provider = aws_lc_rs::default_provider();
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider.kx_groups.sort_by_key(|group| group.name() == NamedGroup::secp384r1);
+    Arc::new(provider)
 }

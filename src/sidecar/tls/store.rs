@@ -8,9 +8,8 @@ use parking_lot::Mutex;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 
 use super::client::{ClientTls, Handshake};
-use super::folder;
 use super::keyring::{Cache, Keyring, MissingCertificate};
-use super::pem::{Authority, Identity};
+use super::pem::{self, Authority, Identity};
 use super::server::{Configs, Offer};
 use super::verify::ClientVerifier;
 use crate::sidecar::config::{Pair, ServingFiles, TlsFiles};
@@ -121,7 +120,7 @@ fn identity(side: &str, pair: &Pair) -> Result<Identity, String> {
 }
 
 fn pairs(setting: &str, path: &Path) -> Result<Vec<Identity>, String> {
-    let pairs = folder::pairs(&folder::read(path).map_err(|error| problem(setting, path, error))?);
+    let pairs = pem::pairs(&pem::read(path).map_err(|error| problem(setting, path, error))?);
     if pairs.is_empty() { Err(problem(setting, path, "no certificate here has its key beside it")) } else { Ok(pairs) }
 }
 
@@ -132,7 +131,7 @@ fn authority(setting: &str, path: Option<&Path>) -> Result<Option<Authority>, St
 
 /// A folder reads as its files, one after another.
 fn read(setting: &str, path: &Path) -> Result<Vec<u8>, String> {
-    let bytes = if path.is_dir() { folder::read(path).map(|files| files.join(&b'\n')) } else { std::fs::read(path) };
+    let bytes = if path.is_dir() { pem::read(path).map(|files| files.join(&b'\n')) } else { std::fs::read(path) };
     bytes.map_err(|error| problem(setting, path, error))
 }
 

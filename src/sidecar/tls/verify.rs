@@ -14,8 +14,7 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ExtendedKeyUsage;
 use x509_parser::x509::X509Version;
 
-use super::pem::{Authority, has_short_key, is_signed_with_sha1, parse};
-use super::provider::provider;
+use super::pem::{Authority, has_short_key, is_signed_with_sha1, parse, provider};
 
 type Verified = Result<HandshakeSignatureValid, Error>;
 type Verify = fn(&[u8], &CertificateDer<'_>, &DigitallySignedStruct, &WebPkiSupportedAlgorithms) -> Verified;

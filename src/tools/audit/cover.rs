@@ -1,8 +1,8 @@
 //! Whether failopen is in front of a hook, and does there what its `failurePolicy` asks.
 
-use super::admission_policy::PolicyCover;
 use super::hook::{AuditedHook, Reach};
 use super::report::{Audit, Conclusion, Id};
+use super::sidecar::PolicyCover;
 use crate::policy::Policy;
 
 pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {

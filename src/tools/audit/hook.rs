@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::admission_policy::PolicyCover;
 use super::report::Row;
-use super::sidecar::{Sample, Sidecar};
+use super::sidecar::{PolicyCover, Sample, Sidecar};
 use crate::tools::inject;
 use crate::tools::manifest::{Hook, Id, Kind, Match, Object, Request, ServicePortId, Target, Topology, Unresolved};
 use crate::tools::shell::{kubectl, to_shell};

@@ -1,6 +1,5 @@
 //! Manifests in, findings out: which webhooks can take the cluster down, and which are covered. No network.
 
-mod admission_policy;
 mod availability;
 mod certificates;
 mod control_plane;
@@ -24,7 +23,7 @@ pub(crate) fn audit(mut manifests: Manifests, now: i64, live: Option<&Live>) -> 
     manifests.check_names()?;
     inject::assume_recorded_labels(&mut manifests)?;
     manifests.assume_labels_of_pods();
-    let policy_covers = admission_policy::assume_pods(&mut manifests);
+    let policy_covers = sidecar::assume_pods(&mut manifests);
     let topology = &Topology::of(&manifests);
     let autoscalers = topology.within("", Kind::Autoscaler).into_iter().map(|id| topology.object(id));
     let autoscalers = autoscalers.map(|it| (it.scale_target(), it)).collect();

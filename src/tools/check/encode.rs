@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::definitions::Definitions;
+use super::fill;
 use super::review::gvk;
-use super::{fill, service_account};
 use crate::tools::manifest::Object;
 use crate::tools::manifest::value::set;
 use crate::verdict::quantity::Quantity;
@@ -43,7 +43,7 @@ pub(super) fn encode(object: &mut Value, definitions: &Definitions) -> Vec<Strin
     let view = Object(object);
     let has_account =
         (view.api_version(), view.kind_name()) == ("v1", "Pod") && view.annotation(MIRROR_ANNOTATION).is_none();
-    object.get_mut("spec").filter(|_| has_account).into_iter().for_each(service_account::admit);
+    object.get_mut("spec").filter(|_| has_account).into_iter().for_each(fill::admit);
     if let Some(version) = definitions.of(object) {
         version.coerce(object, &mut unknown);
     }

@@ -7,21 +7,13 @@ use indexmap::{IndexMap, IndexSet};
 use super::conditions::{self, Placement};
 use super::options::Flag;
 use super::plan::{Placed, Planner};
-use super::refusal::{Cure, NO_WORKLOAD, Problem};
+use super::refusal::{Cure, Gap, NO_WORKLOAD, Problem};
 use super::report::{Coverage, HookRow, Outcome, State};
 use super::routes::{self, Route, Skipped};
 use super::standalone;
 use crate::sidecar::config::ServiceName;
 use crate::tools::manifest::{Container, Hook, Kind, ServicePortId, Target};
 use crate::tools::shell::{kubectl, to_shell};
-
-/// What `--strict` refuses: a mutating webhook is skipped, or there is nothing to cover.
-pub(super) struct Gap {
-    pub reasons: Vec<String>,
-    pub cure: Vec<Cure>,
-    /// There were webhooks to cover, and none could be.
-    pub is_fatal: bool,
-}
 
 /// Fills in the report's outcomes and checks. Returns the gap, and the flags of a second step if one is pending.
 pub(super) fn assess(

@@ -26,7 +26,7 @@ use crate::tools::manifest::{
     has_number,
 };
 
-pub(super) type Routes = HashMap<ServicePortId, Route>;
+type Routes = HashMap<ServicePortId, Route>;
 
 /// A port that is to get a sidecar, and who reaches it now.
 struct PortToCover<'p> {

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use kube::api::ListParams;
 use serde_json::Value;
 
-use super::api::Resource;
-use super::reader::{Need, Reader, optional};
+use super::reader::{Need, Reader, Resource, optional};
 use super::webhooks::{self, CONFIGURATIONS, Namespace, SERVICES};
 use crate::tools::audit::Live;
 use crate::tools::check::pod_of;

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use kube::api::ListParams;
 use serde_json::Value;
 
-use super::api::Resource;
-use super::reader::{Need, Reader, advisory, optional, required};
+use super::reader::{Need, Reader, Resource, advisory, optional, required};
 use super::webhooks::{CONFIGURATIONS, Namespace, by_namespace, in_each, keep_hooks, read_policies};
 use crate::policy::yaml::Document;
 use crate::sidecar::config::ServiceName;

@@ -1,6 +1,5 @@
 //! Reads a cluster as kubectl does, for `--live` and for `missed`.
 
-mod api;
 mod audit;
 mod inject;
 mod pods;
@@ -13,10 +12,9 @@ use tokio::runtime::Runtime;
 
 use crate::tools::inject::{Options, Source};
 use crate::tools::missed::Missed;
-use api::Api;
 pub(crate) use audit::Read;
 use pods::Progress;
-use reader::{Need, Reader};
+use reader::{Api, Need, Reader};
 
 pub(crate) struct Cluster {
     api: Api,

@@ -6,8 +6,7 @@ use futures_util::{StreamExt, stream};
 use kube::api::ListParams;
 use serde_json::Value;
 
-use super::api::Resource;
-use super::reader::{Need, Reader, optional};
+use super::reader::{Need, Reader, Resource, optional};
 use crate::tools::manifest::{Hook, Manifests, PODS, SERVICE_LABEL};
 use crate::tools::missed::{FailedCalls, FailingHooks, Groups, Missed, Owners, compare};
 use crate::verdict::names::{is_dns_label, is_dns_subdomain};

@@ -6,8 +6,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use kube::api::ListParams;
 use serde_json::Value;
 
-use super::api::Resource;
-use super::reader::{Need, Reader, optional, required};
+use super::reader::{Need, Reader, Resource, optional, required};
 use crate::sidecar::config::ServiceName;
 use crate::sidecar::tls::CaBundle;
 use crate::tools::inject::{generated_for, policy_api_version};

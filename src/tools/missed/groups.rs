@@ -1,17 +1,15 @@
 //! The running pods, in groups that one dry run can speak for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::cure::Cure;
-use super::owners::{Origin, Owners};
 use super::parts::Parts;
-use super::submitted;
 use crate::tools::manifest::value::{at, list, set, set_metadata, text};
 use crate::tools::manifest::{
-    ANNOTATIONS, GENERATED_LABELS, LABELS, Object, POD_INDEX_LABEL, POD_NAME_LABEL, REVISION_LABEL, Volume,
+    ANNOTATIONS, GENERATED_LABELS, LABELS, Object, POD_INDEX_LABEL, POD_NAME_LABEL, REVISION_LABEL, Volume, Workload,
 };
 use crate::verdict::{MIRROR_ANNOTATION, pointer};
 
@@ -61,7 +59,7 @@ impl Groups {
             Some(it) => {
                 Source::Template { controller: it.uid().into(), revision: pod.label(REVISION_LABEL).map(Into::into) }
             }
-            None => Source::Copy(new_pod(&submitted::copy(value), pod).to_string().into()),
+            None => Source::Copy(new_pod(&copy(value), pod).to_string().into()),
         };
         let key = Key { namespace: pod.namespace().to_owned(), owner, source };
         let group = self.0.entry(key).or_insert_with_key(|Key { namespace, owner, source }| Group {
@@ -158,4 +156,137 @@ fn new_pod(template: &Value, live: Object<'_>) -> Value {
         "ownerReferences": Vec::from_iter(owner),
     });
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": at(template, "/spec")})
+}
+
+// Whose a pod is, and which template it came from.
+
+/// The controllers of pods, as little of each as is needed. Templates are held as text, which is far smaller.
+#[derive(Default)]
+pub(crate) struct Owners {
+    controllers: HashMap<Identity, Controller>,
+    /// The templates that a StatefulSet or a DaemonSet has had, by the value of [`REVISION_LABEL`] on their pods.
+    revisions: HashMap<(Identity, String), String>,
+}
+
+/// A namespace and a uid. Anyone can write any uid into a reference, and it counts only in their own namespace.
+type Identity = (String, String);
+
+struct Controller {
+    /// As `Deployment/web`, for this object or for the one that controls it.
+    owner: String,
+    parent: Option<Identity>,
+    /// Its template, if that is the one that all of its pods came from.
+    template: Option<String>,
+    cure: Cure,
+    claims: Vec<String>,
+}
+
+pub(super) struct Origin<'o> {
+    pub owner: String,
+    pub cure: Cure,
+    pub template: Option<&'o str>,
+    /// The volumes that a StatefulSet adds to its template.
+    pub claims: &'o [String],
+}
+
+impl Owners {
+    /// Takes a Deployment, ReplicaSet, StatefulSet, DaemonSet, Job or ControllerRevision.
+    pub fn add(&mut self, value: &Value) {
+        let (object, workload) = (Object(value), Workload(value));
+        let (kind, above) = (object.kind_name(), object.controller_reference());
+        let parent = above.map(|it| identity(object, it.uid()));
+        if kind == "ControllerRevision" {
+            // A DaemonSet's pods are labelled with their revision's hash, and a StatefulSet's with its name.
+            let revision = object.label(REVISION_LABEL).unwrap_or(object.name()).to_owned();
+            let template = value.pointer("/data/spec/template").map(Value::to_string);
+            self.revisions.extend(parent.map(|parent| (parent, revision)).zip(template));
+            return;
+        }
+        // A ReplicaSet with no controller can be edited under its pods. One with no replicas is only history.
+        let has_template = kind == "Job" || (kind == "ReplicaSet" && above.is_some() && workload.replicas() != Some(0));
+        let cure = match kind {
+            "Job" => Cure::for_job(object),
+            _ if kind != "ReplicaSet" && workload.rolls_by_itself() => Cure::Restart(object.reference()),
+            _ => Cure::Delete,
+        };
+        let is_intermediate = kind == "ReplicaSet" || above.is_some_and(|it| it.kind() == "CronJob");
+        let controller = Controller {
+            owner: above
+                .filter(|_| is_intermediate)
+                .map_or_else(|| format!("{kind}/{}", object.name()), |it| it.to_string()),
+            parent: parent.filter(|_| kind == "ReplicaSet"),
+            template: has_template.then(|| at(value, "/spec/template").to_string()),
+            cure,
+            claims: list(value, "/spec/volumeClaimTemplates").map(|claim| Object(claim).name().to_owned()).collect(),
+        };
+        self.controllers.insert(identity(object, text(value, "/metadata/uid")), controller);
+    }
+
+    fn origin(&self, pod: Object<'_>) -> Origin<'_> {
+        let alone = |owner, cure| Origin { owner, cure, template: None, claims: &[] };
+        let Some(reference) = pod.controller_reference() else {
+            return alone(format!("Pod/{}", pod.name()), Cure::for_bare_pod(pod));
+        };
+        let id = identity(pod, reference.uid());
+        let Some(Controller { owner, parent, template, cure, claims }) = self.controllers.get(&id) else {
+            return alone(reference.to_string(), Cure::Delete);
+        };
+        let revision = pod.label(REVISION_LABEL).and_then(|revision| self.revisions.get(&(id, revision.to_owned())));
+        let deployment = parent.as_ref().and_then(|parent| self.controllers.get(parent));
+        let cure = deployment.map_or(cure, |deployment| &deployment.cure).clone();
+        Origin { owner: owner.clone(), cure, template: template.as_ref().or(revision).map(String::as_str), claims }
+    }
+}
+
+fn identity(within: Object<'_>, uid: &str) -> Identity {
+    (within.namespace().to_owned(), uid.to_owned())
+}
+
+// A pod as its creator submitted it, for one that has no template.
+//
+// The apiserver records who set each field before it calls any webhook. So a field with no manager was added in
+// admission. Sent again, such fields would make a careless injector add its container twice, and would let one webhook
+// change a container that another had added after it.
+
+/// Its labels, annotations and spec, in the form of a template.
+fn copy(pod: &Value) -> Value {
+    let entries = list(pod, "/metadata/managedFields").filter(|entry| text(entry, "/subresource").is_empty());
+    let managed = extract(pod, &entries.map(|entry| at(entry, "/fieldsV1")).collect::<Vec<_>>());
+    // The record can be cleared, and is left out of an object that would be too large with it.
+    let source = if list(&managed, "/spec/containers").len() > 0 { &managed } else { pod };
+    let mut spec = at(source, "/spec").clone();
+    // These are refused in a new pod, or are filled in from classes that may have changed.
+    for field in ["ephemeralContainers", "priority", "preemptionPolicy", "overhead"] {
+        set(&mut spec, field, Value::Null);
+    }
+    serde_json::json!({"metadata": at(source, "/metadata"), "spec": spec})
+}
+
+/// The part of `value` that is in any of these field sets. A set with no members stands for the whole value.
+fn extract(value: &Value, sets: &[&Value]) -> Value {
+    let members = || sets.iter().filter_map(|set| set.as_object()).flatten().filter(|(key, _)| *key != ".");
+    match value {
+        _ if members().next().is_none() => value.clone(),
+        Value::Object(fields) => {
+            let field = |(key, value): (&String, &Value)| {
+                let member = format!("f:{key}");
+                let inner: Vec<_> = sets.iter().filter_map(|set| set.get(&member)).collect();
+                (!inner.is_empty()).then(|| (key.clone(), extract(value, &inner)))
+            };
+            fields.iter().filter_map(field).collect()
+        }
+        Value::Array(items) => {
+            let parse = |(key, set): (&String, _)| Some((serde_json::from_str(key.strip_prefix("k:")?).ok()?, set));
+            let keyed: Vec<(Map<String, Value>, &Value)> = members().filter_map(parse).collect();
+            let item = |item: &Value| {
+                let has_key = |key: &Map<_, _>| key.iter().all(|(field, value)| item.get(field) == Some(value));
+                let inner: Vec<_> = keyed.iter().filter(|(key, _)| has_key(key)).map(|(_, set)| *set).collect();
+                // `kubectl set image` manages one field of an injected container, and not the container itself.
+                let is_whole = |set: &&Value| set.as_object().is_some_and(|it| it.is_empty() || it.contains_key("."));
+                inner.iter().any(is_whole).then(|| extract(item, &inner))
+            };
+            items.iter().filter_map(item).collect()
+        }
+        _ => value.clone(),
+    }
 }

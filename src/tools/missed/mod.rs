@@ -6,14 +6,7 @@
 mod compare;
 mod cure;
 mod groups;
-mod hooks;
-mod owners;
 mod parts;
-mod report;
-mod submitted;
 
-pub(crate) use compare::{DryRun, compare};
-pub(crate) use groups::Groups;
-pub(crate) use hooks::{FailedCalls, FailingHooks};
-pub(crate) use owners::Owners;
-pub(crate) use report::{Missed, Unknown, WorkloadRow};
+pub(crate) use compare::{DryRun, FailedCalls, FailingHooks, Missed, Unknown, WorkloadRow, compare};
+pub(crate) use groups::{Groups, Owners};

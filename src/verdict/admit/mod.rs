@@ -1,16 +1,13 @@
 //! Whether the apiserver's own admission plugins would refuse a pod, for no other reason than the patch.
 
-mod classes;
-mod node_restriction;
 mod pod;
-mod resources;
 mod security;
 
-use super::case::Case;
-use super::fault::{LateStage, Located};
-use super::json::{Json, ScanError};
-use super::mirror;
-use super::rule::{Check, Extent, Violation, all_containers};
+use crate::verdict::case::Case;
+use crate::verdict::fault::{LateStage, Located};
+use crate::verdict::json::{Json, ScanError};
+use crate::verdict::mirror::{self, forbid_in_environment, forbid_name, is_mirror};
+use crate::verdict::rule::{Check, Extent, Rule, Violation, all_containers, rule};
 
 const HINT: &str = "Have the webhook give what it adds the security context and resources that the namespace needs.";
 
@@ -38,12 +35,12 @@ fn refusal<'a>(case: &'a Case<'a>, pod: Json<'a>, old: Json<'_>) -> Option<Viola
         security::check(&mut check, pod);
     }
     if !old.exists() {
-        check.run(resources::RULES, pod);
+        check.run(pod::RESOURCE_RULES, pod);
     }
     if !old.exists() && !case.may_be_reinvoked {
-        check.run(classes::RULES, pod);
-        if node_restriction::is_from_node(case) {
-            check.run(node_restriction::RULES, pod);
+        check.run(pod::CLASS_RULES, pod);
+        if is_from_node(case) {
+            check.run(RULES, pod);
         }
     }
     check.finish().into_iter().next()
@@ -60,6 +57,36 @@ fn changes_only_ephemeral_containers(before: Json<'_>, after: Json<'_>) -> bool 
         && !annotations.touched()
 }
 
+// The pods that the plugin NodeRestriction lets a kubelet create.
+
+const RULES: &[Rule] = &[
+    rule("node-mirror-only", "a node may create only mirror pods", |check, pod| {
+        check.require(is_mirror(pod), pod.get("metadata"), "annotations");
+    }),
+    rule("node-reference", "a node's mirror pod may not refer to a ConfigMap or a claim", reference),
+    rule("node-owner", "a node's mirror pod must have that Node as its only owner", |check, pod| {
+        let mut owners = pod.at(&["metadata", "ownerReferences"]).items();
+        let is_node = owners.next().is_some_and(|owner| owner.get("kind").is("Node"));
+        check.require(is_node && owners.next().is_none(), pod.get("metadata"), "ownerReferences");
+    }),
+];
+
+fn is_from_node(case: &Case<'_>) -> bool {
+    let user = case.review.field("userInfo");
+    user.get("username").text().starts_with("system:node:")
+        && user.get("groups").items().any(|it| it.is("system:nodes"))
+}
+
+fn reference<'a>(check: &mut Check<'a>, pod: Json<'a>) {
+    let spec = pod.get("spec");
+    forbid_in_environment(check, spec, "configMapKeyRef", "configMapRef");
+    for volume in spec.get("volumes").items() {
+        forbid_name(check, volume.get("configMap"), "name");
+        check.forbid(volume, "persistentVolumeClaim");
+        volume.at(&["projected", "sources"]).items().for_each(|it| forbid_name(check, it.get("configMap"), "name"));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -67,11 +94,11 @@ mod tests {
     #[test]
     fn every_rule_has_a_case() {
         let cases = include_str!("../../../tests/suite/cluster/admit.rs");
-        let rules = security::RULES.iter().map(|(.., rule)| rule).chain(resources::RULES).chain(classes::RULES);
+        let rules = security::RULES.iter().map(|(.., rule)| rule).chain(pod::RESOURCE_RULES).chain(pod::CLASS_RULES);
         let missing: Vec<_> =
             rules.map(|rule| rule.name).filter(|name| !cases.contains(&format!("\"{name}\""))).collect();
         assert!(missing.is_empty(), "no case for {missing:?}");
         let cases = include_str!("../../../tests/cases/mirror.txt");
-        assert!(node_restriction::RULES.iter().all(|rule| cases.contains(&format!("\n[{}] ", rule.name))));
+        assert!(RULES.iter().all(|rule| cases.contains(&format!("\n[{}] ", rule.name))));
     }
 }

@@ -1,7 +1,7 @@
 //! The Pod Security Standards.
 
-use crate::verdict::facts::Level::{self, Baseline, Restricted};
-use crate::verdict::facts::NEWEST;
+use crate::verdict::cluster_view::Level::{self, Baseline, Restricted};
+use crate::verdict::cluster_view::NEWEST;
 use crate::verdict::json::Json;
 use crate::verdict::rule::{Check, Rule, all_containers, rule};
 

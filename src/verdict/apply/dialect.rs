@@ -1,12 +1,13 @@
 //! What each operation means to the apiserver.
 
+use std::borrow::Cow;
+use std::collections::HashMap;
+
 use bumpalo::Bump;
 use serde_json::Value;
 
-use super::compare;
 use super::document::{Document, Null};
-use super::failure::Failure;
-use super::patch::{Operation, Verb, operations};
+use super::patch::{Failure, Operation, Verb, operations};
 use crate::verdict::fault::Stop;
 use crate::verdict::json::{Json, Kind, MAX_DEPTH};
 
@@ -74,7 +75,7 @@ pub(super) fn step<'a>(document: &mut Document<'a>, operation: &Operation<'a>) -
                 {
                     Ok(())
                 }
-                (found, value) if compare::equal(document, found, value)? => Ok(()),
+                (found, value) if equal(document, found, value)? => Ok(()),
                 _ => Err(Failure::TestFailed),
             }
         }
@@ -109,4 +110,63 @@ fn copy_of(document: &mut Document<'_>, source: &Value) -> Result<Value, Failure
         return Err(Failure::CopyLimit);
     }
     if text == "null" { document.leaves.hold_null(Null::Copied) } else { document.leaves.hold_text(&text) }
+}
+
+// The `test` operation: containers by structure, scalars by their text.
+
+/// Null equals nothing here. Only a map compares its nulls; in a list, one panics the apiserver.
+fn equal<'a>(document: &mut Document<'a>, found: &Value, expected: Json<'a>) -> Result<bool, Failure> {
+    let pairs: Vec<_> = match (found, expected.kind()) {
+        (_, kind) if document.leaves.null(found) == Some(Null::Copied) => {
+            return Ok(kind == Kind::Map && expected.is_empty());
+        }
+        (Value::Object(map), Kind::Map) => {
+            let expected = distinct_members(expected);
+            if map.len() != expected.len() || map.keys().any(|key| !expected.contains_key(key.as_str())) {
+                return Ok(false);
+            }
+            let pairs = map.iter().filter_map(|(key, value)| Some((value, *expected.get(key.as_str())?)));
+            pairs.filter(|(found, expected)| !(found.is_null() && expected.is_null())).collect()
+        }
+        (Value::Array(list), Kind::List) if list.len() == expected.items().count() => {
+            list.iter().zip(expected.items()).collect()
+        }
+        _ => return document.leaves.get(found).map_or(Ok(false), |leaf| equal_text(document, leaf.json, expected)),
+    };
+    for (found, expected) in pairs {
+        if !equal(document, found, expected)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn equal_text<'a>(document: &mut Document<'a>, found: Json<'a>, expected: Json<'a>) -> Result<bool, Failure> {
+    let found = document.leaves.read(found)?;
+    let pairs: Vec<_> = match (found.kind(), expected.kind()) {
+        (Kind::Map, Kind::Map) => {
+            document.leaves.spend(found.members().count())?;
+            let (found, expected) = (distinct_members(found), distinct_members(expected));
+            if found.len() != expected.len() || found.keys().any(|key| !expected.contains_key(key)) {
+                return Ok(false);
+            }
+            let pairs = found.iter().filter_map(|(key, value)| Some((*value, *expected.get(key)?)));
+            pairs.filter(|(found, expected)| !(found.is_null() && expected.is_null())).collect()
+        }
+        (Kind::List, Kind::List) if found.items().count() == expected.items().count() => {
+            found.items().zip(expected.items()).collect()
+        }
+        (Kind::List | Kind::Null, _) => return Ok(false),
+        (ours, theirs) => return Ok(ours == theirs && found.raw() == expected.raw()),
+    };
+    for (found, expected) in pairs {
+        if !equal_text(document, found, expected)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn distinct_members(map: Json<'_>) -> HashMap<Cow<'_, str>, Json<'_>> {
+    map.members().map(|(key, value)| (key.text(), value)).collect()
 }

@@ -2,11 +2,8 @@
 //!
 //! [`dialect`] gives each operation its meaning there; [`document`] has the json-patch crate carry it out.
 
-mod compare;
 mod dialect;
 mod document;
-mod failure;
-mod marshal;
 mod patch;
 mod repair;
 

@@ -6,10 +6,8 @@ use bumpalo::Bump;
 use serde_json::{Value, json};
 
 use super::dialect::step;
-use super::document::Document;
-use super::failure::Failure;
-use super::marshal;
-use super::patch::{Operation, Verb, operations};
+use super::document::{self, Document};
+use super::patch::{Failure, Operation, Verb, operations};
 use crate::verdict::json::{Json, Kind, Step};
 use crate::verdict::pointer::{self, segments};
 use crate::verdict::types::Form;
@@ -33,7 +31,7 @@ pub(in crate::verdict) fn mend<'a>(
         }
         step(&mut document, &operation).ok()?;
         let mut text = String::new();
-        marshal::write_json(operation.source, |raw, out| out.push_str(raw), &mut text);
+        document::write_json(operation.source, |raw, out| out.push_str(raw), &mut text);
         mended.push(text);
     }
     Some(format!("[{}]", mended.join(",")))

@@ -5,14 +5,12 @@
 
 mod scan;
 mod skip;
-mod token;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-pub(crate) use scan::{MAX_DEPTH, Scan, ScanError};
-use token::unescape;
-pub(crate) use token::{Keys, Kind, Token};
+use scan::unescape;
+pub(crate) use scan::{Keys, Kind, MAX_DEPTH, Scan, ScanError, Token};
 
 /// A value, or the absence of one. Reading what is not there gives Go's zero value, as decoding does.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,9 +1,9 @@
 //! The pod spec as a whole, in a Pod or a template, and the way down to its containers and volumes.
 
-use super::container;
-use super::{env, mirror, pod_resources, probe, resource_claims, resources, scheduling, security, update, volume};
+use super::{container, mirror, scheduling, security, update, volume};
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_dns_subdomain, is_qualified_name};
+use crate::verdict::quantity::Amount;
 use crate::verdict::rule::{Addition, Check, PodScope, Rule, Seen, all_containers, rule};
 
 pub(super) const SPEC: &[Rule] = &[
@@ -89,8 +89,8 @@ pub(super) fn check_spec<'a>(check: &mut Check<'a>, owner: Json<'a>, claims: Jso
     for table in [SPEC, scheduling::RULES, security::POD] {
         check.run_anyway(table, spec);
     }
-    pod_resources::check(check, spec);
-    resource_claims::check(check, spec);
+    check_own_resources(check, spec);
+    check_claims(check, spec);
     own.into_iter().for_each(|volume| check.run(volume::RULES, volume));
     for (field, extra) in [("containers", &[][..]), ("initContainers", container::INIT)] {
         check.each(spec.get(field)).for_each(|container| check_container(check, container, extra));
@@ -113,7 +113,7 @@ pub(super) fn check_ephemeral_containers<'a>(check: &mut Check<'a>, pod: Json<'a
 pub(super) fn check_resize<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for (container, stored) in spec.get("containers").items().zip(check.old.at(&["spec", "containers"]).items()) {
         if container.get("name").text() == stored.get("name").text() {
-            check.run(resources::RULES, container.get("resources"));
+            check.run(container::RESOURCE_RULES, container.get("resources"));
         }
     }
 }
@@ -121,9 +121,9 @@ pub(super) fn check_resize<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 fn check_container<'a>(check: &mut Check<'a>, container: Json<'a>, extra: &'static [Rule]) {
     check.run(container::RULES, container);
     check.run(extra, container);
-    env::check(check, container);
-    probe::check(check, container);
-    check.run(resources::RULES, container.get("resources"));
+    container::check_env(check, container);
+    container::check_probes(check, container);
+    check.run(container::RESOURCE_RULES, container.get("resources"));
     check.run(security::CONTAINER, container.get("securityContext"));
 }
 
@@ -228,5 +228,130 @@ fn pod_reference<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 fn image_whitespace<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for container in check.each(spec.get("containers")).chain(check.each(spec.get("initContainers"))) {
         check.text(container, "image", |image| image.trim() == image);
+    }
+}
+
+// A pod's own `resources`, which bound those of its containers. Kubernetes has them on by default from 1.34.
+
+const HINT: &str = "Where a pod has resources of its own, raise them too, or give what the webhook adds none.";
+/// Huge pages count too, but each release has changed how they are defaulted.
+const RESOURCES: [&str; 2] = ["cpu", "memory"];
+
+pub(super) const OWN_RESOURCE_RULES: &[Rule] = &[
+    rule("pod-request-exceeded", "the containers together may not request more than the pod's own resources", requests)
+        .hint(HINT),
+    rule("pod-limit-exceeded", "a container's limit may not exceed the pod's own", limits).hint(HINT),
+];
+
+fn check_own_resources<'a>(check_own_resources: &mut Check<'a>, spec: Json<'a>) {
+    if spec.has("resources") && is_enabled(check_own_resources) {
+        check_own_resources.run_anyway(OWN_RESOURCE_RULES, spec);
+        check_own_resources.run(container::OF_POD, spec.get("resources"));
+    }
+}
+
+/// 1.32 and 1.33 send the field to a webhook, and by default drop it afterwards. So does a later version with the
+/// feature gate off, which shows in a Pod whose requests have not been filled in from its limits.
+fn is_enabled(check_own_resources: &Check<'_>) -> bool {
+    let requested =
+        check_own_resources.case.pod_in(check_own_resources.case.review.field("object")).at(&["spec", "resources"]);
+    let lacks_default = |name: &&str| requested.get("limits").has(name) && !requested.get("requests").has(name);
+    requested.exists()
+        && check_own_resources.case.is_from_1_34()
+        && !(check_own_resources.kind() == "Pod" && RESOURCES.iter().any(lacks_default))
+}
+
+fn exceeds(amount: Option<Amount>, bound: Option<Amount>) -> bool {
+    matches!((amount, bound), (Some(Amount::Millis(amount)), Some(Amount::Millis(bound))) if amount > bound)
+}
+
+/// In a Pod, and not in a template, a limit stands in for a request that is absent.
+fn requests<'a>(check_own_resources: &mut Check<'a>, spec: Json<'a>) {
+    let fields: &[&str] = if check_own_resources.kind() == "Pod" { &["requests", "limits"] } else { &["requests"] };
+    for name in RESOURCES {
+        let request = |owner| fields.iter().find_map(|field| Amount::stated(owner, field, name));
+        let total = Amount::total(spec, |container| request(container).unwrap_or(Amount::Absent));
+        let bound = fields.iter().map(|field| spec.at(&["resources", field])).find(|amounts| amounts.has(name));
+        check_own_resources.require(!exceeds(Some(total), request(spec)), bound.unwrap_or_default(), name);
+    }
+}
+
+fn limits<'a>(check_own_resources: &mut Check<'a>, spec: Json<'a>) {
+    for name in RESOURCES {
+        let bound = Amount::stated(spec, "limits", name);
+        for container in spec.get("containers").items() {
+            let is_within = !exceeds(Amount::stated(container, "limits", name), bound);
+            check_own_resources.require(is_within, container.at(&["resources", "limits"]), name);
+        }
+    }
+}
+
+// A pod's claims on devices, and its containers' references to them. Kubernetes has them on by default from 1.34.
+
+const SOURCES: [&str; 2] = ["resourceClaimName", "resourceClaimTemplateName"];
+
+pub(super) const CLAIM_RULES: &[Rule] = &[
+    rule(
+        "resource-claim-name",
+        "a resource claim needs a name of its own, which is a DNS label",
+        |check_claims, spec| {
+            let claims = spec.get("resourceClaims");
+            check_claims.each(claims).for_each(|claim| check_claims.text(claim, "name", is_dns_label));
+            check_claims.unique(claims.items(), "name");
+        },
+    )
+    .on_repeat(),
+    rule("resource-claim-source", "a resource claim must name either a claim or a template", source)
+        .hint("Build the patch from the raw object: Go types older than 1.31 lose these two fields."),
+    rule("missing-claim", "a container may use only a resource claim that the pod has", missing_claim)
+        .hint("Add the claim to spec.resourceClaims in the same patch.")
+        .mended_by(Addition::Claim),
+    rule("claim-reference", "a container may name each claim's request once, by a DNS label", reference).on_repeat(),
+];
+
+/// Before 1.34 the apiserver sends claims to a webhook, and by default drops them afterwards, unless the stored object
+/// has some. Before 1.31 their fields had other names.
+fn check_claims<'a>(check_claims: &mut Check<'a>, spec: Json<'a>) {
+    let has_claims = |object| {
+        let claims = check_claims.case.pod_in(object).at(&["spec", "resourceClaims"]);
+        claims.items().any(|claim| SOURCES.iter().any(|source| claim.has(source)))
+    };
+    if has_claims(check_claims.old)
+        || (has_claims(check_claims.case.review.field("object")) && check_claims.case.is_from_1_34())
+    {
+        check_claims.run_anyway(CLAIM_RULES, spec);
+    }
+}
+
+fn source<'a>(check_claims: &mut Check<'a>, spec: Json<'a>) {
+    for claim in check_claims.each(spec.get("resourceClaims")) {
+        // `source` is what a webhook with older types writes, and the apiserver drops it.
+        check_claims.exactly_one(claim, &SOURCES, &["name", "source"]);
+        SOURCES.into_iter().for_each(|source| check_claims.pointer_text(claim, source, is_dns_subdomain));
+    }
+}
+
+fn references(container: Json<'_>) -> impl Iterator<Item = Json<'_>> {
+    container.at(&["resources", "claims"]).items()
+}
+
+fn missing_claim<'a>(check_claims: &mut Check<'a>, spec: Json<'a>) {
+    let names: Seen<_> = spec.get("resourceClaims").items().map(|claim| claim.get("name").text()).collect();
+    for reference in all_containers(spec).flat_map(references) {
+        check_claims.text(reference, "name", |name| !name.is_empty() && names.contains(&name.to_owned().into()));
+    }
+}
+
+/// A reference with no request stands for all of its claim's.
+fn reference<'a>(check_claims: &mut Check<'a>, spec: Json<'a>) {
+    for container in all_containers(spec) {
+        let (mut claims, mut requests) = (Seen::default(), Seen::default());
+        for reference in references(container) {
+            let [name, request] = ["name", "request"].map(|field| reference.get(field).text());
+            let is_first = claims.insert(name.clone());
+            let overlaps = requests.contains(&(name.clone(), "".into())) || (request.is_empty() && !is_first);
+            check_claims.optional_text(reference, "request", is_dns_label);
+            check_claims.require(requests.insert((name, request)) && !overlaps, reference, "name");
+        }
     }
 }

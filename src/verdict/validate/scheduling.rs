@@ -1,6 +1,6 @@
 //! Where a pod may run: node selectors, tolerations, affinity and spread.
 
-use super::selector;
+use super::metadata;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_label_value, is_qualified_name};
 use crate::verdict::rule::{Check, Rule, Seen, rule};
@@ -10,7 +10,7 @@ const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
 pub(super) const RULES: &[Rule] = &[
     rule("node-selector", "a node selector's keys and values must be those of labels", |check, spec| {
-        selector::labels(check, spec.get("nodeSelector"));
+        metadata::labels(check, spec.get("nodeSelector"));
     }),
     rule("toleration-key", "a toleration needs a label key, or none and the operator Exists", toleration_key),
     rule("toleration-value", "a toleration's value must be a label value, and empty with Exists", toleration_value),
@@ -86,7 +86,7 @@ fn node_affinity<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     for term in check.each(affinity.at(&[REQUIRED, "nodeSelectorTerms"])).chain(preferences) {
         for expression in term.get("matchExpressions").items() {
             check.one_of(expression, "operator", &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]);
-            selector::requirement(check, expression);
+            metadata::requirement(check, expression);
         }
         for field in term.get("matchFields").items() {
             check.one_of(field, "operator", &["In", "NotIn"]);
@@ -105,8 +105,8 @@ fn pod_affinity<'a>(check: &mut Check<'a>, spec: Json<'a>) {
         let preferences = check.each(affinity.get(PREFERRED)).map(|preferred| preferred.get("podAffinityTerm"));
         for term in check.each(affinity.get(REQUIRED)).chain(preferences) {
             check.text(term, "topologyKey", is_qualified_name);
-            selector::label_selector(check, term.get("labelSelector"));
-            selector::label_selector(check, term.get("namespaceSelector"));
+            metadata::label_selector(check, term.get("labelSelector"));
+            metadata::label_selector(check, term.get("namespaceSelector"));
             term.get("namespaces").items().for_each(|name| check.require(is_dns_label(&name.text()), name, ""));
         }
     }
@@ -117,7 +117,7 @@ fn spread<'a>(check: &mut Check<'a>, spec: Json<'a>) {
         check.require(matches!(constraint.get("maxSkew").int(), Some(1..)), constraint, "maxSkew");
         check.present(constraint, "topologyKey");
         check.one_of(constraint, "whenUnsatisfiable", &["DoNotSchedule", "ScheduleAnyway"]);
-        selector::label_selector(check, constraint.get("labelSelector"));
+        metadata::label_selector(check, constraint.get("labelSelector"));
     }
 }
 

@@ -1,7 +1,7 @@
 //! A Service's ports, selector and type, and what is fixed once it is set.
 
 use super::container::{PROTOCOLS, is_port, protocol};
-use super::selector;
+use super::metadata;
 use crate::verdict::json::Json;
 use crate::verdict::names::{is_dns_label, is_qualified_name};
 use crate::verdict::rule::{Check, Rule, Seen, rule};
@@ -13,7 +13,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("service-port", "a port must be 1 to 65535, over TCP, UDP or SCTP, with a valid targetPort", port),
     rule("service-port-repeated", "no two ports may share a number and a protocol", port_repeated).on_repeat(),
     rule("service-selector", "a selector's keys and values must be those of labels", |check, spec| {
-        selector::labels(check, spec.get("selector"));
+        metadata::labels(check, spec.get("selector"));
     }),
     rule("service-class", "loadBalancerClass must be a qualified name, such as example.com/internal", |check, spec| {
         if spec.get("type").is("LoadBalancer") {

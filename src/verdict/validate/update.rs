@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::difference::{Comparison, container_differences, differences};
-use super::{plugins, selector};
+use super::{metadata, plugins};
 use crate::verdict::json::Json;
 use crate::verdict::rule::{Check, Rule, Seen, rule};
 
@@ -83,7 +83,7 @@ fn deadline_raised<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 fn gated_node_selector<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     let old = check.old.get("spec");
     if is_gated(old) {
-        check.require(selector::has_labels(old.get("nodeSelector"), spec.get("nodeSelector")), spec, "nodeSelector");
+        check.require(metadata::has_labels(old.get("nodeSelector"), spec.get("nodeSelector")), spec, "nodeSelector");
     }
 }
 

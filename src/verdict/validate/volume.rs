@@ -1,6 +1,6 @@
 //! One volume.
 
-use super::env;
+use super::container;
 use crate::verdict::json::Json;
 use crate::verdict::names::{has_no_backsteps, is_descending_path, is_dns_label};
 use crate::verdict::quantity::Quantity;
@@ -84,8 +84,8 @@ fn item<'a>(check: &mut Check<'a>, volume: Json<'a>) {
     items(volume, &["configMap", "secret"]).for_each(|item| check.present(item, "key"));
     for item in items(volume, &["downwardAPI"]) {
         check.exactly_one(item, &["fieldRef", "resourceFieldRef"], &["path", "mode"]);
-        env::field_ref(check, item.get("fieldRef"), &["metadata.labels", "metadata.annotations"]);
-        env::resource_field_ref(check, item.get("resourceFieldRef"));
+        container::field_ref(check, item.get("fieldRef"), &["metadata.labels", "metadata.annotations"]);
+        container::resource_field_ref(check, item.get("resourceFieldRef"));
         check.present(item.get("resourceFieldRef"), "containerName");
     }
 }

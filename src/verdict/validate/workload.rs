@@ -2,7 +2,7 @@
 
 use super::difference::{Comparison, differences};
 use super::update::has_pod_affinity;
-use super::{claim, metadata, pod, selector};
+use super::{claim, metadata, pod};
 use crate::verdict::defaults::PROGRESS_DEADLINE_SECONDS;
 use crate::verdict::json::Json;
 use crate::verdict::names::is_dns_label;
@@ -121,13 +121,13 @@ fn workload_selector<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     if check.kind() != "ReplicationController" {
         let empty = selector.get("matchLabels").is_empty() && selector.get("matchExpressions").is_empty();
         check.require(!empty, spec, "selector");
-        selector::label_selector(check, selector);
+        metadata::label_selector(check, selector);
     }
 }
 
 fn selector_mismatch<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     let (selector, labels) = (spec.get("selector"), spec.at(&["template", "metadata", "labels"]));
-    let matches = if check.kind() == "ReplicationController" { selector::has_labels } else { selector::selects };
+    let matches = if check.kind() == "ReplicationController" { metadata::has_labels } else { metadata::selects };
     check.require(matches(selector, labels), spec, "template");
 }
 
@@ -216,7 +216,7 @@ fn job_labels<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     if check.kind() == "Job" && (is_manual || stored.exists()) {
         let keeps = |key: &&str| !stored.has(key) || labels.get(key).text() == stored.get(key).text();
         let keeps_generated = is_manual || ["job-name", "controller-uid"].iter().all(keeps);
-        check.require(keeps_generated && selector::selects(spec.get("selector"), labels), spec, "template");
+        check.require(keeps_generated && metadata::selects(spec.get("selector"), labels), spec, "template");
     }
 }
 
