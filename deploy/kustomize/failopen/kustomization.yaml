@@ -426,3 +426,52 @@ transformers:
       value: Ignore
     - op: remove
       path: /failopen
+- |
+  apiVersion: builtin
+  kind: PatchTransformer
+  metadata:
+    name: failopen-6
+  target:
+    kind: NetworkPolicy
+  patch: |
+    - op: add
+      path: /failopen
+      value:
+      - text: true
+        no-new-policy-for-port-9443: none
+      - text: true
+        no-new-policy-for-port-9443: none
+    - op: copy
+      from: /spec
+      path: /failopen/1/text
+- |
+  apiVersion: builtin
+  kind: ReplacementTransformer
+  metadata:
+    name: failopen-7
+  replacements:
+  - source:
+      kind: Deployment
+      name: example-webhook
+      namespace: failopen-example
+      fieldPath: kind
+    targets:
+    - select:
+        kind: NetworkPolicy
+      reject:
+      - labelSelector: app.kubernetes.io/name=failopen
+      fieldPaths:
+      - "failopen.[text=^true|\\b9443\\b|endPort].no-new-policy-for-port-9443"
+- |
+  apiVersion: builtin
+  kind: PatchTransformer
+  metadata:
+    name: failopen-8
+  target:
+    kind: NetworkPolicy
+  patch: |
+    - op: test
+      path: /failopen/1/no-new-policy-for-port-9443
+      value: none
+    - op: remove
+      path: /failopen

@@ -32,6 +32,8 @@ struct Component {
     patches: Vec<Value>,
     replacements: Vec<Value>,
     transformers: Vec<Value>,
+    /// Each port that calls no longer go to, with a selector for a workload that has it.
+    bypassed_ports: IndexMap<u16, Value>,
 }
 
 /// The JSON patch for one object, with pointers as they are in today's base.
@@ -59,14 +61,17 @@ pub(super) fn write(manifests: &Manifests, plan: &Plan) -> String {
     for (id, ObjectPlan { edits, requirements }) in plan.by_object() {
         let mut patch = Patch { object: manifests.object(id), operations: Vec::new(), searches: IndexMap::new() };
         for requirement in requirements {
-            patch.require(requirement);
+            patch.require(requirement, &mut component);
         }
         for edit in edits {
             patch.edit(edit, &mut component);
         }
         component.add(patch);
     }
-    let Component { generators, patches, replacements, transformers } = component;
+    for (port, workload) in std::mem::take(&mut component.bypassed_ports) {
+        component.refuse_new_network_policies(manifests, port, &workload);
+    }
+    let Component { generators, patches, replacements, transformers, .. } = component;
     let mut all = json!({"apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component"});
     set(&mut all, "configMapGenerator", Some(generators).filter(|list| !list.is_empty()));
     set(&mut all, "patches", patches);
@@ -119,7 +124,7 @@ impl<'v> Patch<'v> {
         Some(())
     }
 
-    fn require(&mut self, requirement: &Requirement) -> Option<()> {
+    fn require(&mut self, requirement: &Requirement, component: &mut Component) -> Option<()> {
         let pod = Workload(self.object.0).pod();
         match requirement {
             Requirement::Serves { container, port, name } => {
@@ -163,9 +168,11 @@ impl<'v> Patch<'v> {
                 self.has_no_more("same-network", &field("hostNetwork", "true"));
                 self.has_no_more("not-on-windows", &field("(name|os)", "windows"));
             }
-            // A component can test only the objects that it names, and `NoNewRuleFor` does that for today's policies.
-            // The report says what a network plugin's policy needs.
-            Requirement::PoliciesAdmit { .. } | Requirement::ForeignPolicyAdmits { .. } => {}
+            Requirement::PoliciesAdmit { port, .. } => {
+                _ = component.bypassed_ports.insert(*port, selector(self.object))
+            }
+            // It does not hold yet, and the report says so.
+            Requirement::ForeignPolicyAdmits { .. } => {}
             Requirement::Targets { port, .. } => {
                 let start = self.service_port(*port)?;
                 ["/port", "/targetPort"].iter().for_each(|field| self.test(&format!("{start}{field}")));
@@ -328,6 +335,33 @@ impl Component {
             self.transform("PatchTransformer", &json_patch(object, &on_copies));
         }
         self.patches.extend((!direct.is_empty()).then(|| json_patch(object, &direct)));
+    }
+
+    /// Searches every NetworkPolicy but ours, and those that have the port today, which `NoNewRuleFor` watches.
+    fn refuse_new_network_policies(&mut self, manifests: &Manifests, port: u16, workload: &Value) {
+        let (name, pattern) = (format!("no-new-policy-for-port-{port}"), format!(r"\b{port}\b|endPort"));
+        let has_port = Regex::new(&pattern).ok();
+        let policies = manifests.within("", Kind::NetworkPolicy).into_iter().map(|id| manifests.object(id));
+        let known = policies.filter(|it| has_port.as_ref().is_some_and(|port| port.is_match(&it.0.to_string())));
+        let spared: Value =
+            known.map(selector).chain([json!({"labelSelector": "app.kubernetes.io/name=failopen"})]).collect();
+        let (all, entry) = (json!({"kind": "NetworkPolicy"}), json!({"text": true, &name: "none"}));
+        let patch = |operations: Value| json!({"target": all, "patch": to_yaml(&operations)});
+        let copy = json!([
+            {"op": "add", "path": format!("/{COPIES}"), "value": [entry, entry]},
+            {"op": "copy", "from": "/spec", "path": format!("/{COPIES}/1/text")},
+        ]);
+        let mut source = workload.clone();
+        set(&mut source, "fieldPath", "kind");
+        let target =
+            json!({"select": all, "reject": spared, "fieldPaths": [format!("{COPIES}.[text=^true|{pattern}].{name}")]});
+        let test = json!([
+            {"op": "test", "path": format!("/{COPIES}/1/{name}"), "value": "none"},
+            {"op": "remove", "path": format!("/{COPIES}")},
+        ]);
+        self.transform("PatchTransformer", &patch(copy));
+        self.transform("ReplacementTransformer", &json!({"replacements": [{"source": source, "targets": [target]}]}));
+        self.transform("PatchTransformer", &patch(test));
     }
 
     /// Runs one of Kustomize's built-in transformers after the patches and the replacements.

@@ -140,3 +140,23 @@ fn a_change_that_it_depends_on_fails_the_build() {
     }
     assert_ne!(Overlay::new(&changed(&[]), &[]).build(&changed(&[rename("/3/metadata/name")])).code, 0);
 }
+
+#[test]
+#[ignore = "needs kustomize in KUBEBUILDER_ASSETS"]
+fn a_new_network_policy_fails_the_build_if_it_may_shut_failopen_out() {
+    for base in [text(&chart::plain(), &[]), changed(&[])] {
+        let overlay = Overlay::new(&base, &[]);
+        for (port, builds) in [
+            (json!({"port": 9443}), false),
+            (json!({"port": 9000, "endPort": 9500}), false),
+            (json!({"port": "https"}), true),
+            (json!({"port": 19443}), true),
+        ] {
+            let spec = json!({"spec": {"podSelector": {}, "ingress": [{"ports": [port]}]}});
+            let later = text(&[chart::object("networking.k8s.io/v1", "NetworkPolicy", "later", spec)], &[]);
+            let built = overlay.build(&(base.clone() + &later));
+            let is_named = built.stderr.contains("no-new-policy-for-port-9443");
+            assert_eq!((built.code == 0, is_named), (builds, !builds), "{port}: {}", built.stderr);
+        }
+    }
+}
