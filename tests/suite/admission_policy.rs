@@ -106,6 +106,8 @@ fn a_name_that_old_pods_lack_reaches_the_service_only_in_a_second_step() {
     let second = run_next(&first, &input);
     assert!(second.stdout.starts_with(&first.stdout) && second.stdout.contains("name: failopen.demo.service.hook\n"));
 
+    assert_eq!([&first, &second].map(|it| it.stderr.contains("Remove them only by")), [false, true]);
+
     // The Service is written before a restart, but not before its pods have the name.
     let order = |output: &Output| -> Vec<_> {
         let commands = output.stderr.split("To undo").next().unwrap().lines();

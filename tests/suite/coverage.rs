@@ -152,12 +152,20 @@ fn too_many_values_are_refused() {
 
 #[test]
 fn a_workload_that_the_service_selects_and_that_has_no_webhook_is_left_alone() {
-    let mut other = chart("hook", json!({"name": "ui", "ports": [{"containerPort": 8080}]}), json!({})).remove(1);
-    other["metadata"]["name"] = "dashboard".into();
-    let output = inject(&text(&plain(), std::slice::from_ref(&other)), &[]);
-    assert_eq!(object(&output.stdout, "Deployment", "dashboard"), other);
-    assert_eq!(pod(&output.stdout, "Deployment", "hook")["containers"][1]["name"], "failopen");
-    assert!(output.stderr.contains("Deployment demo/dashboard: left alone"), "{}", output.stderr);
+    for (container, is_left) in [
+        (json!({"ports": [{"containerPort": 8080}]}), true),
+        (json!({"ports": null, "image": "dashboard:1"}), true),
+        (json!({"ports": null, "args": ["controller"]}), true),
+        (json!({"ports": null, "volumeMounts": null}), true),
+        (json!({"ports": null}), false),
+    ] {
+        let mut other = chart("hook", container.clone(), json!({})).remove(1);
+        other["metadata"]["name"] = "other".into();
+        let output = inject(&text(&plain(), std::slice::from_ref(&other)), &[]);
+        assert_eq!(object(&output.stdout, "Deployment", "other") == other, is_left, "{container}");
+        assert_eq!(output.stderr.contains("Deployment demo/other: left alone"), is_left, "{}", output.stderr);
+        assert_eq!(pod(&output.stdout, "Deployment", "hook")["containers"][1]["name"], "failopen");
+    }
 }
 
 #[test]
@@ -167,6 +175,8 @@ fn a_configuration_with_no_hooks_is_named_with_the_command() {
     let (input, output) = (text(&objects, &[]), try_inject(text(&objects, &[]), &["--strict"]));
     assert!(output.stderr.contains("MutatingWebhookConfiguration hook: it has no hooks yet"), "{}", output.stderr);
     assert!(run_next(&output, &input).stderr.starts_with("Service demo/hook: covered"));
+    let among_others = inject(&text(&objects, &chart("other", json!({}), json!({}))), &[]).stderr;
+    assert!(among_others.contains("needs --service, with one of hook\n"), "{among_others}");
 }
 
 #[test]
@@ -176,8 +186,14 @@ fn a_name_that_kubernetes_would_refuse_is_refused_and_other_text_stays_text() {
         *objects.pointer_mut(pointer).unwrap() = value.into();
         text(objects.as_array().unwrap(), &[])
     };
-    let names =
-        ["/0/metadata/name", "/1/metadata/name", "/1/metadata/namespace", "/2/webhooks/0/clientConfig/service/name"];
+    let names = [
+        "/1/spec/template/spec/containers/0/ports/0/name",
+        "/1/spec/template/spec/volumes/0/name",
+        "/0/metadata/name",
+        "/1/metadata/name",
+        "/1/metadata/namespace",
+        "/2/webhooks/0/clientConfig/service/name",
+    ];
     for (pointer, name) in names.into_iter().flat_map(|pointer| [(pointer, "--x=y"), (pointer, "a\u{202e}b")]) {
         let refused = try_inject(with(pointer, name), &[]);
         assert!(refused.code == 1 && refused.stderr.contains("Kubernetes would refuse the name"), "{}", refused.stderr);
@@ -203,5 +219,6 @@ fn covered_only_upgrades_what_has_failopen_and_adds_none() {
     let output = inject(&input, &["--covered-only", "--strict", "--image", "failopen:2"]);
     assert_eq!(output.stdout, input.replace("failopen:1", "failopen:2"));
     assert!(output.stderr.contains("skipped: it has no failopen yet"), "{}", output.stderr);
+    assert_eq!(inject(&input, &["--covered-only", "--service", "hook", "--service", "other"]).stdout, input);
     assert_eq!(inject(&text(&bare, &[]), &["--covered-only"]).stdout, text(&bare, &[]));
 }

@@ -35,12 +35,11 @@ pub(super) fn assess(
     let is_fatal = is_idle && refusals().next().is_some();
     let topology = planner.topology;
     let configurations = topology.within("", Kind::WebhookConfiguration).into_iter().map(|id| topology.object(id));
-    for empty in configurations
-        .filter(|it| Hook::all_in(*it).next().is_none() && planner.options.services.is_empty())
-        .collect::<Vec<_>>()
-    {
-        let why = "it has no hooks yet. A webhook that fills them in at run time needs --service";
-        planner.warn(empty, why);
+    let uncalled = Some(routes::uncalled_services(topology)).filter(|it| !it.is_empty());
+    let choice = uncalled.map(|names| format!(", with one of {names}")).unwrap_or_default();
+    let why = format!("it has no hooks yet. A webhook that fills them in at run time needs --service{choice}");
+    for empty in configurations.filter(|it| Hook::all_in(*it).next().is_none() && planner.options.services.is_empty()) {
+        planner.warn(empty, &why);
         reasons.extend(is_idle.then(|| format!("{empty}: {why}")));
     }
     if is_idle && !is_fatal {
@@ -153,7 +152,7 @@ fn why_skipped(planner: &Planner<'_>, hook: Hook<'_>, called: &[ServicePortId], 
 }
 
 fn why_idle(Planner { topology, options, .. }: &Planner<'_>) -> String {
-    let names = routes::service_names(topology);
+    let names = routes::uncalled_services(topology);
     if options.covered_only {
         ": no webhook here has failopen yet".to_owned()
     } else if options.live && topology.hooks.is_empty() {

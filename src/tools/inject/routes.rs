@@ -16,7 +16,8 @@ use crate::verdict::defaults::HOOK_PORT;
 #[derive(Clone, Copy)]
 pub(super) struct Route {
     pub service_port: ServicePortId,
-    /// The operator named this Service with `--service`.
+    /// The operator named this Service with `--service`, which lets `--policy Ignore` open its validating hooks. Under
+    /// `--covered-only` that flag only says where to look.
     pub is_named: bool,
     /// It gets a Deployment in front of it, and no sidecar.
     pub is_standalone: bool,
@@ -61,7 +62,7 @@ pub(super) fn find(topology: &Topology<'_>, options: &Options, earlier: &Earlier
         let (service, standalone) = (service_port.service, earlier.standalone(topology, service_port.service));
         let route = Route {
             service_port,
-            is_named: index < named_count,
+            is_named: index < named_count && !options.covered_only,
             is_standalone: options.standalone || standalone.is_some(),
         };
         // Only a standalone Deployment with a Secret of its own can do without the webhook's workload.
@@ -110,7 +111,7 @@ fn reason_to_leave_out(
 fn named(topology: &Topology<'_>, name: &ServiceName, options: &Options) -> Result<Vec<ServicePortId>> {
     let (services, mut wanted) = (topology.services_named(name), Vec::new());
     if services.is_empty() {
-        let names = service_names(topology);
+        let names = abbreviate(topology.within("", Kind::Service).into_iter().map(|it| topology.object(it).name()));
         let others = if names.is_empty() { names } else { format!(", but {names}") };
         return Err(Problem::NoSuchService { name: name.clone(), input: options.source(), others }.into());
     }
@@ -162,8 +163,10 @@ pub(super) fn is_out_of_reach(topology: &Topology<'_>, earlier: &Earlier, servic
     topology.selected_by(service).is_empty() && earlier.standalone(topology, service).is_none()
 }
 
-pub(super) fn service_names(topology: &Topology<'_>) -> String {
-    abbreviate(topology.within("", Kind::Service).into_iter().map(|service| topology.object(service).name()))
+/// The names of the Services that no hook calls.
+pub(super) fn uncalled_services(topology: &Topology<'_>) -> String {
+    let is_uncalled = |&service: &Id| topology.ports_of(service).all(|it| topology.callers(it).is_empty());
+    abbreviate(topology.within("", Kind::Service).into_iter().filter(is_uncalled).map(|it| topology.object(it).name()))
 }
 
 /// The `--workload` for a mutating hook whose Service selects nothing.

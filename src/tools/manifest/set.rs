@@ -330,8 +330,10 @@ impl Manifests {
         for object in kinds.into_iter().flat_map(|kind| self.within("", kind)).map(|id| self.object(id)) {
             // The apiserver stores a hook whatever Service it names, and one such hook must not stop a whole cluster's run.
             let called: Vec<_> = Hook::all_in(object).filter(|_| !object.is_live()).filter_map(Hook::service).collect();
+            let pod = Workload(object.0).pod();
             let mut labels = (called.iter().flat_map(|it| [&*it.namespace, &*it.name]))
-                .chain(Workload(object.0).pod().every_container().map(|it| it.name()))
+                .chain(pod.every_container().flat_map(|it| it.ports().map(|port| port.name()).chain([it.name()])))
+                .chain(pod.volumes().map(|it| it.name()))
                 .chain([object.namespace()])
                 .chain((object.kind() == Some(Service)).then(|| object.name()));
             let own = Some(object.name()).filter(|name| !name.is_empty() && !is_dns_subdomain(name));

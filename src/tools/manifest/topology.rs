@@ -230,15 +230,15 @@ impl<'m> Topology<'m> {
     }
 
     /// With a numeric `targetPort`, every pod that is selected is an endpoint. If only some workloads show a sign of
-    /// serving the port, the others are strays, except for one that runs the same image and declares no port at all.
+    /// serving the port, the others are strays, except for one that declares no port at all and is otherwise alike.
     fn part_from_strays(&self, selected: &[Id], port: u16) -> (Vec<Id>, Vec<Id>) {
         let containers = |id: Id| self.workload(id).pod().containers();
         let signs: [&dyn Fn(Container<'_>) -> bool; 2] = [&|it| it.bound_ports().contains(&port), &mounts_tls];
         let shown_by = |sign: &dyn Fn(Container<'_>) -> bool| {
-            let images: Vec<_> = selected.iter().flat_map(|&id| containers(id)).filter(|&it| sign(it)).collect();
+            let serving: Vec<_> = selected.iter().flat_map(|&id| containers(id)).filter(|&it| sign(it)).collect();
             let is_alike =
-                |it: Container<'_>| it.ports().count() == 0 && images.iter().any(|s| s.image() == it.image());
-            (!images.is_empty())
+                |it: Container<'_>| it.ports().count() == 0 && serving.iter().any(|&other| are_alike(it, other));
+            (!serving.is_empty())
                 .then(|| selected.iter().partition(|&&id| containers(id).any(|it| sign(it) || is_alike(it))))
         };
         signs.into_iter().filter(|_| selected.len() > 1).find_map(shown_by).unwrap_or((selected.to_vec(), Vec::new()))
@@ -287,6 +287,11 @@ impl Manifests {
 fn selects_pods_of(policy: Object<'_>, workload: Workload<'_>) -> bool {
     let selector = Selector::from_value(at(policy.0, "/spec/matchConstraints/objectSelector"), Selector::read);
     !selector.is_empty() && selector.matches(|key| workload.pod_label(key))
+}
+
+/// One image often has both a webhook and a controller, which its arguments or its mounts then tell apart.
+fn are_alike(a: Container<'_>, b: Container<'_>) -> bool {
+    a.image() == b.image() && a.command_line().eq(b.command_line()) && mounts_tls(a) == mounts_tls(b)
 }
 
 fn mounts_tls(container: Container<'_>) -> bool {

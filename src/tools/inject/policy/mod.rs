@@ -151,6 +151,11 @@ impl<'p> Output<'p> {
             ),
         };
         report.notes.add("", needs);
+        if self.has_new_names {
+            let why = "a Service is to target a port name that only these policies give to its pods. Remove them only \
+                       by the commands below, which first give the Service its number back";
+            report.notes.warn("", why);
+        }
         if self.on_pods.is_empty() {
             return;
         }
