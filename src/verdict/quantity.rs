@@ -1,4 +1,4 @@
-//! Resource quantities, such as `100m`, `1.5Gi` and `12e6`.
+//! Resource quantities, such as `100m`, `1.5Gi` and `12e6`, and how they add up over a pod.
 
 use super::json::{Json, Kind};
 

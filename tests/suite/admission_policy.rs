@@ -174,6 +174,21 @@ fn a_policy_keeps_its_options_whether_it_has_a_record_or_is_from_before_that() {
     assert_eq!(specs(&output.stdout), specs(&on_its_port.stdout), "{}", output.stderr);
     assert_eq!(names(&output, "ClusterRole"), ["failopen-default-operator"]);
 
+    // Without its annotation, a policy of today is read in the same way.
+    let table: [&[&str]; 5] = [
+        &["--policy", "Watch", "--keep-port"],
+        &["--mark", "--events", "--image-pull-secret", "pull"],
+        &["--set", "KUBECONFIG=in-cluster"],
+        &["--set", "CAPTURE_DIR=/a$b"],
+        &["--set", "SHUTDOWN_DELAY=3s", "--set", "RULES=[{paths: [/a], policy: Fail}]"],
+    ];
+    let stating = chart.replace("args: [", "args: [--port=9443, ");
+    for flags in table {
+        let written = as_policy(&stating, flags).stdout;
+        let stripped = only_policies(&written).replace(r#"{"failopen/record":"#, r#"{"other":"#);
+        assert_eq!(specs(&as_policy(&(stating.clone() + &stripped), &[]).stdout), specs(&written), "{flags:?}");
+    }
+
     let refused = upgraded(&stored.replace("FAILOPEN_LISTEN_ADDR", "EDITED_BY_HAND"));
     assert!(refused.code == 1 && refused.stderr.contains("cannot be read, and would be lost"), "{}", refused.stderr);
 }

@@ -1,4 +1,4 @@
-//! One rate-limited log line per fault, and what `/status` keeps of them.
+//! One rate-limited log line per fault, and what `/status` keeps of them, by cause and by workload.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};

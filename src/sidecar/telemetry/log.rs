@@ -1,4 +1,4 @@
-//! The log, on standard error.
+//! The log, on standard error, and what must be kept out of it.
 
 use std::borrow::Cow;
 use std::sync::OnceLock;

@@ -1,4 +1,4 @@
-//! PEM bytes to keys and certificates.
+//! PEM files and folders to keys and certificates.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! What a failopen container would do, going by its settings.
+//! The failopen container of a workload, from its template or from an admission policy, and what it would do.
 
 use std::collections::HashMap;
 use std::sync::Arc;

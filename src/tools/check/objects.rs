@@ -1,4 +1,4 @@
-//! The objects that `failopen check --url` sends, from files and folders.
+//! The objects that `failopen check --url` sends: from files and folders, the pods of workloads, or samples.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

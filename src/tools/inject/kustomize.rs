@@ -6,8 +6,9 @@
 //!
 //! - A JSON patch finds a list's item only by its index. A replacement finds it by name, but can only copy. So each item
 //!   is copied there, tested and patched, and copied back.
-//! - A JSON patch cannot test that something is absent from a list. A replacement can match a regular expression against
-//!   the text of a field. So a copy of the spec is put there, the replacement marks it if it matches, and the mark is tested.
+//! - A JSON patch cannot test that something is absent from a list. A replacement can match a regular expression
+//!   against the text of a field. So a copy of the spec is put there, the replacement marks it if it matches, and the
+//!   mark is tested.
 
 use indexmap::IndexMap;
 use regex_lite::Regex;

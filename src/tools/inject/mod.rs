@@ -1,4 +1,4 @@
-//! Manifests in, manifests out. No network.
+//! Manifests in, manifests out: undoes earlier runs, makes one plan, and has it written. No network.
 //!
 //! `inject` first undoes what an earlier run did, and then plans afresh with that run's options under the new ones. So a
 //! second run changes nothing, and a new option needs no code for updating.

@@ -1,4 +1,4 @@
-//! Lists that go on past what RBAC forbids, so that every missing permission is named at once.
+//! Requests to the apiserver. Lists go on past what RBAC forbids, so that every missing permission is named at once.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;

@@ -4,18 +4,21 @@
 
 mod container;
 mod hook;
+mod matching;
 mod network;
 mod object;
 mod rbac;
 mod secret;
 mod set;
 mod topology;
+mod usable;
 pub(crate) mod value;
 mod workload;
 
 pub(crate) use crate::verdict::hook_rules::Resource;
 pub(crate) use container::*;
 pub(crate) use hook::*;
+pub(crate) use matching::*;
 pub(crate) use network::*;
 pub(crate) use object::*;
 pub(crate) use secret::*;

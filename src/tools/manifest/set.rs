@@ -5,15 +5,13 @@ use std::collections::{BTreeMap, HashMap};
 use serde_json::Value;
 
 use super::hook::Hook;
-use super::network::{SERVICE_PORTS, Service};
+use super::network::Service;
 use super::object::{Kind, Object};
 use super::secret::{IssuedCertificate, Secret};
-use super::value::{at, list, text};
+use super::value::{list, text};
 use super::workload::Workload;
 use crate::sidecar::config::ServiceName;
 use crate::verdict::Selector;
-use crate::verdict::hook_rules::{NAME_LABEL, Resource};
-use crate::verdict::names::{is_dns_label, is_dns_subdomain};
 
 /// An object's position in its [`Manifests`], which is its order in the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -255,106 +253,4 @@ pub(crate) fn service_account(subject: &Value) -> Option<(&str, &str)> {
         ("Group", ["system", "serviceaccounts" | "authenticated"]) => Some(("", "")),
         _ => None,
     }
-}
-
-// Whether the apiserver would call a hook for a request, as far as manifests can tell.
-
-/// Stands for a namespace that has no labels, and that no selector names.
-pub(crate) const ORDINARY_NAMESPACE: &str = "*";
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Match {
-    No,
-    /// The input does not show it. The text says what it depends on.
-    Unknown(String),
-    Yes,
-}
-
-/// A label's value, or `Some(None)` if it is known to be absent.
-type Label<'v> = Option<Option<&'v str>>;
-
-pub(crate) struct Request<'r> {
-    pub resource: Resource<'r>,
-    pub operation: &'r str,
-    /// `None` for a resource that is not namespaced.
-    pub namespace: Option<&'r str>,
-    pub label: &'r dyn Fn(&str) -> Label<'r>,
-}
-
-impl Manifests {
-    pub fn matches(&self, hook: Hook<'_>, request: &Request<'_>) -> Match {
-        if !hook.has_rule_for(request.resource, request.operation, request.namespace.is_some()) {
-            return Match::No;
-        }
-        let answer = |holds: Option<bool>, depends_on: String| match holds {
-            Some(true) => Match::Yes,
-            Some(_) => Match::No,
-            None => Match::Unknown(depends_on),
-        };
-        let by_namespace = request.namespace.map_or(Match::Yes, |name| {
-            let label = |key: &str| match (key, name) {
-                (NAME_LABEL, _) => Some(Some(name)),
-                (_, ORDINARY_NAMESPACE) => Some(None),
-                _ => Some(self.object(*self.named("", Kind::Namespace, name).last()?).label(key)),
-            };
-            answer(
-                hook.namespace_selector().decide(label),
-                format!("the labels of the namespace {name}, which is not in the input"),
-            )
-        });
-        let by_object =
-            answer(hook.object_selector().decide(request.label), "labels that the objects get at run time".to_owned());
-        let by_conditions = answer((!hook.has_conditions()).then_some(true), "its matchConditions".to_owned());
-        by_namespace.min(by_object).min(by_conditions)
-    }
-}
-
-// Finds what the apiserver would refuse, and the views would read as absent or a printed command as a flag.
-
-impl Manifests {
-    pub fn check_usable(&self) -> Result<(), String> {
-        let kinds = [Kind::WebhookConfiguration, Kind::Service, Kind::Workload, Kind::Autoscaler];
-        kinds.into_iter().flat_map(|kind| self.within("", kind)).map(|id| self.object(id)).try_for_each(|object| {
-            let checked = match object.kind() {
-                Some(Kind::WebhookConfiguration) => Hook::check_all_in(object),
-                _ => check_numbers(object),
-            };
-            checked.map_err(|problem| format!("{object}: {problem}"))
-        })
-    }
-
-    /// A name that is absent is left to whatever applies the manifests.
-    pub fn check_names(&self) -> Result<(), String> {
-        use Kind::{Autoscaler, NetworkPolicy, Service, WebhookConfiguration};
-        let kinds = [WebhookConfiguration, Service, Kind::Workload, NetworkPolicy, Autoscaler];
-        for object in kinds.into_iter().flat_map(|kind| self.within("", kind)).map(|id| self.object(id)) {
-            // The apiserver stores a hook whatever Service it names, and one such hook must not stop a whole cluster's run.
-            let called: Vec<_> = Hook::all_in(object).filter(|_| !object.is_live()).filter_map(Hook::service).collect();
-            let pod = Workload(object.0).pod();
-            let mut labels = (called.iter().flat_map(|it| [&*it.namespace, &*it.name]))
-                .chain(pod.every_container().flat_map(|it| it.ports().map(|port| port.name()).chain([it.name()])))
-                .chain(pod.volumes().map(|it| it.name()))
-                .chain([object.namespace()])
-                .chain((object.kind() == Some(Service)).then(|| object.name()));
-            let own = Some(object.name()).filter(|name| !name.is_empty() && !is_dns_subdomain(name));
-            if let Some(name) = own.or_else(|| labels.find(|name| !name.is_empty() && !is_dns_label(name))) {
-                return Err(format!("{object}: Kubernetes would refuse the name {name:?}"));
-            }
-        }
-        Ok(())
-    }
-}
-
-fn check_numbers(Object(object): Object<'_>) -> Result<(), String> {
-    let is_number = |value: &Value| value.is_null() || value.is_u64();
-    let is_name = |value: &Value| value.as_str().is_some_and(|name| name.parse::<u64>().is_err());
-    let ports = || list(object, SERVICE_PORTS);
-    let fields = [
-        ("replicas", is_number(at(object, "/spec/replicas"))),
-        ("minReplicas", is_number(at(object, "/spec/minReplicas"))),
-        ("port", ports().all(|port| is_number(at(port, "/port")))),
-        ("targetPort", ports().map(|port| at(port, "/targetPort")).all(|target| is_number(target) || is_name(target))),
-    ];
-    let unusable = fields.into_iter().find(|(_, is_usable)| !is_usable);
-    unusable.map_or(Ok(()), |(field, _)| Err(format!("{field} must be a whole number, with no quotes")))
 }

@@ -6,7 +6,11 @@
 mod compare;
 mod cure;
 mod groups;
+mod hooks;
 mod parts;
+mod report;
 
-pub(crate) use compare::{DryRun, FailedCalls, FailingHooks, Missed, Unknown, WorkloadRow, compare};
+pub(crate) use compare::{DryRun, compare};
 pub(crate) use groups::{Groups, Owners};
+pub(crate) use hooks::{FailedCalls, FailingHooks};
+pub(crate) use report::{Missed, Unknown, WorkloadRow};

@@ -54,7 +54,13 @@ impl Policy {
             Scope::NetworkPolicies => ("networking.k8s.io", "networkpolicies", &["CREATE", "UPDATE"]),
         };
         // A list with a default left out would differ from the stored one, and so count as drift on every apply.
-        let mut rule = json!({"apiGroups": [group], "apiVersions": ["v1"], "scope": "Namespaced", "operations": operations, "resources": [resource]});
+        let mut rule = json!({
+            "apiGroups": [group],
+            "apiVersions": ["v1"],
+            "scope": "Namespaced",
+            "operations": operations,
+            "resources": [resource],
+        });
         let mut matching = json!({"namespaceSelector": {"matchLabels": {NAME_LABEL: self.namespace}}});
         match &self.scope {
             Scope::Pods(labels) => set(&mut matching, "objectSelector", json!({"matchLabels": labels})),

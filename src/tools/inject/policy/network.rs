@@ -240,7 +240,8 @@ pub(super) fn own_policy<'v>(
     }
     let mut labels = Workload(workload.0).identifying_labels();
     set(&mut labels, LABEL.0, LABEL.1);
-    let spec = json!({"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": Vec::from_iter(&ingress)});
+    let ingress = Vec::from_iter(ingress);
+    let spec = json!({"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": ingress});
     let header = ["networking.k8s.io/v1", "NetworkPolicy", namespace, &workload.derived_name(namespace)];
     (!ingress.is_empty()).then(|| labelled(header, json!({"spec": spec})))
 }

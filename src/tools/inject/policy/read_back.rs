@@ -77,11 +77,22 @@ fn secrets(added: Pod<'_>, failopen: Container<'_>) -> Secrets {
     Secrets { tls_secret: name(LEAF_FOLDER).map(|name| TlsSecret { name, keys: None }), ca_secret: name(CA_FOLDER) }
 }
 
+/// How many of a container's settings `inject` chose. The operator's are sorted by name, and the first of those can look
+/// like the last of ours.
+fn count_chosen(all: &[(&str, &str)]) -> usize {
+    let mut order = CHOSEN.split(' ');
+    let count = all.iter().take_while(|(name, _)| order.any(|it| it == *name)).count();
+    match all.get(count.saturating_sub(1)..=count) {
+        Some([("CAPTURE_DIR", folder), _]) if *folder != CAPTURE_FOLDER => count - 1,
+        Some([("KUBECONFIG", _), (next, _)]) if *next > "KUBECONFIG" => count - 1,
+        _ => count,
+    }
+}
+
 fn options(added: Pod<'_>, failopen: Container<'_>, sidecar: &Sidecar, has_cpu_limit: bool) -> Option<StoredOptions> {
     let all: Vec<_> =
         failopen.variables().filter_map(|(name, value)| Some((name.strip_prefix(PREFIX)?, value))).collect();
-    let mut order = CHOSEN.split(' ');
-    let (chosen, given) = all.split_at(all.iter().take_while(|(name, _)| order.any(|it| it == *name)).count());
+    let (chosen, given) = all.split_at(count_chosen(&all));
     let mut options = StoredOptions {
         settings: given.iter().map(|(name, value)| ((*name).to_owned(), value.replace("$$", "$"))).collect(),
         keep_port: sidecar.moved.as_ref().map(|_| String::new()),
@@ -101,9 +112,6 @@ fn options(added: Pod<'_>, failopen: Container<'_>, sidecar: &Sidecar, has_cpu_l
     let value_of = |wanted: &str| chosen.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value);
     let has_token = value_of("KUBECONFIG").is_some();
     options.cluster = has_token && !options.mark && (value_of("SERVICE").is_some() || !options.uses_cluster());
-    // In the alphabet this comes before the operator's other settings, and so looks chosen.
-    let own_folder = value_of("CAPTURE_DIR").filter(|it| *it != CAPTURE_FOLDER);
-    options.settings.extend(own_folder.map(|folder| ("CAPTURE_DIR".to_owned(), folder.to_owned())));
 
     let bound = memory_limit(&options.parse_alone().ok()?);
     let limits: Vec<_> = [("memory", &*bound)].into_iter().chain(has_cpu_limit.then_some(("cpu", "1"))).collect();
