@@ -35,7 +35,7 @@ pub(super) struct Certificate {
     pub secrets: Secrets,
     pub is_kept: bool,
     /// What must hold for this to be the webhook's certificate, if the manifests do not show it.
-    pub doubt: Option<String>,
+    pub condition: Option<String>,
 }
 
 /// Why no certificate can be taken with no flag, and the Secret that failopen could mount for itself instead.
@@ -73,7 +73,7 @@ impl Assignment {
         let mut takers: HashSet<_> = servers.iter().filter(|it| evidence(it).is_proof()).map(place).collect();
         if takers.is_empty() {
             servers.retain(|it| {
-                !by_default(it, &StoredOptions::default(), options.standalone).is_ok_and(|it| it.doubt.is_none())
+                !by_default(it, &StoredOptions::default(), options.standalone).is_ok_and(|it| it.condition.is_none())
             });
             let fit = |server: &&WebhookServer<'_>| {
                 let likeliest = likeliest(server);
@@ -134,14 +134,14 @@ pub(super) fn check_scopes(topology: &Topology<'_>, options: &Options, routes: &
 }
 
 /// What must hold for the certificate of a failopen with these options and Secrets to be the webhook's.
-pub(super) fn doubt(
+pub(super) fn condition(
     server: &WebhookServer<'_>,
     options: &StoredOptions,
     secrets: &Secrets,
     is_standalone: bool,
 ) -> Option<String> {
     if is_unset(secrets) {
-        return by_default(server, options, is_standalone).ok()?.doubt;
+        return by_default(server, options, is_standalone).ok()?.condition;
     }
     let ranking = server.ranking();
     let is_tied = |name: &str| {
@@ -244,7 +244,7 @@ fn take<'t>(
         }
     };
     let holder = files.as_ref().and_then(|(_, key)| server.holder(key));
-    let doubt = match secret {
+    let condition = match secret {
         None => None,
         _ if evidence.is_proof() => {
             has_rival(server, candidate, ranking).then(|| format!("the Secret {name} holds the webhook's certificate"))
@@ -261,7 +261,7 @@ fn take<'t>(
         _ => belies_its_name(server, name)
             .then(|| format!("the Secret {name} comes to hold the webhook's own certificate and key")),
     };
-    certificate.doubt = certificate.doubt.or(doubt);
+    certificate.condition = certificate.condition.or(condition);
     Ok(certificate)
 }
 
@@ -317,7 +317,7 @@ fn of_files<'t>(
     let mut certificate = Certificate {
         volumes: holders.iter().map(read_only).collect(),
         needs_root_group: readers == Readers::RootGroup,
-        doubt: is_written_at_run_time(key_holder).then(|| {
+        condition: is_written_at_run_time(key_holder).then(|| {
             format!("the webhook keeps its key in {}, in a file that failopen can read", key_holder.mount.path())
         }),
         ..Certificate::default()

@@ -39,7 +39,7 @@ const CHECK_THE_POLICIES: &str = "Once it runs, see that `kubectl get networkpol
                                   policies admit the port or the pods that take the calls";
 
 const RULES: [ConditionRule; 12] = [
-    ConditionRule { id: "certificate", find: doubtful_certificate, advice: CHECK_THE_CERTIFICATE },
+    ConditionRule { id: "certificate", find: unproven_certificate, advice: CHECK_THE_CERTIFICATE },
     ConditionRule { id: "shared-certificate", find: shared_certificate, advice: CHECK_THE_CERTIFICATE },
     ConditionRule {
         id: "firewall",
@@ -136,11 +136,11 @@ impl Placement<'_> {
     }
 }
 
-fn doubtful_certificate(
+fn unproven_certificate(
     Placement { record, sidecar, .. }: &Placement<'_>,
     server: &WebhookServer<'_>,
 ) -> Option<String> {
-    certificate::doubt(server, record.options.as_ref()?, &sidecar.secrets, record.is_deployment())
+    certificate::condition(server, record.options.as_ref()?, &sidecar.secrets, record.is_deployment())
 }
 
 /// A certificate names its Service, so a port behind another Service may well serve another.

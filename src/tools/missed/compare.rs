@@ -36,7 +36,7 @@ pub(crate) struct Comparison {
     /// What the webhooks add, less what differs between two runs.
     pub(super) added: Parts,
     /// Why that may not be all.
-    pub(super) doubt: Option<String>,
+    pub(super) unknown: Option<String>,
 }
 
 pub(crate) async fn compare(group: Group, dry_run: impl AsyncFn(&str, &Value) -> DryRun) -> Comparison {
@@ -53,14 +53,14 @@ pub(crate) async fn compare(group: Group, dry_run: impl AsyncFn(&str, &Value) ->
             Err(why) => (Parts::default(), Some(why)),
         }
     };
-    let (mut added, mut doubt) = run(1).await;
+    let (mut added, mut unknown) = run(1).await;
     // A second run can only take away, so there is none where nothing is missing.
     if group.pods.keys().any(|parts| parts.lacking(&added).next().is_some()) {
-        let (again, second_doubt) = run(2).await;
+        let (again, second_unknown) = run(2).await;
         added.0.retain(|part| again.0.contains(part));
-        doubt = doubt.or(second_doubt);
+        unknown = unknown.or(second_unknown);
     }
-    Comparison { group, added, doubt }
+    Comparison { group, added, unknown }
 }
 
 /// Why the pod was refused, with neither its made-up name nor a value from it.

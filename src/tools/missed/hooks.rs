@@ -61,7 +61,7 @@ impl<'m> FailingHooks<'m> {
     }
 
     /// What is wrong with each hook that the dry run may have matched.
-    pub(super) fn doubts(&self, Comparison { group, added, .. }: &Comparison) -> Vec<String> {
+    pub(super) fn problems(&self, Comparison { group, added, .. }: &Comparison) -> Vec<String> {
         if self.hooks.is_empty() {
             return Vec::new();
         }

@@ -76,8 +76,8 @@ fn row(of_owner: &[Comparison], flags: &[String]) -> Option<WorkloadRow> {
 
 fn unknowns_of(of_owner: &[Comparison], hooks: &FailingHooks<'_>) -> Vec<Unknown> {
     let mut pods = BTreeMap::<_, Vec<_>>::new();
-    for comparison @ Comparison { group, doubt, .. } in of_owner {
-        for message in BTreeSet::from_iter(hooks.doubts(comparison).into_iter().chain(doubt.clone())) {
+    for comparison @ Comparison { group, unknown, .. } in of_owner {
+        for message in BTreeSet::from_iter(hooks.problems(comparison).into_iter().chain(unknown.clone())) {
             pods.entry((&group.namespace, &group.owner, message)).or_default().extend(group.names());
         }
     }

@@ -24,7 +24,11 @@ pub(super) const RULES: &[Rule] = &[
 
 /// A Service arrives with the defaults of the type that it had, so a webhook that changes the type must clear them.
 pub(super) const TYPE: &[Rule] = &[
-    rule("service-type", "type must be ClusterIP, NodePort, LoadBalancer or, with an externalName, ExternalName", sort),
+    rule(
+        "service-type",
+        "type must be ClusterIP, NodePort, LoadBalancer or, with an externalName, ExternalName",
+        service_type,
+    ),
     rule("service-type-field", "a Service of this type may not have this field", dependent_fields)
         .hint("When the webhook changes a Service's type, have it remove the fields that only the old type takes."),
 ];
@@ -62,7 +66,7 @@ fn immutable<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     }
 }
 
-fn sort<'a>(check: &mut Check<'a>, spec: Json<'a>) {
+fn service_type<'a>(check: &mut Check<'a>, spec: Json<'a>) {
     check.one_of(spec, "type", &["", "ClusterIP", "NodePort", "LoadBalancer", "ExternalName"]);
     if spec.get("type").is("ExternalName") {
         check.present(spec, "externalName");
@@ -71,9 +75,9 @@ fn sort<'a>(check: &mut Check<'a>, spec: Json<'a>) {
 
 /// On an update, the apiserver itself drops what the stored Service had and the new type does not take.
 fn dependent_fields<'a>(check: &mut Check<'a>, spec: Json<'a>) {
-    let (sort, stored) = (spec.get("type").text(), check.old.get("spec"));
-    let (is_balanced, is_name) = (sort == "LoadBalancer", sort == "ExternalName");
-    let has_node_ports = is_balanced || sort == "NodePort";
+    let (service_type, stored) = (spec.get("type").text(), check.old.get("spec"));
+    let (is_balanced, is_name) = (service_type == "LoadBalancer", service_type == "ExternalName");
+    let has_node_ports = is_balanced || service_type == "NodePort";
     let is_external = has_node_ports || (!is_name && !spec.get("externalIPs").is_empty());
     let takes = [
         ("allocateLoadBalancerNodePorts", is_balanced),

@@ -42,7 +42,13 @@ impl Recording {
             let answer = apiserver(if sent.is_null() { "GET" } else { "POST" }, &target, &sent);
             let is_read = |line: &&str| line.contains("webhook_fail_open") || line.starts_with("process_start");
             let metrics = || answer.text().lines().filter(is_read).collect::<Vec<_>>().join("\n").into();
-            let body: Value = if target == "/metrics" { metrics() } else { answer.json() };
+            let mut body: Value = if target == "/metrics" { metrics() } else { answer.json() };
+            // The apiserver's own roles would be half of the file.
+            let is_built_in = |item: &Value| item["metadata"]["labels"]["kubernetes.io/bootstrapping"].is_string();
+            body.get_mut("items")
+                .and_then(Value::as_array_mut)
+                .into_iter()
+                .for_each(|it| it.retain(|it| !is_built_in(it)));
             let exchange = json!({"target": target, "sent": sent, "status": answer.status(), "answer": body});
             reply.send(response(&exchange)).unwrap();
             exchanges.extend((!exchanges.contains(&exchange)).then_some(exchange));
