@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
+use hyper::Uri;
 use kube::client::AuthError;
 use kube::config::{KubeConfigOptions, Kubeconfig as File, KubeconfigError};
 use kube::{Client, Config};
@@ -142,7 +143,8 @@ fn from_file(path: &Path) -> Result<File, ClusterError> {
 }
 
 fn load(file: File, context: Option<String>) -> Result<Config, ClusterError> {
-    let names_proxy = file.clusters.iter().filter_map(|it| it.cluster.as_ref()).any(|it| it.proxy_url.is_some());
+    let named: Vec<Uri> =
+        file.clusters.iter().filter_map(|it| it.cluster.as_ref()?.proxy_url.as_ref()?.parse().ok()).collect();
     let is_of_pod = file.current_context.as_deref() == Some(POD_CONTEXT);
     let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
     // With the features that we enable, kube's loader waits for nothing.
@@ -150,6 +152,8 @@ fn load(file: File, context: Option<String>) -> Result<Config, ClusterError> {
     config.connect_timeout = Some(Duration::from_secs(5));
     // kube has also looked at HTTPS_PROXY. That is not for a plain server such as `kubectl proxy`, and a pod may have it
     // from a webhook, for the internet.
-    config.proxy_url.take_if(|_| !names_proxy && (is_of_pod || config.cluster_url.scheme_str() != Some("https")));
+    config
+        .proxy_url
+        .take_if(|url| !named.contains(url) && (is_of_pod || config.cluster_url.scheme_str() != Some("https")));
     Ok(config)
 }
