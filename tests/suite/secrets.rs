@@ -191,7 +191,9 @@ fn two_ports_of_one_container_can_have_two_secrets() {
 
     let once = inject(&input, &["--tls-secret", "second=second-tls"]);
     let served = ["failopen", "failopen-2"].map(|name| served_secret(&once.stdout, "hook", name)["secretName"].take());
-    assert!(served == ["hook-tls", "second-tls"] && !once.stderr.contains("certificate"), "{}", once.stderr);
+    assert_eq!(served, ["hook-tls", "second-tls"]);
+    let conditions: Vec<_> = once.stderr.lines().filter_map(|line| Some(line.split_once("covered if ")?.1)).collect();
+    assert_eq!(conditions, ["firewalls admit the apiserver to port 10251"]);
     assert_eq!(inject(&once.stdout, &[]).stdout, once.stdout);
     assert_eq!(objects(&uninject(&once.stdout).stdout), objects(&input));
 }

@@ -14,7 +14,7 @@ use indexmap::IndexMap;
 use regex_lite::Regex;
 use serde_json::{Map, Value, json};
 
-use super::plan::{Edit, ObjectPlan, Plan, Requirement};
+use super::plan::{Edit, ObjectPlan, Plan, Requirement, own_selector};
 use super::record::{ANNOTATION, list_of};
 use crate::tools::manifest::value::{list, set, text};
 use crate::tools::manifest::{
@@ -316,11 +316,10 @@ impl Component {
         let copies_back: Vec<_> = items.iter().filter(is_changed).map(copy_back).collect();
 
         if !searches.is_empty() {
-            // A replacement fails if it matches nothing, so the first entry matches every search.
             let results: Value = searches.keys().map(|name| (name, true)).chain([(&"text".to_owned(), true)]).collect();
             copies.extend([("mark".to_owned(), json!(false)), ("searches".to_owned(), json!([results, results]))]);
             let paths =
-                searches.iter().map(|(name, pattern)| format!("{COPIES}.searches.[text=^true|{pattern}].{name}"));
+                searches.iter().map(|(name, pattern)| search_path(&format!("{COPIES}.searches"), name, pattern));
             self.replacements.push(replacement(object, &format!("{COPIES}.mark"), &paths.collect::<Vec<_>>(), false));
             direct.insert(0, json!({"op": "copy", "from": spec, "path": format!("/{COPIES}/searches/1/text")}));
             let test = |name| json!({"op": "test", "path": format!("/{COPIES}/searches/1/{name}"), "value": true});
@@ -344,8 +343,7 @@ impl Component {
         let has_port = Regex::new(&pattern).ok();
         let policies = manifests.within("", Kind::NetworkPolicy).into_iter().map(|id| manifests.object(id));
         let known = policies.filter(|it| has_port.as_ref().is_some_and(|port| port.is_match(&it.0.to_string())));
-        let spared: Value =
-            known.map(selector).chain([json!({"labelSelector": "app.kubernetes.io/name=failopen"})]).collect();
+        let spared: Value = known.map(selector).chain([json!({"labelSelector": own_selector()})]).collect();
         let (all, entry) = (json!({"kind": "NetworkPolicy"}), json!({"text": true, &name: "none"}));
         let patch = |operations: Value| json!({"target": all, "patch": to_yaml(&operations)});
         let copy = json!([
@@ -354,8 +352,7 @@ impl Component {
         ]);
         let mut source = workload.clone();
         set(&mut source, "fieldPath", "kind");
-        let target =
-            json!({"select": all, "reject": spared, "fieldPaths": [format!("{COPIES}.[text=^true|{pattern}].{name}")]});
+        let target = json!({"select": all, "reject": spared, "fieldPaths": [search_path(COPIES, &name, &pattern)]});
         let test = json!([
             {"op": "test", "path": format!("/{COPIES}/1/{name}"), "value": "none"},
             {"op": "remove", "path": format!("/{COPIES}")},
@@ -391,6 +388,12 @@ impl Component {
         let generated = json!({"kind": "ConfigMap", "metadata": {"name": name}});
         self.patches.push(json_patch(Object(&generated), &operations.collect::<Vec<_>>()));
     }
+}
+
+/// The path to the field `name` in each entry of a list whose `text` matches. A replacement fails if it matches nothing,
+/// so the list starts with an entry whose text is `true`, which every search matches.
+fn search_path(list: &str, name: &str, pattern: &str) -> String {
+    format!("{list}.[text=^true|{pattern}].{name}")
 }
 
 fn replacement(object: Object<'_>, from: &str, to: &[String], creates: bool) -> Value {

@@ -35,6 +35,7 @@ pub(crate) use conditions::of_installed as conditions;
 use earlier::Earlier;
 use manifests::Objects;
 pub(crate) use options::{Form, Options, object_name};
+pub(crate) use plan::own_selector;
 use plan::{Placed, Plan, Planner, Requirement};
 pub(crate) use policy::{FEATURE_FLAGS, api_version as policy_api_version};
 use ports::Ports;
@@ -250,12 +251,12 @@ fn read(documents: &[Document]) -> Manifests {
 const NO_LONGER_NEEDED: &str = "no longer needed. kubectl apply leaves it in the cluster, so delete it afterwards";
 
 struct Planned {
-    pub plan: Plan,
+    plan: Plan,
     /// The objects of an earlier run that this plan replaces. The others stay as that run left them.
-    pub replaced: BTreeSet<Id>,
-    pub gap: Option<Gap>,
+    replaced: BTreeSet<Id>,
+    gap: Option<Gap>,
     /// The flags of a second step, if one is pending.
-    pub second_step: Option<Vec<Cure>>,
+    second_step: Option<Vec<Cure>>,
 }
 
 /// Whether a webhook that cannot be covered is only skipped. A cluster has many, unless they are asked for by name.

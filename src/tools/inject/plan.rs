@@ -328,9 +328,17 @@ pub(super) fn namespace_of(object: Object<'_>, hooks: &[Hook<'_>], options: &Opt
     [object.namespace().to_owned()].into_iter().chain(services.map(|it| it.namespace)).find(|it| !it.is_empty())
 }
 
-/// A new object with the label that all of ours have. An empty namespace is left out.
+/// The label that all objects of ours have.
+const OWN_LABEL: (&str, &str) = ("app.kubernetes.io/name", "failopen");
+
+/// A label selector for all objects of ours.
+pub(crate) fn own_selector() -> String {
+    format!("{}={}", OWN_LABEL.0, OWN_LABEL.1)
+}
+
+/// A new object with [`OWN_LABEL`]. An empty namespace is left out.
 pub(super) fn labelled([api_version, kind, namespace, name]: [&str; 4], fields: Value) -> Value {
-    let mut metadata = json!({"name": name, "labels": {"app.kubernetes.io/name": "failopen"}});
+    let mut metadata = json!({"name": name, "labels": {OWN_LABEL.0: OWN_LABEL.1}});
     set(&mut metadata, "namespace", Some(namespace).filter(|namespace| !namespace.is_empty()));
     let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
     fields.as_object().into_iter().flatten().for_each(|(key, value)| set(&mut object, key, value.clone()));

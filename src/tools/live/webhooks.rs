@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::reader::{Need, Reader, Resource, optional, required};
 use crate::sidecar::config::ServiceName;
 use crate::sidecar::tls::CaBundle;
-use crate::tools::inject::{generated_for, policy_api_version};
+use crate::tools::inject::{generated_for, own_selector, policy_api_version};
 use crate::tools::manifest::value::set_metadata;
 use crate::tools::manifest::{Hook, Object, SERVICE_LABEL, Secret, Service, Workload};
 use crate::verdict::Selector;
@@ -48,7 +48,7 @@ pub(super) async fn read_policies(reader: &Reader<'_>, need: Need) -> Result<Vec
     if !reader.api.serves(resource.group, resource.plural).await? {
         return Ok(Vec::new());
     }
-    reader.list((resource, need), "", ListParams::default().labels("app.kubernetes.io/name=failopen"), |_| true).await
+    reader.list((resource, need), "", ListParams::default().labels(&own_selector()), |_| true).await
 }
 
 /// Reads several namespaces at once. `namespaces` has the names of the Services to follow in each.

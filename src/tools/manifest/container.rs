@@ -194,13 +194,13 @@ impl<'v> Container<'v> {
         self.variables().filter(|(key, _)| key.strip_prefix(PREFIX) == Some(name)).last().map(|(_, value)| value)
     }
 
-    pub fn is_failopen(self) -> bool {
-        self.failopen_setting("UPSTREAM").is_some()
-    }
-
     /// The same, as the kubelet expands it in this namespace.
     pub fn expanded_setting(self, name: &str, namespace: &str) -> Option<String> {
         Some(self.failopen_setting(name)?.replace(OWN_NAMESPACE, namespace).replace("$$", "$"))
+    }
+
+    pub fn is_failopen(self) -> bool {
+        self.failopen_setting("UPSTREAM").is_some()
     }
 
     /// Whether some of failopen's settings may come from a ConfigMap or a Secret.
