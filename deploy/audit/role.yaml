@@ -24,6 +24,19 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
+  # Whether the apiserver may connect to a webhook's pods.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies]
+    verbs: [list]
+  - apiGroups: [crd.projectcalico.org]
+    resources: [networkpolicies, globalnetworkpolicies]
+    verbs: [list]
+  # The apiserver's counts of each hook's calls.
+  - nonResourceURLs: [/metrics]
+    verbs: [get]
   # Whoever may list Secrets can read them all. Only those in the webhooks' namespaces are asked for, so you can move
   # this rule to a Role in each of those. Without it, only the caBundles are checked.
   - apiGroups: [""]

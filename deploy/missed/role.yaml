@@ -17,6 +17,16 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list]
+  # What the apiserver itself gives a new pod, which is no webhook's doing.
+  - apiGroups: [""]
+    resources: [serviceaccounts, limitranges]
+    verbs: [list]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [list]
   # Which hooks match a pod, and whether they could answer.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]

@@ -1,5 +1,7 @@
 # Without the Prometheus operator, what stands under `spec` is a rule file.
 #
+# Each runbook_url starts with docs/runbooks.md. docs/metrics.md shows how to put your own address for that page there.
+#
 # A pod that meets faults before its first scrape, or on its first call to a path, never exports a zero for them. So
 # where `increase` has nothing to go by, a counter that is new and above zero counts too.
 apiVersion: monitoring.coreos.com/v1
@@ -110,3 +112,60 @@ spec:
       annotations:
         summary: A change to the rules file has not taken effect.
         runbook_url: docs/runbooks.md#failopenrulesfileunusable
+  # These go by the apiserver's own metrics, so they hold for any webhook, with or without failopen, and while it is down.
+  #
+  # The apiserver exports no counter until it has counted something. So here too a new one counts, except in the first
+  # minutes in which Prometheus scrapes an apiserver that is older, when every counter seems new.
+  - name: admission-webhooks
+    rules:
+    - alert: WebhookFailingOpen
+      expr: |
+        sum by (name, type) (
+          increase(apiserver_admission_webhook_fail_open_count[15m]) > 0
+          or (apiserver_admission_webhook_fail_open_count > 0
+              unless apiserver_admission_webhook_fail_open_count offset 15m
+              unless on (job, instance) (process_start_time_seconds < time() - 900 unless process_start_time_seconds offset 15m))
+        )
+      labels:
+        severity: warning
+      annotations:
+        summary: Calls to an Ignore hook fail, and requests go on without its webhook.
+        runbook_url: docs/runbooks.md#webhookfailingopen
+    - alert: WebhookFailingClosed
+      expr: |
+        sum by (name, type) (
+          increase(apiserver_admission_webhook_rejection_count{error_type="calling_webhook_error"}[15m]) > 0
+          or (apiserver_admission_webhook_rejection_count{error_type="calling_webhook_error"} > 0
+              unless apiserver_admission_webhook_rejection_count{error_type="calling_webhook_error"} offset 15m
+              unless on (job, instance) (process_start_time_seconds < time() - 900 unless process_start_time_seconds offset 15m))
+        )
+      labels:
+        severity: warning
+      annotations:
+        summary: Calls to a Fail hook fail, and requests are refused.
+        runbook_url: docs/runbooks.md#webhookfailingclosed
+    - alert: WebhookPatchBlocking
+      expr: |
+        sum by (name, type) (
+          increase(apiserver_admission_webhook_rejection_count{error_type="apiserver_internal_error",type="admit"}[15m]) > 0
+          or (apiserver_admission_webhook_rejection_count{error_type="apiserver_internal_error",type="admit"} > 0
+              unless apiserver_admission_webhook_rejection_count{error_type="apiserver_internal_error",type="admit"} offset 15m
+              unless on (job, instance) (process_start_time_seconds < time() - 900 unless process_start_time_seconds offset 15m))
+        )
+      labels:
+        severity: warning
+      annotations:
+        summary: A webhook's patches cannot be applied, and requests are refused whatever its failurePolicy.
+        runbook_url: docs/runbooks.md#webhookpatchblocking
+    # Kubernetes' own objective for a whole write is one second.
+    - alert: WebhookSlow
+      expr: |
+        histogram_quantile(0.9,
+          sum by (name, type, le) (rate(apiserver_admission_webhook_admission_duration_seconds_bucket[15m]))
+        ) > 1
+      for: 5m
+      labels:
+        severity: warning
+      annotations:
+        summary: Over a tenth of a hook's calls take more than a second.
+        runbook_url: docs/runbooks.md#webhookslow

@@ -1,16 +1,15 @@
 //! `failopen audit`.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 
+use super::audit_text::render;
 use super::live;
-use super::output::{Output, table, word};
+use super::output::Output;
 use super::process::Failure;
-use crate::policy::Policy;
 use crate::sidecar::tls;
-use crate::tools::audit::{self, Audit, Finding, Row, Severity};
+use crate::tools::audit::{self, Audit, Severity};
 use crate::tools::input::Input;
 use crate::tools::live::Read;
 use crate::tools::manifest::Manifests;
@@ -80,55 +79,4 @@ fn of_file(path: &Path) -> Result<Audit, Failure> {
 fn of_cluster(flags: &live::Flags) -> Result<(Audit, bool), Failure> {
     let Read { objects, live, has_every_hook } = flags.connect()?.read_for_audit(flags.for_kubectl())?;
     Ok((audit::audit(Manifests::read(&objects), tls::now(), Some(&live)).map_err(Failure::unusable)?, has_every_hook))
-}
-
-fn render(Audit { hooks, findings, unknowns, notes }: &Audit, if_empty: &str) -> Vec<String> {
-    let mut lines = if hooks.is_empty() { vec![if_empty.to_owned()] } else { overview(hooks) };
-    if findings.is_empty() && !hooks.is_empty() {
-        lines.extend([String::new(), "No findings".to_owned()]);
-    }
-    for finding in alike(findings) {
-        lines.extend(paragraph(&finding));
-    }
-    for note in alike(notes) {
-        let configurations = hooks.iter().filter(|hook| note.1.contains(&*hook.name)).map(|it| &*it.configuration);
-        let names = Vec::from_iter(configurations.collect::<BTreeSet<_>>()).join(", ");
-        lines.extend([String::new(), format!("note: {}: {}: {names}", word(note.0.id), note.0.message)]);
-    }
-    lines.extend(alike(unknowns).iter().flat_map(paragraph));
-    lines
-}
-
-/// One webhook often serves many hooks, which then share a finding.
-fn alike(findings: &[Finding]) -> Vec<(&Finding, BTreeSet<&str>)> {
-    let runs = findings.chunk_by(|a, b| (a.id, &a.message) == (b.id, &b.message));
-    runs.filter_map(|run| Some((run.first()?, run.iter().map(|it| &*it.hook).collect()))).collect()
-}
-
-fn paragraph((Finding { id, severity, message, .. }, hooks): &(&Finding, BTreeSet<&str>)) -> [String; 3] {
-    let heading = format!("{}: {}: {}", word(severity), word(id), Vec::from_iter(hooks.clone()).join(", "));
-    [String::new(), heading.trim_end_matches([':', ' ']).to_owned(), format!("  {message}")]
-}
-
-fn overview(hooks: &[Row]) -> Vec<String> {
-    let row = |hook: &Row| {
-        let workloads = if hook.workloads.is_empty() { "-".to_owned() } else { hook.workloads.join(", ") };
-        let timeout = format!("{}s", hook.timeout_seconds);
-        let covered = match (hook.covered, &hook.conditions[..]) {
-            (false, _) => "no",
-            (true, []) => "yes",
-            (true, _) => "yes, if",
-        };
-        // A bad patch that cannot be mended still blocks.
-        let covered = if hook.policy == Some(Policy::Repair.name()) { &format!("{covered} (Repair)") } else { covered };
-        [&*hook.name, hook.kind, hook.failure_policy, &timeout, &workloads, covered].map(str::to_owned)
-    };
-    let mut lines = table(["HOOK", "KIND", "FAILURE POLICY", "TIMEOUT", "WORKLOAD", "COVERED"], hooks.iter().map(row));
-    let conditions = hooks.iter().flat_map(|hook| &hook.conditions).map(|it| it.condition.as_str());
-    for condition in conditions.collect::<BTreeSet<_>>() {
-        let depending = hooks.iter().filter(|hook| hook.conditions.iter().any(|it| it.condition == condition));
-        let names = Vec::from_iter(depending.map(|hook| hook.name.as_str()).collect::<BTreeSet<_>>());
-        lines.extend([String::new(), format!("{}: covered if {condition}", names.join(", "))]);
-    }
-    lines
 }

@@ -1,6 +1,7 @@
 //! Arguments and exit codes.
 
 mod audit;
+mod audit_text;
 mod check;
 mod inject;
 mod live;
@@ -33,7 +34,7 @@ enum Command {
     Drain,
     /// Say which webhooks can take a cluster down, and which are covered. Exits 1 for an error, 2 for unusable input
     Audit(audit::Arguments),
-    /// Find the running pods that lack what the webhooks would give them now. Exits 1 for any, else 2 if it cannot tell
+    /// Find the running pods that lack what the webhooks would give them now, and with --restart replace them. Exits 1 for any, else 2 if it cannot tell
     Missed(missed::Arguments),
     /// Judge an answer, a patch or a running webhook, with no cluster. Exits 0 if it is good, 1 for a fault, 2 for unusable input
     Check(Box<check::Arguments>),

@@ -5,6 +5,8 @@ use std::fmt::Display;
 use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
 use crate::sidecar::config::table;
 use crate::tools::shell::is_hidden;
 
@@ -62,6 +64,11 @@ pub(super) fn runtime(workers: usize) -> Result<tokio::runtime::Runtime, Failure
     builder.build().map_err(|error| Failure::failed(format!("cannot start: {error}")))
 }
 
+/// From now on this signal does not end the process. Call this inside a runtime.
+pub(super) fn listen(kind: SignalKind) -> Result<Signal, Failure> {
+    signal(kind).map_err(|error| Failure::failed(format!("cannot handle signals: {error}")))
+}
+
 /// Writes to standard output. A reader that has had enough, such as `head`, is no failure.
 pub(super) fn print(bytes: &[u8]) -> Result<(), Failure> {
     let mut out = std::io::stdout().lock();
@@ -104,12 +111,16 @@ impl Progress {
             let _ = write!(stderr(), "{CLEAR_LINE}{line}");
         }
     }
+
+    pub fn clear(&self) {
+        if self.drawn.take().is_some() {
+            let _ = write!(stderr(), "{CLEAR_LINE}");
+        }
+    }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        if self.drawn.get().is_some() {
-            let _ = write!(stderr(), "{CLEAR_LINE}");
-        }
+        self.clear();
     }
 }

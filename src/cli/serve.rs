@@ -1,8 +1,8 @@
 //! `failopen`: settings, then the log, then signals, then ports.
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 
-use super::process::{Failure, environment, runtime, unknown_variables, warn};
+use super::process::{Failure, environment, listen, runtime, unknown_variables, warn};
 use crate::sidecar::config::Settings;
 use crate::sidecar::server::{Server, StartError};
 use crate::sidecar::telemetry::log;
@@ -27,7 +27,6 @@ pub(super) fn run() -> Result<(), Failure> {
 }
 
 async fn serve(settings: Settings) -> Result<(), Failure> {
-    let listen = |kind| signal(kind).map_err(|error| Failure::failed(format!("cannot handle signals: {error}")));
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let mut interrupt_again = listen(SignalKind::interrupt())?;
     let server = Server::bind(settings).map_err(|error| match error {

@@ -10,10 +10,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::output::{Output, table};
 use super::process::{Failure, environment, print, runtime};
 use crate::sidecar::client::connection::AdminError;
-use crate::sidecar::config;
 use crate::sidecar::telemetry::admin::Status;
-use crate::sidecar::telemetry::{About, Group, Incident, Key, Splicing, Tally, captures};
-use crate::tools::status::{dial, fetch, merge, read};
+use crate::sidecar::telemetry::{About, Group, Incident, Key, RecentCalls, Splicing, Tally, captures};
+use crate::sidecar::{config, tls};
+use crate::tools::status::{dial, fetch, is_failing, last_failure, merge, read};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -23,7 +23,7 @@ pub(super) struct Arguments {
     /// Print the newest bad patch in FAILOPEN_CAPTURE_DIR with its review, for `failopen check --review`
     #[arg(long)]
     capture: bool,
-    /// Only have failopen dial the webhook, and exit 1 if that fails. Run this before inject --switch-service
+    /// Only dial the webhook and say what the recent calls show. Exits 1 if either fails. Run this before inject --switch-service
     #[arg(long, conflicts_with_all = ["capture", "output"])]
     dial: bool,
     #[arg(long, short, value_enum, ignore_case = true, default_value_t)]
@@ -35,9 +35,11 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         return print(&newest_capture()?);
     }
     if arguments.dial {
-        let dialled = ask(dial)?;
-        let line = describe_dial(&dialled);
-        return if dialled.is_ok() { print(format!("{line}\n").as_bytes()) } else { Err(Failure::failed(line)) };
+        // Any pod may ask for a dial, and the status may be private.
+        let (dialled, status) = (ask(dial)?, ask(fetch).unwrap_or_default());
+        let lines = describe_webhook(Some(&dialled), &status);
+        let is_well = dialled.is_ok() && !is_failing(&status, tls::now());
+        return if is_well { Output::Text.print(&(), || lines) } else { Err(Failure::Failed(lines)) };
     }
     if !arguments.files.is_empty() {
         let all: Vec<_> = arguments.files.iter().map(|path| read(path)).collect::<Result<_, _>>()?;
@@ -72,11 +74,22 @@ pub(super) fn drain() -> Result<(), Failure> {
     kill_process(pid, Signal::TERM).map_err(|error| Failure::failed(format!("cannot signal failopen: {error}")))
 }
 
-fn describe_dial(dialled: &Result<(), String>) -> String {
-    match dialled {
+/// What a dial shows, and what the recent calls do.
+fn describe_webhook(dialled: Option<&Result<(), String>>, status: &Status) -> Vec<String> {
+    let dial = dialled.map(|dialled| match dialled {
         Ok(()) => "A dial to the webhook succeeds".to_owned(),
         Err(why) => format!("A dial to the webhook fails: {why}"),
-    }
+    });
+    let last = last_failure(status).map(|it| format!(", the newest at {:.19}Z ({})", it.time, it.reason));
+    let calls = match status.recent_calls {
+        RecentCalls { count: 0, .. } => None,
+        RecentCalls { count, failed: 0, .. } => Some(format!("Recent calls: {count}, and none failed")),
+        RecentCalls { count, failed, failed_in_a_row } => {
+            let since = if failed_in_a_row == 0 { "It has answered since" } else { "It has answered none since" };
+            Some(format!("Recent calls: {count}, and {failed} failed{}. {since}", last.unwrap_or_default()))
+        }
+    };
+    dial.into_iter().chain(calls).collect()
 }
 
 fn newest_capture() -> Result<Vec<u8>, Failure> {
@@ -102,7 +115,7 @@ pub(crate) fn render(status: &Status, dialled: Option<Result<(), String>>) -> Ve
     for Splicing { cause, open, total, advice } in &status.splicing {
         section(&format!("Spliced for {cause}: {open} open, {total} in all"), vec![advice.clone()]);
     }
-    section("The webhook", dialled.iter().map(describe_dial).collect());
+    section("The webhook", describe_webhook(dialled.as_ref(), status));
     section("The rules file is unusable", status.rules_file_error.iter().cloned().collect());
     section("Rules from the file", status.file_rules.clone());
     let setting = |(name, value): (&String, &String)| {

@@ -1,6 +1,7 @@
 //! What an operator runs, and the manifests and the live cluster that those commands read.
 
 pub(crate) mod audit;
+pub(crate) mod calls;
 pub(crate) mod check;
 pub(crate) mod inject;
 pub(crate) mod input;

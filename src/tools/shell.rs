@@ -1,5 +1,17 @@
 //! Text for a terminal, and the commands that a report gives for a person to run.
 
+use indexmap::IndexSet;
+
+/// The first few different names, and how many more there are.
+pub(crate) fn abbreviate(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const SHOWN: usize = 4;
+    let names = Vec::from_iter(names.into_iter().map(|name| name.as_ref().to_owned()).collect::<IndexSet<_>>());
+    match names.split_at_checked(SHOWN - 1).filter(|_| names.len() > SHOWN) {
+        Some((shown, rest)) => format!("{} and {} more", shown.join(", "), rest.len()),
+        None => names.join(", "),
+    }
+}
+
 /// A control character, or one that shows as nothing or changes the direction of the text around it.
 pub(crate) fn is_hidden(letter: char) -> bool {
     letter.is_control()

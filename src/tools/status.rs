@@ -11,8 +11,11 @@ use serde::Deserialize;
 use super::input::Input;
 use crate::sidecar::client::connection::{AdminError, get};
 use crate::sidecar::telemetry::admin::{DIAL, PRIVATE, Status};
-use crate::sidecar::telemetry::{Splicing, Workloads};
+use crate::sidecar::telemetry::{FAILED_CALLS, Incident, RecentCalls, Splicing, Workloads};
+use crate::verdict::Reason;
 
+/// With no call since, an older failure says nothing of the webhook as it is now.
+const RECENT_SECONDS: i64 = 5 * 60;
 const NOT_FAILOPEN: &str = "what listens there is not failopen";
 
 pub(crate) async fn fetch(address: SocketAddr) -> Result<Status, AdminError> {
@@ -31,6 +34,20 @@ pub(crate) async fn dial(address: SocketAddr) -> Result<Result<(), String>, Admi
         (StatusCode::SERVICE_UNAVAILABLE, why) => Ok(Err(String::from_utf8_lossy(&why).trim_end().to_owned())),
         _ => Err(NOT_FAILOPEN.into()),
     }
+}
+
+/// The newest call that failed.
+pub(crate) fn last_failure(status: &Status) -> Option<&Incident> {
+    status.faults.iter().rfind(|fault| FAILED_CALLS.iter().any(|reason| reason.label() == fault.reason))
+}
+
+/// Whether the webhook fails its calls now, although a dial has just succeeded. `now` is in seconds since the epoch.
+pub(crate) fn is_failing(status: &Status, now: i64) -> bool {
+    let is_current = |Incident { time, reason, .. }: &Incident| {
+        let is_recent = time.parse::<jiff::Timestamp>().is_ok_and(|time| now - time.as_second() < RECENT_SECONDS);
+        is_recent && reason != Reason::Unreachable.label()
+    };
+    status.recent_calls.failed_in_a_row > 0 && last_failure(status).is_some_and(is_current)
 }
 
 /// One status after another, or a list of them.
@@ -53,6 +70,8 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Status>, String> {
 pub(crate) fn merge(all: &[Status]) -> Status {
     let said =
         |field: &dyn Fn(&Status) -> Option<&String>| distinct(all.iter().filter_map(field), all.len()).join(", ");
+    let sum =
+        |field: fn(&RecentCalls) -> u32| all.iter().map(|it| field(&it.recent_calls)).fold(0, u32::saturating_add);
     let names: BTreeSet<_> = all.iter().flat_map(|it| it.settings.keys()).collect();
     let mut workloads = Workloads::new(usize::MAX);
     all.iter().flat_map(|it| &it.workloads).for_each(|group| workloads.add(group.clone()));
@@ -63,6 +82,11 @@ pub(crate) fn merge(all: &[Status]) -> Status {
         pid: 0,
         state: said(&|it| Some(&it.state)),
         webhook_unreachable: all.iter().any(|it| it.webhook_unreachable),
+        recent_calls: RecentCalls {
+            count: sum(|it| it.count),
+            failed: sum(|it| it.failed),
+            failed_in_a_row: sum(|it| it.failed_in_a_row),
+        },
         workloads: workloads.groups(),
         workloads_dropped: all.iter().map(|it| it.workloads_dropped).fold(0, u64::saturating_add),
         splicing: by_cause(all.iter().flat_map(|it| &it.splicing)),

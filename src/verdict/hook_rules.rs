@@ -7,7 +7,7 @@ use super::types::Table;
 /// The label that the apiserver gives each namespace, with its name as the value.
 pub(crate) const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Resource<'r> {
     pub group: &'r str,
     pub version: &'r str,

@@ -1,5 +1,7 @@
 //! A label selector: in a workload, a rule, a Service, a NetworkPolicy or a webhook configuration.
 
+use std::fmt;
+
 use serde_json::Value;
 
 use super::json::{Json, Scan};
@@ -66,9 +68,15 @@ impl Selector {
 
     /// For an object of which only some labels are known: `label` gives `None` for the others.
     pub fn decide<'l>(&self, label: impl Fn(&str) -> Option<Option<&'l str>>) -> Option<bool> {
-        let answers: Vec<_> =
-            self.0.iter().map(|requirement| Some(requirement.holds(label(&requirement.key)?))).collect();
-        if answers.contains(&Some(false)) { Some(false) } else { answers.iter().all(Option::is_some).then_some(true) }
+        let mut answer = Some(true);
+        for requirement in &self.0 {
+            match label(&requirement.key) {
+                Some(value) if !requirement.holds(value) => return Some(false),
+                Some(_) => {}
+                None => answer = None,
+            }
+        }
+        answer
     }
 
     /// Whether there are labels that all of these select.
@@ -83,6 +91,18 @@ impl Selector {
                 .chain(listed)
                 .any(|label| on_key.iter().all(|requirement| requirement.holds(label)))
         })
+    }
+}
+
+/// As the `labelSelector` of a list.
+impl fmt::Display for Selector {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let term = |Requirement { key, operator, values }: &Requirement| match operator.as_str() {
+            "Exists" => key.clone(),
+            "DoesNotExist" => format!("!{key}"),
+            _ => format!("{key} {} ({})", operator.to_lowercase(), values.join(",")),
+        };
+        out.write_str(&self.0.iter().map(term).collect::<Vec<_>>().join(","))
     }
 }
 

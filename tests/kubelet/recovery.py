@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
 
-from plane import Json, wait_for
+from plane import Client, Json, wait_for
 from stage import Stage
 
 KINDS = "deployments,statefulsets,daemonsets,jobs,pods"
+DEPLOY = Path(__file__).parents[2] / "deploy/missed"
 
 
 def create(stage: Stage, kind: str, name: str, behaviour: str = "good-patch", **spec: Json) -> None:
@@ -46,12 +52,16 @@ def outage(stage: Stage) -> None:
     fine = running(stage, 1)
     stage.node.kubectl("scale", "deployment/hook", "--replicas=0")
     stage.settle()
-    for kind, name, spec in [("Deployment", "web", {"replicas": 2}), ("StatefulSet", "db", {"replicas": 2}), ("DaemonSet", "agent", {}),
-                             ("Job", "batch", {}), ("Job", "once", {"backoffLimit": 0}), ("Pod", "bare", {})]:
+    by_hand = {"replicas": 3, "updateStrategy": {"type": "OnDelete"}}
+    for kind, name, spec in [("Deployment", "web", {"replicas": 2}), ("Deployment", "legacy", {"replicas": 2, "strategy": {"type": "Recreate"}}),
+                             ("StatefulSet", "db", by_hand), ("DaemonSet", "agent", {}), ("Job", "batch", {}), ("Pod", "bare", {})]:
         create(stage, kind, name, **spec)
-    skipped = running(stage, 9) - fine
+    stage.node.kubectl("create", "poddisruptionbudget", "db", "--selector=workload=db", "--min-available=2")
+    skipped = running(stage, 11) - fine
     code, report = missed(stage)
     assert code == 2 and "no ready endpoint" in report["unknowns"][0]["message"], report
+    down = stage.shell("failopen audit --live --fail-on warning")
+    assert down.returncode == 1 and "warning: no-backend" in down.stdout, down.stdout
 
     stage.node.kubectl("scale", "deployment/hook", "--replicas=2")
     stage.settle()
@@ -59,13 +69,58 @@ def outage(stage: Stage) -> None:
     code, report = missed(stage)
     assert code == 1 and {pod for row in report["workloads"] for pod in row["pods"]} == skipped and not report["unknowns"], report
     on_terminal = stage.shell("script -qec 'failopen missed' /dev/null").stdout
-    assert "Reading deployments" in on_terminal and "Pods that lack something: 8 of 11" in on_terminal, on_terminal
-    for row in report["workloads"]:
-        ran = stage.shell(row["cure"])
-        assert ran.returncode == 0 and row["cure"] in on_terminal, ran.stdout
-    running(stage, 9, "patched")
-    running(stage, 9)
-    assert missed(stage) == (0, {"checked": 11, "workloads": [], "unknowns": []})
+    assert "Reading deployments" in on_terminal and "Pods that lack something: 10 of 13" in on_terminal, on_terminal
+    cures = {row["owner"]: row["cure"] for row in report["workloads"]}
+    assert all(cure in on_terminal for cure in cures.values()), on_terminal
+    # The CronJob is left to cure this one.
+    assert "--restart" in cures.pop("Deployment/legacy")
+    with fewest_ready(stage, "db") as fewest:
+        for cure in cures.values():
+            ran = stage.shell(cure)
+            assert ran.returncode == 0 or ("--restart" in cure and "default: done" in ran.stdout), ran.stdout
+    assert fewest == [2], fewest
+    running(stage, 8, "patched")
+    with fewest_ready(stage, "legacy") as fewest:
+        log = run_cron_job(stage)
+    assert fewest == [1] and "Job/batch in default: left as it is" in log, (fewest, log)
+    running(stage, 11)
+    assert [(row["owner"], row["pods"][0] in skipped) for row in missed(stage)[1]["workloads"]] == [("Job/batch", True)]
+    stage.node.kubectl("delete", "poddisruptionbudget/db")
+
+
+@contextlib.contextmanager
+def fewest_ready(stage: Stage, workload: str) -> Iterator[list[int]]:
+    """Watches a workload's pods, and afterwards holds the least number of them that were ready and not stopping."""
+    def watch() -> None:
+        api, end = Client(stage.node.work), time.monotonic() + 300
+        while time.monotonic() < end and not stop.wait(0.05):
+            pods = api.call("GET", f"/api/v1/namespaces/default/pods?labelSelector=workload={workload}")[1]["items"]
+            staying = [pod["status"].get("conditions", []) for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+            counts.append(sum((each["type"], each["status"]) == ("Ready", "True") for conditions in staying for each in conditions))
+
+    counts: list[int] = []
+    stop, watcher = threading.Event(), threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield counts
+    finally:
+        stop.set()
+        watcher.join()
+    counts[:] = [min(counts)]
+
+
+def run_cron_job(stage: Stage) -> str:
+    """Installs it as the manual says, runs it once, and gives its log."""
+    install = next(block for block in (DEPLOY.parents[1] / "docs/missed.md").read_text().split("```") if "cronjob.yaml" in block and "kubectl" in block)
+    ran = stage.shell(f"set -e; cd {DEPLOY.parents[1]}\n{install.removeprefix('sh')}")
+    assert ran.returncode == 0, ran.stdout
+    own = ["-n", "failopen-missed"]
+    stage.node.kubectl("patch", *own, "cronjob/restart", "-p", json.dumps({"spec": {"suspend": True}}))
+    stage.node.kubectl("create", *own, "job", "now", "--from=cronjob/restart")
+    stage.node.kubectl("wait", *own, "job/now", "--for=condition=Failed", "--timeout=100s")
+    log = stage.node.kubectl("logs", *own, "job/now")
+    stage.node.kubectl("delete", "-f", str(DEPLOY), "--wait=false")
+    return log
 
 
 def event(stage: Stage) -> None:

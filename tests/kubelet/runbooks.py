@@ -43,7 +43,7 @@ def incident(stage: Stage) -> None:
     shows(stage, "FailopenIntervening", "ReplicaSet/web-")
     shows(stage, "FailopenIntervening", "/metadata/annotations/webhook-test", 1)
     shows(stage, "FailopenIntervening", "a webhook was skipped in the dry run", 2)
-    shows(stage, "FailopenIntervening", "patch_apply", 2)
+    shows(stage, "FailopenIntervening", "labelled failopen/skipped", 2)
     stage.node.kubectl("delete", "deployment/web")
 
     stage.node.kubectl("patch", "configmap/failopen-rules", "-p", json.dumps({"data": {"rules.yaml": "- {polcy: Fail}"}}))

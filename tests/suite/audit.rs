@@ -98,6 +98,12 @@ fn each_finding_has_its_edge() {
         ),
         (json!({"rules": []}), "single-replica self-lock?"),
         (json!({"rules": on("", "pods/exec")}), "single-replica"),
+        (json!({"rules": on("", "pods/eviction"), "namespaceSelector": by_name}), "control-plane single-replica"),
+        (json!({"rules": on("", "pods/eviction"), "namespaceSelector": {"matchLabels": {"a": "b"}}}), "single-replica"),
+        (json!({"rules": on("", "pods/eviction"), "failurePolicy": "Ignore"}), "uncovered"),
+        (json!({"rules": on("networking.k8s.io", "ipaddresses")}), "control-plane single-replica"),
+        (json!({"rules": on("networking.k8s.io", "servicecidrs")}), "control-plane single-replica"),
+        (json!({"rules": on("networking.k8s.io", "ingresses")}), "single-replica"),
         (json!({"rules": on("", "nodes"), "namespaceSelector": by_name}), "control-plane single-replica"),
         (
             json!({"rules": widgets, "clientConfig": {"service": {"namespace": "default", "name": "gone"}}}),
@@ -128,44 +134,6 @@ fn namespaces_and_autoscalers_in_the_input_settle_what_was_open() {
         ids(&input(&[hook("a", json!({"namespaceSelector": not_in("system", &["yes"])}))], &more)),
         "self-lock all-pods"
     );
-}
-
-#[test]
-fn timeouts_add_up_only_for_hooks_that_one_request_can_meet() {
-    let adds_up = |seconds: u8, selectors: [Value; 2]| {
-        let hooks = selectors.map(|selector| hook("a", json!({"timeoutSeconds": seconds, "objectSelector": selector})));
-        ids(&input(&hooks, &[])).contains("timeouts-add-up")
-    };
-    let is = |value| json!({"matchLabels": {"a": value}});
-    assert!(adds_up(20, [is("x"), not_in("a", &["y"])]));
-    assert!(
-        !adds_up(16, [json!({}), json!({})])
-            && !adds_up(20, [is("x"), is("y")])
-            && !adds_up(20, [is("x"), not_in("a", &["x"])])
-    );
-}
-
-#[test]
-fn a_second_call_and_the_slowest_validating_hook_add_to_the_time() {
-    let adds_up = |mutating: &[Value], validating: &[u8]| {
-        let hooks = |all: &mut dyn Iterator<Item = Value>| all.map(|changes| hook("a", changes)).collect::<Vec<_>>();
-        let validating = input(&hooks(&mut validating.iter().map(|it| json!({"timeoutSeconds": it}))), &[]);
-        let validating = object(&validating.replace("Mutating", "Validating"), "ValidatingWebhookConfiguration", "a");
-        ids(&input(&hooks(&mut mutating.iter().cloned()), &[validating])).contains("timeouts-add-up")
-    };
-    let again = |seconds: u8| json!({"timeoutSeconds": seconds, "reinvocationPolicy": "IfNeeded"});
-    assert_eq!([&[24][..], &[5, 24], &[23, 23]].map(|it| adds_up(&[json!({})], it)), [true, true, false]);
-    assert!(!adds_up(&[], &[30, 30]) && !adds_up(&[again(30)], &[]));
-    assert_eq!([12, 11].map(|seconds| adds_up(&[again(seconds), json!({})], &[])), [true, false]);
-    let in_any_group = json!({"timeoutSeconds": 20, "rules": on("*", "widgets")});
-    assert!(adds_up(&[in_any_group.clone(), in_any_group], &[]));
-    for (policy, expected) in [("Equivalent", true), ("Exact", false)] {
-        let of_version = |version| {
-            let rule = json!({"apiGroups": ["example.test"], "apiVersions": [version], "operations": ["*"], "resources": ["widgets"]});
-            json!({"timeoutSeconds": 20, "matchPolicy": policy, "rules": [rule]})
-        };
-        assert_eq!(adds_up(&["v1", "v2"].map(of_version), &[]), expected);
-    }
 }
 
 #[test]
@@ -290,13 +258,8 @@ fn repair_has_a_margin_and_is_named() {
 }
 
 #[test]
-fn the_text_has_a_row_for_each_hook_and_nothing_is_misread() {
+fn nothing_is_misread() {
     let audit = |input: &str| run(command(&[]).arg("audit"), input);
-    let text = audit(&manifest("operator")).stdout;
-    assert!(
-        text.contains("labels.example.test  validating  Fail            10s      Deployment default/operator  no"),
-        "{text}"
-    );
     for (from, to) in [
         ("failurePolicy: Ignore", "failurePolicy: ignore"),
         ("sideEffects: None", "timeoutSeconds: '5'"),

@@ -88,7 +88,8 @@ fn each_certificate_gets_its_finding_and_none_is_printed() {
         let input = install(&bundle, STORED, &[secret("operator-serving", &pair)]);
         assert_eq!(ids(&input), expected, "{name}");
         let text = run(command(&[]).arg("audit"), &input).stdout;
-        assert!(text.split_whitespace().all(|word| word.len() < 40), "{text}");
+        let mut words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"+/=".contains(letter));
+        assert!(words.all(|word| word.len() < 40), "{text}");
     }
 }
 

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::audit::{findings, not_in, on};
 use crate::support::chart::{plain, text};
+use crate::support::manifest::objects;
 
 /// A webhook in a namespace of its own, whose Fail hook is on this resource in the namespaces that it `guards`.
 pub fn guard(namespace: &str, resource: &str, guards: &[&str]) -> String {
@@ -30,11 +31,9 @@ fn a_circle_of_any_length_is_found_and_only_its_own_hooks_are_named() {
     let ring = [guard("a", "pods", &["b"]), guard("b", "pods/binding", &["c"]), guard("d", "pods", &["a"])].concat();
     let closed = ring.clone() + &guard("c", "pods", &["a"]);
     assert_eq!(locks(&closed), ["error mutual-lock a", "error mutual-lock b", "error mutual-lock c"]);
-    let message = findings(&closed)[0]["message"].to_string();
-    assert!(
-        message.contains("b/hook needs Deployment a/hook needs Deployment c/hook needs Deployment b/hook"),
-        "{message}"
-    );
+    for (finding, refused) in findings(&closed).iter().zip(["b", "c", "a"]) {
+        assert!(finding["message"].to_string().contains(&format!("pods of Deployment {refused}/hook")), "{finding}");
+    }
     assert_eq!(locks(&(ring.clone() + &guard("c", "pods", &["elsewhere"]))), [""; 0]);
     assert_eq!(locks(&(ring.clone() + &guard("c", "pods/exec", &["a"]))), [""; 0]);
     assert_eq!(locks(&(ring.clone() + &guard("c", "pods", &["a"]).replace("\"Fail\"", "\"Ignore\""))), [""; 0]);
@@ -52,4 +51,27 @@ fn a_binding_has_none_of_its_pods_labels() {
     }
     let placed = guard("a", "pods/binding", &["a"]).replace("\"containers\"", r#""nodeName":"node","containers""#);
     assert_eq!(locks(&placed), [""; 0]);
+}
+
+#[test]
+fn a_namespace_that_no_chart_renders_is_not_exempt_from_the_hook_of_another() {
+    let exempting_itself = |name: &str| {
+        let mut chart = objects(&guard(name, "pods", &[]));
+        chart[2]["webhooks"][0]["namespaceSelector"] = not_in("home-of", &[name]);
+        text(&chart, &[])
+    };
+    let both = exempting_itself("a") + &exempting_itself("b");
+    let expected = ["error mutual-lock a", "error mutual-lock b", "unknown self-lock a", "unknown self-lock b"];
+    assert_eq!(locks(&both), expected);
+    assert!(findings(&both)[0]["message"].to_string().contains("the namespace b is not in the input"));
+    let exempt =
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "b", "labels": {"home-of": "a"}}});
+    assert!(!locks(&(both + &text(&[exempt], &[]))).concat().contains("mutual"));
+}
+
+#[test]
+fn two_circles_with_a_way_between_them_are_found_apart() {
+    let edges = [("a", &["b"][..]), ("b", &["a", "c"]), ("c", &["d"]), ("d", &["e"]), ("e", &["d"])];
+    let found = locks(&edges.map(|(name, guards)| guard(name, "pods", guards)).concat());
+    assert_eq!(found, ["a", "b", "d", "e"].map(|name| format!("error mutual-lock {name}")));
 }

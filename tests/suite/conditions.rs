@@ -167,6 +167,7 @@ fn what_the_flags_and_the_rest_of_the_input_leave_open() {
         assert_eq!(conditions(input, flags), ids, "{flags:?}");
     }
     let audit = run(command(&[]).arg("audit"), inject(&input, &["--policy", "Watch"]).stdout).stdout;
-    assert!(audit.contains("yes, if\n") && audit.contains("hook.example.test: covered if you change"), "{audit}");
+    assert!(audit.contains("yes, if\n") && audit.contains("\nCovered if you change"), "{audit}");
+    assert!(audit.contains("which changes no answer: Deployment demo/hook\n"), "{audit}");
     assert_eq!(of(json!({}), json!({"volumes": [{"name": "tls", "emptyDir": {}}]})), "certificate");
 }

@@ -3,8 +3,11 @@
 mod admission_policy;
 mod answers;
 mod audit;
+mod audit_backends;
 mod audit_certificates;
 mod audit_locks;
+mod audit_text;
+mod audit_timeouts;
 mod authors;
 mod check;
 mod cluster;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::support::manifest::{inject, manifest, named, object, pod, setting};
 use crate::support::review::{self, bad_patch, outcome, padded, post, post_to, review};
 use crate::support::sidecar::{Settings, Sidecar, Volume, command, run};
-use crate::support::webhook::Webhook;
+use crate::support::webhook::{Act, Webhook};
 use crate::support::{pki, wait_for, wait_until};
 
 fn start(settings: Settings<'_>) -> (Webhook, Sidecar) {
@@ -257,4 +257,27 @@ fn status_says_whether_a_dial_succeeds_before_any_call_has_come() {
     assert!(refused.code == 1 && refused.stderr.contains("the webhook is unreachable"), "{}", refused.stderr);
     assert!(whole.code == 0 && whole.stdout.contains("\n  A dial to the webhook fails: "), "{}", whole.stdout);
     assert_eq!(sidecar.get("/readyz").status(), 200);
+}
+
+#[test]
+fn a_dial_that_succeeds_does_not_hide_that_calls_hang() {
+    let webhook = Webhook::start();
+    let sidecar = Sidecar::start(&webhook, &[]);
+    let dial_after = |calls: usize| {
+        (0..calls).for_each(|_| drop(sidecar.call(&post_to("/mutate?timeout=1s"))));
+        run(command(&[("ADMIN_ADDR", &format!(":{}", sidecar.admin))]).args(["status", "--dial"]), "")
+    };
+    assert_eq!(dial_after(1).stdout, "A dial to the webhook succeeds\nRecent calls: 1, and none failed\n");
+    webhook.script(|_| Act::Hang(Vec::new()));
+    let hanging = dial_after(2);
+    assert!(hanging.code == 1 && hanging.stderr.contains("Recent calls: 3, and 2 failed"), "{}", hanging.stderr);
+    assert!(hanging.stderr.ends_with("(timeout). It has answered none since\n"), "{}", hanging.stderr);
+    webhook.script(review::allow);
+    let mended = dial_after(1);
+    assert!(mended.code == 0 && mended.stdout.ends_with("It has answered since\n"), "{}", mended.stdout);
+    // A dial that succeeds is newer evidence than a call that found the webhook unreachable.
+    webhook.stop();
+    assert_eq!(dial_after(1).code, 1);
+    webhook.resume();
+    assert_eq!(dial_after(0).code, 0);
 }

@@ -73,11 +73,8 @@ pub(crate) fn without_secrets(error: kube::Error) -> ClusterError {
     }
 }
 
-/// A client for a command, with the server's URL. Call this inside a runtime. It runs the credential plugin, if any.
-pub(crate) fn client_as_kubectl(
-    path: Option<&Path>,
-    context: Option<String>,
-) -> Result<(Client, String), ClusterError> {
+/// What a command's client is made from.
+pub(crate) fn config_as_kubectl(path: Option<&Path>, context: Option<String>) -> Result<Config, ClusterError> {
     let file = path.map_or_else(found_as_kubectl, from_file)?;
     let name = context.clone().or(file.current_context.clone()).unwrap_or_default();
     match file.contexts.iter().find(|it| it.name == name).and_then(|it| it.context.as_ref()) {
@@ -85,9 +82,7 @@ pub(crate) fn client_as_kubectl(
         None => return Err(format!("the kubeconfig has no context {name:?}").into()),
         Some(_) => {}
     }
-    let config = load(file, context)?;
-    let server = config.cluster_url.to_string();
-    Ok((Client::try_from(config).map_err(without_secrets)?, server))
+    load(file, context)
 }
 
 /// The files in `KUBECONFIG` that exist, merged; or else the one in the home folder; or else the pod's account.

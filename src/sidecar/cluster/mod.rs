@@ -19,7 +19,7 @@ use crate::verdict::json::Json;
 use crate::verdict::review::{Gvk, Review};
 use crate::verdict::schema::Published;
 use crate::verdict::{ClusterView, HooksOnPath};
-pub(crate) use connect::{Connector, client_as_kubectl, without_secrets};
+pub(crate) use connect::{Connector, config_as_kubectl, without_secrets};
 use schemas::Schemas;
 pub(crate) use schemas::minor_of;
 pub(crate) use watched::Admission;

@@ -50,6 +50,9 @@ impl Observer {
         let is_hook =
             is_post && !reply.has_unknown_path && (choice.is_some() || matches!(assessment, Assessment::Unjudged(_)));
         metrics.count(path, is_hook, action.outcome(), assessment.reason());
+        if is_hook {
+            faults.calls.record(assessment.reason());
+        }
         if let Some(waited) = &reply.waited {
             metrics.webhook_seconds.observe((waited.end - waited.start).as_secs_f64());
             metrics.own_seconds.observe((reply.classifying + waited.end.elapsed()).as_secs_f64());

@@ -25,6 +25,7 @@ use tokio::time::timeout;
 use super::faults::{Faults, Group};
 use super::incident::Incident;
 use super::metrics::Metrics;
+use super::recent::RecentCalls;
 use super::splices::{Splices, Splicing};
 
 /// The kubelet's probes and a few scrapers need far fewer connections, and far shorter heads.
@@ -58,6 +59,7 @@ pub(crate) struct Status {
     /// `serving`, `splicing`, `waiting for a certificate` or `draining`.
     pub state: String,
     pub webhook_unreachable: bool,
+    pub recent_calls: RecentCalls,
     pub workloads: Vec<Group>,
     pub workloads_dropped: u64,
     pub splicing: Vec<Splicing>,
@@ -118,6 +120,7 @@ impl Admin {
             pid: rustix::process::getpid().as_raw_nonzero().get(),
             state: state.to_owned(),
             webhook_unreachable: health.is_unreachable,
+            recent_calls: self.faults.calls.read(),
             workloads,
             workloads_dropped,
             splicing,

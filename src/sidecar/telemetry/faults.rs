@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::fair_map::FairMap;
 use super::incident::{About, Incident};
 use super::metrics::Metrics;
+use super::recent::CallHistory;
 use crate::verdict::{Reason, Removed};
 
 const KEPT: usize = 50;
@@ -28,6 +29,7 @@ macro_rules! warn_about {
 pub(crate) struct Faults {
     state: Mutex<State>,
     suppressed: Counter,
+    pub calls: CallHistory,
 }
 
 struct State {
@@ -54,6 +56,7 @@ impl Faults {
                 windows: HashMap::new(),
             }),
             suppressed: metrics.dropped_lines.get_or_create_owned(&[("cause", "rate_limit")]),
+            calls: CallHistory::new(),
         }
     }
 

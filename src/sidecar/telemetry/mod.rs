@@ -8,6 +8,7 @@ mod faults;
 mod incident;
 pub(crate) mod log;
 mod metrics;
+mod recent;
 mod splices;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub(crate) use faults::{Faults, Group, Key, Tally, Workloads};
 pub(crate) use incident::{About, Incident};
 pub(crate) use log::{Occasional, review_span, shorten_tokens};
 pub(crate) use metrics::{Counted, Metrics};
+pub(crate) use recent::{FAILED_CALLS, RecentCalls};
 pub(crate) use splices::{Cause, Splices, Splicing};
 
 /// Everything that the proxy reports to, and that the admin port reads.

@@ -1,7 +1,8 @@
 //! Whether the apiserver trusts a webhook's certificate, and for how much longer.
 
+use super::availability::effect;
 use super::hook::AuditedHook;
-use super::report::{Audit, Conclusion, Id};
+use super::report::{Audit, Conclusion, Id, Statement};
 use crate::sidecar::tls::{Diagnosis, Flaw, Roots, Validity};
 use crate::tools::manifest::{Kind, Object, Secret, Target};
 
@@ -13,7 +14,7 @@ pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
     let found = match roots.longest() {
         None => empty_bundle(audited),
         Some(longest) if longest.until < audited.context.now => {
-            let problem = format!("The last certificate in its caBundle expired on {}", day(longest.until));
+            let problem = format!("the last certificate in its caBundle expired on {}", day(longest.until));
             Some((
                 Id::ExpiredCa,
                 failing(audited, &problem, "Renew the webhook's certificate, and put its CA in the caBundle"),
@@ -21,12 +22,12 @@ pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
         }
         Some(longest) => {
             let of_pods = audited.targets.iter().filter_map(|target| mounted(audited, &roots, target));
-            let of_bundle = expiring(audited, "The last certificate in its caBundle", longest);
+            let of_bundle = expiring(audited, "the last certificate in its caBundle", longest);
             of_pods.chain(of_bundle).min_by_key(|(id, conclusion)| (matches!(conclusion, Conclusion::Unknown(_)), *id))
         }
     };
     if let Some((id, conclusion)) = found {
-        audit.add(id, audited.hook.name(), Some(conclusion));
+        audited.report(audit, id, Some(conclusion));
     }
 }
 
@@ -36,7 +37,7 @@ fn empty_bundle(audited: &AuditedHook<'_>) -> Option<(Id, Conclusion)> {
     let is_needed = hook.called_service().is_some() || !hook.ca_bundle().is_empty();
     let cure = "Put the webhook's CA there, or see why whatever injects it has not";
     (is_needed && hook.configuration.has_uid() && (hook.has_rules() || hook.is_conversion()))
-        .then(|| (Id::UntrustedCertificate, failing(audited, "Its caBundle has no certificate", cure)))
+        .then(|| (Id::UntrustedCertificate, failing(audited, "its caBundle has no certificate", cure)))
 }
 
 /// A container may mount several certificates, or serve one that it does not mount. So any that is trusted will do, and
@@ -56,16 +57,17 @@ fn mounted(audited: &AuditedHook<'_>, roots: &Roots, target: &Target) -> Option<
     let all = own.iter().flat_map(|secret| diagnose(secret).into_iter().map(move |it| (secret, it)));
     let (secret, Diagnosis { flaw, is_for_service, leaf, issuers }) =
         all.max_by_key(|(_, it)| (it.flaw.is_none(), it.is_for_service, it.issuers.is_some(), it.leaf.until))?;
-    let what = format!("The certificate in {secret}");
+    let what = format!("the certificate in {secret}");
     let Some(flaw) = flaw else {
-        let of_issuer = |&issuer| expiring(audited, &format!("A CA of the certificate in {secret}"), issuer);
+        let of_issuer = |&issuer| expiring(audited, &format!("a CA of the certificate in {secret}"), issuer);
         return expiring(audited, &what, leaf).or_else(|| issuers.iter().flatten().find_map(of_issuer));
     };
     let conclusion = match issuers {
         _ if !is_for_service && others.iter().flat_map(diagnose).any(|it| it.flaw.is_none()) => return None,
-        None if !is_for_service => Conclusion::Unknown(format!(
-            "its pods mount {secret}, which has neither its name nor its CA, and the input has no certificate that fits"
-        )),
+        None if !is_for_service => Conclusion::Unknown(
+            Statement::new("The input has no certificate that fits it")
+                .with_fact(format!("its pods mount {secret}, which has neither its name nor its CA")),
+        ),
         _ => {
             let (problem, cure) = describe(flaw, &host);
             failing(audited, &format!("{what} {problem}"), cure)
@@ -90,28 +92,20 @@ fn describe(flaw: Flaw, host: &str) -> (String, &'static str) {
 }
 
 fn expiring(audited: &AuditedHook<'_>, what: &str, Validity { from, until }: Validity) -> Option<(Id, Conclusion)> {
-    let message = || {
-        format!(
-            "{what} expires on {}, with under a tenth of its lifetime left. Then every call fails, and {}. See why it \
-             has not been renewed.",
-            day(until),
-            effect(audited)
-        )
+    let statement = || {
+        let problem = "A certificate has under a tenth of its lifetime left. Once it expires, every call fails, and";
+        Statement::new(format!("{problem} {}", effect(audited.hook)))
+            .with_fact(format!("{what} expires on {}", day(until)))
+            .with_cure("See why it has not been renewed")
     };
     (until - audited.context.now < (until - from) / LAST_PART_OF_LIFETIME)
-        .then(|| (Id::ExpiringCertificate, Conclusion::Found(message())))
+        .then(|| (Id::ExpiringCertificate, Conclusion::Found(statement())))
 }
 
-fn failing(audited: &AuditedHook<'_>, problem: &str, cure: &str) -> Conclusion {
-    Conclusion::Found(format!("{problem}, so every call fails, and {}. {cure}.", effect(audited)))
-}
-
-fn effect(AuditedHook { hook, .. }: &AuditedHook<'_>) -> &'static str {
-    match hook.ignores() {
-        _ if hook.is_conversion() => "no object can be converted",
-        true => "each request is admitted unseen",
-        _ => "each request is refused",
-    }
+fn failing(audited: &AuditedHook<'_>, fact: &str, cure: &str) -> Conclusion {
+    let problem =
+        format!("The apiserver does not trust its certificate, so every call fails, and {}", effect(audited.hook));
+    Conclusion::Found(Statement::new(problem).with_fact(fact).with_cure(cure))
 }
 
 fn day(time: i64) -> String {

@@ -1,184 +1,240 @@
 //! Fail hooks on pods: those that keep their own from starting, each other's, or nearly everyone's.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::hook::{AuditedHook, Reach};
-use super::report::{Audit, Conclusion, Id};
+use super::backend::Reach;
+use super::hook::AuditedHook;
+use super::report::{Audit, Conclusion, Id, Statement};
 use super::sidecar::Sample;
 use crate::policy::Policy;
-use crate::tools::manifest::{self, GENERATED_LABELS, Match, ORDINARY_NAMESPACE, PODS, Request, Resource, Workload};
+use crate::tools::manifest::{self, GENERATED_LABELS, Match, Namespace, PODS, Resource, Workload};
 
 /// The scheduler's request, without which a pod stays Pending.
 const BINDING: Resource<'_> = Resource { name: "pods/binding", ..PODS };
 
-/// A hook that refuses a workload's pods while the workloads that answer it are down.
+/// A Fail hook with a rule for new pods, or for their binding.
+struct Blocker<'b> {
+    audited: &'b AuditedHook<'b>,
+    on_creation: bool,
+    on_binding: bool,
+}
+
+/// A workload that answers such hooks.
+struct Server<'b> {
+    id: manifest::Id,
+    workload: Workload<'b>,
+    namespace: Namespace<'b>,
+    answers: Vec<&'b Blocker<'b>>,
+}
+
+/// A hook that may refuse a workload's pods.
+#[derive(Clone, Copy)]
 struct Block {
-    /// The workload whose pods are refused, and their namespace.
-    pods_of: manifest::Id,
-    namespace: String,
     matched: Match,
-    resource: Resource<'static>,
-    needs: Vec<manifest::Id>,
+    is_of_binding: bool,
 }
 
-/// For each workload, those that must be up for its pods to start.
-type Graph = BTreeMap<manifest::Id, Vec<manifest::Id>>;
+/// How sure a block must be to count.
+#[derive(Clone, Copy)]
+enum Certainty {
+    Certain,
+    Possible,
+}
 
-pub(super) fn check(all: &[AuditedHook<'_>], audit: &mut Audit) {
-    let may_block = |it: &&AuditedHook<'_>| [PODS, BINDING].iter().any(|&on| it.hook.has_rule_for(on, "CREATE", true));
-    for audited in all.iter().filter(|it| !it.hook.ignores() && !it.hook.has_rules()) {
-        let why = "it has no rules yet, and its controller may fill them in at run time";
-        audit.add(Id::SelfLock, audited.hook.name(), Some(Conclusion::Unknown(why.to_owned())));
+/// For each workload that is part of a circle, all that can be reached from it and lead back to it.
+struct Circles<'b> {
+    certainty: Certainty,
+    groups: Vec<Vec<&'b Server<'b>>>,
+    group_of: HashMap<manifest::Id, usize>,
+}
+
+pub(super) fn check<'b>(all: &'b [AuditedHook<'b>], audit: &mut Audit) {
+    let failing = || all.iter().filter(|it| !it.hook.ignores());
+    for audited in failing().filter(|it| !it.hook.has_rules()) {
+        let problem = "It has no rules yet, and its controller may fill them in at run time";
+        audited.report(audit, Id::SelfLock, Some(Conclusion::Unknown(Statement::new(problem))));
     }
-    let blockers: Vec<_> = all.iter().filter(|it| !it.hook.ignores()).filter(may_block).collect();
-    let workloads: BTreeMap<_, _> =
-        blockers.iter().flat_map(|it| it.all_workloads().map(|id| (id, &*it.namespace))).collect();
-    let blocks_of =
-        |it: &&AuditedHook<'_>| workloads.iter().filter_map(|(&id, namespace)| block(it, id, namespace)).collect();
-    let blocks: Vec<Vec<Block>> = blockers.iter().map(blocks_of).collect();
-    let (certain, possible) = (graph(&blocks, |it| it.matched == Match::Yes), graph(&blocks, |_| true));
-    for (audited, blocks) in blockers.iter().zip(&blocks) {
-        let name = audited.hook.name();
-        audit.add(Id::SelfLock, name, self_lock(audited, blocks));
-        audit.add(Id::MutualLock, name, mutual_lock(audited, blocks, &certain, &possible));
-        audit.add(Id::AllPods, name, all_pods(audited));
-    }
-}
-
-fn block(audited: &AuditedHook<'_>, id: manifest::Id, namespace: &str) -> Option<Block> {
-    let AuditedHook { context, .. } = audited;
-    let workload = context.topology.workload(id);
-    let (matched, resource) = refuses(audited, namespace, workload);
-    // A standalone failopen outlives the webhook, and can let pods in while that is down.
-    let labels = workload.pod_labels().filter(|_| resource == PODS);
-    let sample = Sample { resource, operation: "CREATE", namespace, labels };
-    let is_let_in = || audited.sidecar.as_ref().is_some_and(|it| it.choose(&sample).policy == Policy::Ignore);
-    (matched != Match::No).then(|| {
-        let is_spared = !audited.standalone.is_empty() && is_let_in();
-        let needs = if is_spared { audited.standalone.clone() } else { audited.all_workloads().collect() };
-        Block { pods_of: id, namespace: namespace.to_owned(), matched, resource, needs }
-    })
-}
-
-/// Whether a hook is called when a workload's pod is created or bound, and for which.
-fn refuses(audited: &AuditedHook<'_>, namespace: &str, workload: Workload<'_>) -> (Match, Resource<'static>) {
-    let label = |key: &str| (!GENERATED_LABELS.contains(&key)).then(|| workload.pod_label(key));
-    let request = Request { resource: PODS, operation: "CREATE", namespace: Some(namespace), label: &label };
-    let created = audited.matches(&request);
-    // An objectSelector sees the Binding, which has none of the pod's labels.
-    let bound = audited.matches(&Request { resource: BINDING, label: &|_| Some(None), ..request });
-    let is_scheduled = workload.pod().field("nodeName").is_none_or(|name| name == "" || name.is_null());
-    if is_scheduled && bound > created { (bound, BINDING) } else { (created, PODS) }
-}
-
-fn self_lock(audited: &AuditedHook<'_>, blocks: &[Block]) -> Option<Conclusion> {
-    if let Reach::Unknown(why) = &audited.reach
-        && audited.workloads.is_empty()
-    {
-        return Some(Conclusion::Unknown(format!("it is Fail on new pods, and its own cannot be found: {why}")));
-    }
-    let block = blocks.iter().filter(|it| it.is_own()).max_by_key(|it| &it.matched)?;
-    let who = audited.context.topology.object(block.pods_of);
-    Some(match &block.matched {
-        Match::Unknown(what) => Conclusion::Unknown(format!("whether it matches the pods of {who} depends on {what}")),
-        _ => Conclusion::Found(format!(
-            "It is Fail, and matches the {} of the pods of {who}, which answer it. Once none is running, none can start. {}",
-            block.event(),
-            block.cure()
-        )),
-    })
-}
-
-fn mutual_lock(audited: &AuditedHook<'_>, blocks: &[Block], certain: &Graph, possible: &Graph) -> Option<Conclusion> {
-    let others = || blocks.iter().filter(|it| !it.is_own());
-    let describe = |circle: &[manifest::Id]| {
-        let names = circle.iter().chain(circle.first()).map(|&id| audited.context.topology.object(id).to_string());
-        names.collect::<Vec<_>>().join(" needs ")
-    };
-    let Some((block, circle)) = find_circle(others().filter(|it| it.matched == Match::Yes), certain) else {
-        let circle = describe(&find_circle(others(), possible)?.1);
-        return Some(Conclusion::Unknown(format!(
-            "depending on labels or matchConditions that the input does not show, {circle} in order to start"
-        )));
-    };
-    Some(Conclusion::Found(format!(
-        "It is Fail, and matches the {} of the pods of {}, which closes a circle of Fail hooks: {}. Once all of them are \
-         down, none can start. {}",
-        block.event(),
-        audited.context.topology.object(block.pods_of),
-        describe(&circle),
-        block.cure()
-    )))
-}
-
-fn graph(blocks: &[Vec<Block>], counts: fn(&Block) -> bool) -> Graph {
-    let mut graph = Graph::new();
-    for block in blocks.iter().flatten().filter(|it| !it.is_own() && counts(it)) {
-        graph.entry(block.pods_of).or_default().extend(&block.needs);
-    }
-    graph
-}
-
-/// The first of one hook's blocks that is part of a circle, with the workloads of the shortest such circle.
-fn find_circle<'b>(
-    mut blocks: impl Iterator<Item = &'b Block>,
-    graph: &Graph,
-) -> Option<(&'b Block, Vec<manifest::Id>)> {
-    let mut searched = None;
-    blocks.find_map(|block| {
-        // A hook's blocks nearly always need the same workloads, so one search serves them all.
-        searched.take_if(|(starts, _)| *starts != &block.needs);
-        let (_, before) = searched.get_or_insert_with(|| (&block.needs, search(graph, &block.needs)));
-        let first = before.get(&block.pods_of)?;
-        let mut circle: Vec<_> = std::iter::successors(*first, |id| *before.get(id)?).chain([block.pods_of]).collect();
-        circle.reverse();
-        Some((block, circle))
-    })
-}
-
-/// Each workload that `starts` need, however indirectly, with the one before it on a shortest way there.
-fn search(graph: &Graph, starts: &[manifest::Id]) -> BTreeMap<manifest::Id, Option<manifest::Id>> {
-    let mut before: BTreeMap<_, _> = starts.iter().map(|&id| (id, None)).collect();
-    let mut queue = VecDeque::from_iter(starts.iter().copied());
-    while let Some(id) = queue.pop_front() {
-        for &next in graph.get(&id).into_iter().flatten() {
-            before.entry(next).or_insert_with(|| {
-                queue.push_back(next);
-                Some(id)
-            });
+    let blockers: Vec<_> = failing().filter_map(Blocker::new).collect();
+    let mut servers = BTreeMap::new();
+    for blocker @ Blocker { audited, .. } in &blockers {
+        for id in audited.all_workloads() {
+            let (workload, namespace) = (audited.context.topology.workload(id), &audited.namespace);
+            let namespace = audited.context.topology.namespace(namespace);
+            servers.entry(id).or_insert(Server { id, workload, namespace, answers: Vec::new() }).answers.push(blocker);
         }
     }
-    before
+    let circles = [Certainty::Certain, Certainty::Possible].map(|it| Circles::find(servers.values().collect(), it));
+    for blocker @ Blocker { audited, .. } in &blockers {
+        audited.report(audit, Id::SelfLock, self_lock(blocker, &servers));
+        audited.report(audit, Id::MutualLock, circles.iter().find_map(|circles| mutual_lock(blocker, circles)));
+        audited.report(audit, Id::AllPods, all_pods(blocker));
+    }
+}
+
+impl<'b> Blocker<'b> {
+    fn new(audited: &'b AuditedHook<'b>) -> Option<Self> {
+        let [on_creation, on_binding] = [PODS, BINDING].map(|it| audited.hook.has_rule_for(it, "CREATE", true));
+        (on_creation || on_binding).then_some(Self { audited, on_creation, on_binding })
+    }
+
+    /// Whether it is called when a workload's pod is created or bound.
+    fn block(&self, namespace: Namespace<'_>, workload: Workload<'_>) -> Option<Block> {
+        let (matcher, namespace) = (&self.audited.matcher, Some(namespace));
+        let label = |key: &str| (!GENERATED_LABELS.contains(&key)).then(|| workload.pod_label(key));
+        let created = if self.on_creation { matcher.selects(namespace, label) } else { Match::No };
+        let is_bound = self.on_binding && workload.pod().field("nodeName").is_none_or(|it| it == "" || it.is_null());
+        // An objectSelector sees the Binding, which has none of the pod's labels.
+        let bound = if is_bound { matcher.selects(namespace, |_| Some(None)) } else { Match::No };
+        Some(Block { matched: created.max(bound), is_of_binding: bound > created }).filter(|it| it.matched != Match::No)
+    }
+
+    /// The workloads that must be up for the blocked pods to start. A standalone failopen outlives the webhook, and can
+    /// let pods in while that is down.
+    fn needs(&self, server: &Server<'_>, block: Block) -> impl Iterator<Item = manifest::Id> {
+        let (Self { audited, .. }, namespace) = (self, server.namespace.name);
+        let (resource, labels) =
+            if block.is_of_binding { (BINDING, None) } else { (PODS, server.workload.pod_labels()) };
+        let sample = Sample { resource, operation: "CREATE", namespace, labels };
+        let is_let_in =
+            !audited.standalone.is_empty() && audited.choose(&sample).is_some_and(|it| it.policy == Policy::Ignore);
+        audited.workloads.iter().filter(move |_| !is_let_in).chain(&audited.standalone).copied()
+    }
+
+    /// Its block of a workload that does not answer it.
+    ///
+    /// A namespace that a chart does not render is made with no labels. A webhook's manual may say to label its own, but
+    /// nothing gives that of another webhook the label that would exempt it.
+    fn block_of_other(&self, server: &Server<'_>, certainty: Certainty) -> Option<Block> {
+        let Self { audited, .. } = self;
+        let is_new = server.namespace.object.is_none() && audited.context.live.is_none();
+        let namespace = match certainty {
+            Certainty::Certain if is_new && server.namespace.name != audited.namespace => {
+                Namespace::unlabelled(server.namespace.name)
+            }
+            _ => server.namespace,
+        };
+        let counts = |block: &Block| block.matched == Match::Yes || matches!(certainty, Certainty::Possible);
+        self.block(namespace, server.workload)
+            .filter(|it| counts(it) && self.needs(server, *it).all(|id| id != server.id))
+    }
+}
+
+fn self_lock(
+    blocker @ Blocker { audited, .. }: &Blocker<'_>,
+    servers: &BTreeMap<manifest::Id, Server<'_>>,
+) -> Option<Conclusion> {
+    if let (Reach::Unknown(why), []) = (&audited.reach, &audited.workloads[..]) {
+        let problem = Statement::new("It is Fail on new pods, and its own cannot be found");
+        return Some(Conclusion::Unknown(problem.with_fact(why)));
+    }
+    let own = audited.all_workloads().filter_map(|id| servers.get(&id));
+    let blocks = own.filter_map(|server| Some((server, blocker.block(server.namespace, server.workload)?)));
+    let blocks = blocks.filter(|(server, block)| blocker.needs(server, *block).any(|id| id == server.id));
+    let (server, block) = blocks.max_by_key(|(_, block)| block.matched)?;
+    let exclusion =
+        format!("{{key: kubernetes.io/metadata.name, operator: NotIn, values: [{}]}}", server.namespace.name);
+    Some(match block.matched {
+        Match::Unknown(dependency) => Conclusion::Unknown(
+            Statement::new("It may match the pods that answer it")
+                .with_fact(format!("that depends on {}", dependency.describe(server.namespace.name))),
+        ),
+        _ => Conclusion::Found(
+            Statement::new("It is Fail, and matches the pods that answer it. Once none is running, none can start")
+                .with_detail(format!("it matches {}", block.describe(audited, server)))
+                .with_command("Add to the matchExpressions of its namespaceSelector", exclusion),
+        ),
+    })
+}
+
+fn mutual_lock(blocker @ Blocker { audited, .. }: &Blocker<'_>, circles: &Circles<'_>) -> Option<Conclusion> {
+    let (server, block) = audited.all_workloads().find_map(|own| {
+        circles.groups.get(*circles.group_of.get(&own)?)?.iter().find_map(|&server| {
+            let block = blocker.block_of_other(server, circles.certainty)?;
+            blocker.needs(server, block).any(|id| id == own).then_some((server, block))
+        })
+    })?;
+    let (blocked, namespace) = (block.describe(audited, server), server.namespace.name);
+    Some(match circles.certainty {
+        Certainty::Certain => {
+            let is_assumed = blocker.block(server.namespace, server.workload).is_none_or(|it| it.matched != Match::Yes);
+            let fact =
+                is_assumed.then(|| format!("the namespace {namespace} is not in the input, so it has no labels"));
+            let problem = "Fail hooks match each other's pods in a circle. Once all are down, none can start";
+            Conclusion::Found(
+                Statement { fact, ..Statement::new(problem) }
+                    .with_detail(format!("it matches {blocked}"))
+                    .with_cure("Have each namespaceSelector leave out the namespaces of the others"),
+            )
+        }
+        Certainty::Possible => Conclusion::Unknown(
+            Statement::new("Fail hooks may match each other's pods in a circle, by labels or matchConditions")
+                .with_detail(format!("it may match {blocked}")),
+        ),
+    })
 }
 
 /// A hook that matches a pod with no labels, in a namespace with none, matches all but those that have opted out.
-fn all_pods(audited: &AuditedHook<'_>) -> Option<Conclusion> {
-    match refuses(audited, ORDINARY_NAMESPACE, Workload(&serde_json::Value::Null)).0 {
-        Match::No => None,
-        Match::Unknown(what) => {
-            Some(Conclusion::Unknown(format!("whether it matches nearly every pod depends on {what}")))
-        }
-        Match::Yes => Some(Conclusion::Found(
-            "It is Fail on the pods of every namespace that has not opted out, so while it is down none of them can \
-             start. Have its namespaceSelector or objectSelector ask for a label, or set failurePolicy to Ignore."
-                .to_owned(),
-        )),
-    }
+fn all_pods(blocker: &Blocker<'_>) -> Option<Conclusion> {
+    Some(match blocker.block(Namespace::ORDINARY, Workload(&serde_json::Value::Null))?.matched {
+        Match::Unknown(dependency) => Conclusion::Unknown(
+            Statement::new("It may match nearly every pod")
+                .with_fact(format!("that depends on {}", dependency.describe(Namespace::ORDINARY.name))),
+        ),
+        _ => Conclusion::Found(
+            Statement::new(
+                "It is Fail on all pods that have not opted out, so while it is down none of them can start",
+            )
+            .with_cure("Have its namespaceSelector or objectSelector ask for a label, or set failurePolicy to Ignore"),
+        ),
+    })
 }
 
 impl Block {
-    fn is_own(&self) -> bool {
-        self.needs.contains(&self.pods_of)
+    fn describe(self, audited: &AuditedHook<'_>, server: &Server<'_>) -> String {
+        let event = if self.is_of_binding { "binding to a node" } else { "creation" };
+        format!("the {event} of the pods of {}", audited.context.topology.object(server.id))
     }
+}
 
-    fn event(&self) -> &'static str {
-        if self.resource == BINDING { "binding to a node" } else { "creation" }
+impl<'b> Circles<'b> {
+    /// These are the strongly connected components, by Kosaraju's two searches. Where every hook matches every pod, the
+    /// edges are the square of the workloads, so none is stored.
+    fn find(servers: Vec<&'b Server<'b>>, certainty: Certainty) -> Self {
+        let needs = |from: usize, to: usize| {
+            servers.get(from).zip(servers.get(to)).is_some_and(|(from, to)| {
+                let needs_it = |it: &Blocker<'_>, block| it.needs(from, block).any(|id| id == to.id);
+                to.answers.iter().any(|it| it.block_of_other(from, certainty).is_some_and(|block| needs_it(it, block)))
+            })
+        };
+        let finished = search(0..servers.len(), needs).concat();
+        let components = search(finished.into_iter().rev(), |from, to| needs(to, from));
+        let members = |mut indices: Vec<usize>| {
+            indices.sort_unstable();
+            indices.into_iter().filter_map(|index| servers.get(index).copied()).collect::<Vec<_>>()
+        };
+        let groups: Vec<_> = components.into_iter().filter(|it| it.len() > 1).map(members).collect();
+        let group_of = groups.iter().enumerate().flat_map(|(index, group)| group.iter().map(move |it| (it.id, index)));
+        Self { certainty, group_of: group_of.collect(), groups }
     }
+}
 
-    fn cure(&self) -> String {
-        let namespace = &self.namespace;
-        format!(
-            "Add to its namespaceSelector: {{key: kubernetes.io/metadata.name, operator: NotIn, values: [{namespace}]}}."
-        )
-    }
+/// Searches depth first from each node in turn. Gives the nodes that each search was the first to reach, in the order in
+/// which it left them. Only edges to nodes that have not been reached are asked about.
+fn search(nodes: impl Iterator<Item = usize> + Clone, has_edge: impl Fn(usize, usize) -> bool) -> Vec<Vec<usize>> {
+    let mut unreached: BTreeSet<_> = nodes.clone().collect();
+    let from = |start| {
+        // Each node on the way, with the first of its neighbours that has not been tried.
+        let (mut way, mut left) = (Vec::from_iter(unreached.remove(&start).then_some((start, 0))), Vec::new());
+        while let Some((node, untried)) = way.pop() {
+            match unreached.range(untried..).copied().find(|&next| has_edge(node, next)) {
+                Some(next) => {
+                    unreached.remove(&next);
+                    way.extend([(node, next + 1), (next, 0)]);
+                }
+                None => left.push(node),
+            }
+        }
+        left
+    };
+    nodes.map(from).collect()
 }

@@ -40,8 +40,8 @@ impl Definitions {
             let has_status = at(version, "/subresources/status").is_object();
             let published = Published::of_definition(kind, &schema.to_string(), has_status);
             let version = Version {
-                plural: text(definition.0, "/spec/names/plural").to_owned(),
-                is_namespaced: at(definition.0, "/spec/scope") != "Cluster",
+                plural: definition.plural().to_owned(),
+                is_namespaced: definition.is_namespaced(),
                 schema: schema.clone(),
                 published: published
                     .filter(|_| schema.is_object())

@@ -7,24 +7,11 @@ use super::encode::encode;
 use super::fill::set_absent;
 use super::review::is_built_in;
 use crate::tools::manifest::value::{at, list_mut, set, set_metadata};
-use crate::tools::manifest::{Object, POD};
+use crate::tools::manifest::{Object, POD, is_cluster_scoped};
 
 const TIME: &str = "2025-01-01T00:00:00Z";
 pub(super) const UID: &str = "00000000-0000-4000-8000-000000000000";
 const FINALIZER: &str = "failopen.example.test/check";
-/// The usual kinds that have no namespace.
-const CLUSTER_SCOPED: [&str; 10] = [
-    "Namespace",
-    "Node",
-    "PersistentVolume",
-    "CustomResourceDefinition",
-    "StorageClass",
-    "PriorityClass",
-    "RuntimeClass",
-    "IngressClass",
-    "MutatingWebhookConfiguration",
-    "ValidatingWebhookConfiguration",
-];
 
 /// As it comes to a webhook on a create, with the pointers of any fields that the apiserver does not know.
 pub(super) fn created(given: &Value, definitions: &Definitions) -> (Value, Vec<String>) {
@@ -48,7 +35,7 @@ pub(super) fn created(given: &Value, definitions: &Definitions) -> (Value, Vec<S
         remove(&mut object, "/spec", &["ephemeralContainers"]);
     }
     if let Some(metadata) = object.get_mut("metadata") {
-        let guess = !CLUSTER_SCOPED.contains(&kind) && !kind.starts_with("Cluster");
+        let guess = !is_cluster_scoped(kind) && !kind.starts_with("Cluster");
         let has_namespace = definitions.of(given).map_or(guess, |version| version.is_namespaced);
         let fields = json!({"manager": "failopen", "operation": "Update", "apiVersion": Object(given).api_version(), "time": TIME, "fieldsType": "FieldsV1", "fieldsV1": {}});
         set_absent(

@@ -11,10 +11,10 @@ use super::ranking::{
 };
 use super::record::Secrets;
 use super::refusal::{Cure, Problem, Result};
-use super::report::abbreviate;
 use super::routes::Route;
 use crate::tools::manifest::value::set;
 use crate::tools::manifest::{Id, ServicePortId, Setting, Topology, Volume, suggests_tls, words};
+use crate::tools::shell::abbreviate;
 
 pub(super) const LEAF_FOLDER: &str = "/etc/failopen/tls";
 pub(super) const CA_FOLDER: &str = "/etc/failopen/ca";

@@ -5,6 +5,8 @@ use std::fmt;
 use indexmap::{IndexMap, IndexSet};
 use serde::{Serialize, Serializer};
 
+use crate::tools::shell::abbreviate;
+
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Report {
@@ -141,15 +143,5 @@ impl fmt::Display for Coverage {
             Outcome::Pending => write!(out, "pending: {reason}. After that, covered if {conditions}"),
             Outcome::Skipped => write!(out, "skipped: {reason}"),
         }
-    }
-}
-
-/// The first few different names, and how many more there are.
-pub(super) fn abbreviate(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    const SHOWN: usize = 4;
-    let names = Vec::from_iter(names.into_iter().map(|name| name.as_ref().to_owned()).collect::<IndexSet<_>>());
-    match names.split_at_checked(SHOWN - 1).filter(|_| names.len() > SHOWN) {
-        Some((shown, rest)) => format!("{} and {} more", shown.join(", "), rest.len()),
-        None => names.join(", "),
     }
 }

@@ -7,9 +7,9 @@ use indexmap::IndexMap;
 use super::earlier::Earlier;
 use super::options::{Flag, Form, Options};
 use super::refusal::{Cure, Problem, Refusal, Result};
-use super::report::abbreviate;
 use crate::sidecar::config::ServiceName;
 use crate::tools::manifest::{Hook, Id, Kind, Manifests, ServicePort, ServicePortId, Topology, suggests_webhook};
+use crate::tools::shell::abbreviate;
 use crate::verdict::defaults::HOOK_PORT;
 
 /// One port of a Service that failopen is to serve.
@@ -77,7 +77,8 @@ pub(super) fn find(topology: &Topology<'_>, options: &Options, earlier: &Earlier
         {
             routes.push(route);
         } else if is_required {
-            let (service, likely) = (topology.object(service).to_string(), likely_workload(topology, service_port));
+            let likely = topology.likely_workload(service_port).map(|id| topology.object(id).name().to_owned());
+            let service = topology.object(service).to_string();
             return Err(Problem::NoWorkload { service, likely }.into());
         }
     }
@@ -173,7 +174,9 @@ pub(super) fn uncalled_services(topology: &Topology<'_>) -> String {
 pub(super) fn suggest_workload(topology: &Topology<'_>) -> Option<Cure> {
     let called = topology.hooks.iter().filter(|hook| hook.is_mutating()).flat_map(|hook| topology.called_by(*hook));
     let mut unselected = called.filter(|it| topology.selected_by(it.service).is_empty());
-    unselected.find_map(|it| likely_workload(topology, it)).map(|name| Cure::add(Flag::Workload, name))
+    unselected
+        .find_map(|it| topology.likely_workload(it))
+        .map(|id| Cure::add(Flag::Workload, topology.object(id).name()))
 }
 
 /// The `--service` flags for an input in which no mutating hook leads anywhere.
@@ -192,15 +195,6 @@ pub(super) fn suggest_services(topology: &Topology<'_>) -> Vec<Cure> {
         names.extend(ports.into_iter().map(|it| topology.name_of(it)));
     }
     names.iter().map(|name| Cure::add(Flag::Service, name)).collect()
-}
-
-/// For a Service that selects no template: the only workload that has the port that it targets.
-fn likely_workload(topology: &Topology<'_>, ServicePortId { service, port }: ServicePortId) -> Option<String> {
-    let wanted =
-        topology.service(service).target_port(port).filter(|_| topology.service(service).selector().is_some())?;
-    let mut found =
-        topology.beside(service, Kind::Workload).into_iter().filter(|&id| topology.declared(id, wanted).is_some());
-    found.next().filter(|_| found.next().is_none()).map(|only| topology.object(only).name().to_owned())
 }
 
 /// One port for each of the Services that look most like a webhook's.

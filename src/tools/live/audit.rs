@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use kube::api::ListParams;
 use serde_json::Value;
 
-use super::reader::{Need, Reader, Resource, optional};
-use super::webhooks::{self, CONFIGURATIONS, Namespace, SERVICES};
+use super::api::Resource;
+use super::reader::{Need, Reader, optional};
+use super::webhooks::{self, CLUSTER_POLICIES, CONFIGURATIONS, NETWORK_POLICIES, Namespace, PLUGIN_POLICIES, SERVICES};
 use crate::tools::audit::Live;
 use crate::tools::check::pod_of;
 use crate::tools::manifest::value::{list_mut, set, set_metadata};
-use crate::tools::manifest::{Definition, Hook, Kind, Manifests, Object, Workload};
+use crate::tools::manifest::{Definition, Hook, Kind, Manifests, Object, SERVICE_LABEL};
 
 const SLICES: (Resource, Need) = optional("discovery.k8s.io", "endpointslices");
 /// The text of a page is held whole, and a definition may have a mebibyte.
@@ -36,10 +37,16 @@ pub(super) async fn read(reader: Reader<'_>, only: Option<&str>, flags: Vec<Stri
 
     let read_one = async |namespace: Namespace<'_>| {
         let (name, mut objects) = (namespace.name, namespace.read_backends().await?);
-        objects.extend(reader.list_all(&[optional("autoscaling", "horizontalpodautoscalers")], name, |_| true).await?);
+        // The pods that were read to find a workload come again with the rest of its own.
+        objects.retain(|it| Object(it).kind() != Some(Kind::Pod));
+        let is_service = |name: &str, it: Object<'_>| it.kind() == Some(Kind::Service) && it.name() == name;
+        let is_ours = |slice: &Value| {
+            Object(slice).label(SERVICE_LABEL).is_some_and(|name| objects.iter().any(|it| is_service(name, Object(it))))
+        };
+        let slices = reader.list(SLICES, name, ListParams::default(), is_ours).await?;
         let (pods, unread) = read_pods(&reader, name, &objects, &policies).await?;
-        objects.extend(pods);
-        let slices = reader.list(SLICES, name, ListParams::default(), |it| namespace.has_slice(it)).await?;
+        let others = [&[optional("autoscaling", "horizontalpodautoscalers"), NETWORK_POLICIES][..], &PLUGIN_POLICIES];
+        objects.extend([pods, reader.list_all(&others.concat(), name, |_| true).await?].concat());
         Ok((name.to_owned(), objects, slices, unread))
     };
     let (mut objects, mut namespaces, mut unread) = (Vec::new(), BTreeMap::new(), Vec::new());
@@ -53,10 +60,14 @@ pub(super) async fn read(reader: Reader<'_>, only: Option<&str>, flags: Vec<Stri
     let is_asked_about =
         |it: &Value| Object(it).name().starts_with("kube-") || services.contains_key(Object(it).name());
     objects.extend(reader.list_all(&[optional("", "namespaces")], "", is_asked_about).await?);
+    objects.extend(reader.list_all(&CLUSTER_POLICIES, "", |_| true).await?);
     objects.extend([configurations, definitions, policies].into_iter().flatten());
     let has_every_hook = CONFIGURATIONS.iter().all(|(resource, _)| reader.could_list(*resource, ""));
     unread.extend(reader.unknowns());
-    Ok(Read { objects, live: Live { namespaces, unread, flags }, has_every_hook })
+    let counts = reader.api.call_counts().await.map_err(|error| unread.push(error)).ok();
+    let has_foreign_policies = CLUSTER_POLICIES.iter().all(|(resource, _)| reader.could_list(*resource, ""))
+        && services.keys().all(|name| PLUGIN_POLICIES.iter().all(|(resource, _)| reader.could_list(*resource, name)));
+    Ok(Read { objects, live: Live { namespaces, counts, has_foreign_policies, unread, flags }, has_every_hook })
 }
 
 /// Those with a conversion webhook, less their schemas.
@@ -74,7 +85,7 @@ async fn read_definitions(reader: &Reader<'_>, is_wanted: impl Fn(Hook<'_>) -> b
     Ok(kept)
 }
 
-/// For each workload that has a policy, its pods and a dry run of its next one; and a line for each dry run that failed.
+/// The pods of each workload, with a dry run of the next one if it has a policy; and a line for each dry run that failed.
 async fn read_pods(
     reader: &Reader<'_>,
     namespace: &str,
@@ -82,14 +93,12 @@ async fn read_pods(
     policies: &[Value],
 ) -> Result<(Vec<Value>, Vec<String>), String> {
     let manifests = Manifests::read(objects.iter().chain(policies));
-    let covered = manifests.within("", Kind::Workload).into_iter().filter(|&id| manifests.policy_for(id).is_some());
-    let workloads: Vec<_> = covered.map(|id| manifests.object(id)).collect();
-    if workloads.is_empty() {
-        return Ok(Default::default());
-    }
-    let is_theirs = |pod: &Value| workloads.iter().any(|it| Workload(it.0).runs(Object(pod)));
-    let (mut pods, mut unread) = (reader.list_all(&[optional("", "pods")], namespace, is_theirs).await?, Vec::new());
-    for (workload, mut pod) in workloads.iter().filter_map(|it| Some((it, pod_of(it.0)?))) {
+    let (mut pods, mut unread) = (Vec::new(), Vec::new());
+    for id in manifests.within("", Kind::Workload) {
+        let (workload, own) = (manifests.object(id), manifests.workload(id));
+        let selected = ListParams::default().labels(&own.selector().to_string());
+        pods.extend(reader.list(optional("", "pods"), namespace, selected, |pod| own.runs(Object(pod))).await?);
+        let Some(mut pod) = manifests.policy_for(id).and_then(|_| pod_of(workload.0)) else { continue };
         // A name that is in use is refused even in a dry run, and the owner is made up.
         ["name", "ownerReferences"].into_iter().for_each(|field| set_metadata(&mut pod, field, Value::Null));
         match reader.api.dry_run(namespace, &pod).await.admitted() {

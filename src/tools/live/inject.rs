@@ -5,8 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use kube::api::ListParams;
 use serde_json::Value;
 
-use super::reader::{Need, Reader, Resource, advisory, optional, required};
-use super::webhooks::{CONFIGURATIONS, Namespace, by_namespace, in_each, keep_hooks, read_policies};
+use super::api::Resource;
+use super::reader::{Need, Reader, advisory, optional};
+use super::webhooks::{
+    CLUSTER_POLICIES, CONFIGURATIONS, NETWORK_POLICIES, Namespace, PLUGIN_POLICIES, by_namespace, in_each, keep_hooks,
+    read_policies,
+};
 use crate::policy::yaml::Document;
 use crate::sidecar::config::ServiceName;
 use crate::tools::inject::{FEATURE_FLAGS, Form, Options, Source, policy_api_version};
@@ -14,18 +18,11 @@ use crate::tools::manifest::value::{list, text};
 use crate::tools::manifest::{FARGATE_LABEL, Hook, Kind, Object, Workload, service_account};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-/// Whatever says who may connect, in a namespace and in the whole cluster.
-const POLICIES: [(Resource, Need); 6] = [
-    required("networking.k8s.io", "networkpolicies"),
-    optional("cilium.io", "ciliumnetworkpolicies"),
-    optional("crd.projectcalico.org", "networkpolicies"),
+/// A mesh's own ways to say who may connect.
+const MESH_POLICIES: [(Resource, Need); 3] = [
     optional("security.istio.io", "authorizationpolicies"),
     optional("security.istio.io", "peerauthentications"),
     optional("policy.linkerd.io", "servers"),
-];
-const CLUSTER_POLICIES: [(Resource, Need); 2] = [
-    optional("cilium.io", "ciliumclusterwidenetworkpolicies"),
-    optional("crd.projectcalico.org", "globalnetworkpolicies"),
 ];
 
 /// `only` is the one namespace to look in, if there is one.
@@ -75,7 +72,8 @@ async fn read_namespace(reader: &Reader<'_>, namespace: &Namespace<'_>) -> Resul
     let (name, backends) = (namespace.name, namespace.read_backends().await?);
     let workloads = backends.iter().filter(|it| Object(it).kind() == Some(Kind::Workload));
     let accounts: Vec<_> = workloads.map(|it| Workload(it).pod().service_account()).collect();
-    let policies = reader.list_all(&POLICIES, name, |it| namespace.is_made_for_ours(it) != Some(false)).await?;
+    let policies = [&[NETWORK_POLICIES][..], &PLUGIN_POLICIES, &MESH_POLICIES].concat();
+    let policies = reader.list_all(&policies, name, |it| namespace.is_made_for_ours(it) != Some(false)).await?;
     let accounts =
         reader.list_all(&[optional("", "serviceaccounts")], name, |it| accounts.contains(&Object(it).name())).await?;
     let roles = reader.list_all(&[advisory(RBAC, "rolebindings"), advisory(RBAC, "roles")], name, |_| true).await?;

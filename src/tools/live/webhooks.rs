@@ -6,12 +6,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use kube::api::ListParams;
 use serde_json::Value;
 
-use super::reader::{Need, Reader, Resource, optional, required};
+use super::api::Resource;
+use super::reader::{Need, Reader, optional, required};
 use crate::sidecar::config::ServiceName;
 use crate::sidecar::tls::CaBundle;
 use crate::tools::inject::{generated_for, own_selector, policy_api_version};
 use crate::tools::manifest::value::set_metadata;
-use crate::tools::manifest::{Hook, Object, SERVICE_LABEL, Secret, Service, Workload};
+use crate::tools::manifest::{Hook, Object, Secret, Service, Workload};
 use crate::verdict::Selector;
 use crate::verdict::names::is_dns_label;
 
@@ -24,6 +25,14 @@ pub(super) const CONFIGURATIONS: [(Resource, Need); 2] = [
     required("admissionregistration.k8s.io", "validatingwebhookconfigurations"),
 ];
 pub(super) const SERVICES: (Resource, Need) = required("", "services");
+/// Who may connect to a pod: by Kubernetes' own policies, and by a network plugin's in a namespace and in the cluster.
+pub(super) const NETWORK_POLICIES: (Resource, Need) = required("networking.k8s.io", "networkpolicies");
+pub(super) const PLUGIN_POLICIES: [(Resource, Need); 2] =
+    [optional("cilium.io", "ciliumnetworkpolicies"), optional("crd.projectcalico.org", "networkpolicies")];
+pub(super) const CLUSTER_POLICIES: [(Resource, Need); 2] = [
+    optional("cilium.io", "ciliumclusterwidenetworkpolicies"),
+    optional("crd.projectcalico.org", "globalnetworkpolicies"),
+];
 const WORKLOADS: [(Resource, Need); 3] =
     [required("apps", "deployments"), required("apps", "statefulsets"), required("apps", "daemonsets")];
 /// These hold no serving certificate, so the apiserver is asked not to send them.
@@ -90,11 +99,6 @@ impl Namespace<'_> {
         Ok([services, workloads, pods, secrets].into_iter().flatten().collect())
     }
 
-    /// Whether an EndpointSlice belongs to a Service that we follow.
-    pub fn has_slice(&self, slice: &Value) -> bool {
-        Object(slice).label(SERVICE_LABEL).is_some_and(|name| self.services.contains(name))
-    }
-
     /// For an object that `--standalone` made, whether its Service is one that we follow.
     pub fn is_made_for_ours(&self, object: &Value) -> Option<bool> {
         generated_for(Object(object)).map(|service| self.services.contains(&service))
@@ -102,20 +106,17 @@ impl Namespace<'_> {
 
     /// Where a Service selects no template, its pods may label themselves, and are read to find whose they are.
     async fn workloads(&self, services: &[Service<'_>]) -> Result<(Vec<Value>, Vec<Value>), String> {
-        let selectors: Vec<_> =
-            services.iter().filter_map(|service| Some((service.selector()?, service.labels()))).collect();
+        let selectors: Vec<_> = services.iter().filter_map(|service| service.selector()).collect();
         let is_selected = |workload: &Value| {
-            selectors.iter().any(|(selector, _)| selects(selector, workload))
+            selectors.iter().any(|selector| selects(selector, workload))
                 || self.names.contains(&Object(workload).name())
                 || self.is_made_for_ours(workload) == Some(true)
         };
         let mut workloads = self.reader.list_all(&WORKLOADS, self.name, is_selected).await?;
         let mut pods = Vec::new();
-        for (_, labels) in selectors.iter().filter(|(selector, _)| !workloads.iter().any(|it| selects(selector, it))) {
-            let labels = labels.as_object().into_iter().flatten();
-            let labels: Vec<_> = labels.filter_map(|(key, value)| Some(format!("{key}={}", value.as_str()?))).collect();
-            let selectors = ListParams::default().labels(&labels.join(","));
-            pods.extend(self.reader.list(optional("", "pods"), self.name, selectors, |_| true).await?);
+        for selector in selectors.iter().filter(|selector| !workloads.iter().any(|it| selects(selector, it))) {
+            let labelled = ListParams::default().labels(&selector.to_string());
+            pods.extend(self.reader.list(optional("", "pods"), self.name, labelled, |_| true).await?);
         }
         if !pods.is_empty() {
             let is_owner = |it: &Value| !is_selected(it) && pods.iter().any(|pod| Workload(it).runs(Object(pod)));

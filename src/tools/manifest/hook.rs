@@ -175,6 +175,11 @@ impl<'v> Hook<'v> {
         found
     }
 
+    /// The resources in its rules as they are written, wildcards included, less any subresource.
+    pub fn resource_names(self) -> impl Iterator<Item = &'v str> {
+        list(self.entry, "/rules").flat_map(|rule| texts(rule, "/resources")).filter_map(|name| name.split('/').next())
+    }
+
     pub fn has_rule_for(self, resource: Resource<'_>, operation: &str, is_namespaced: bool) -> bool {
         has_rule_for(self.entry, resource, operation, is_namespaced)
     }
@@ -198,6 +203,14 @@ impl<'v> Definition<'v> {
     /// The kind that it defines.
     pub fn kind(self) -> &'v str {
         text(self.0, "/spec/names/kind")
+    }
+
+    pub fn plural(self) -> &'v str {
+        text(self.0, "/spec/names/plural")
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        at(self.0, "/spec/scope") != "Cluster"
     }
 
     /// Its conversion webhook. `None` also if that is never called, because all objects are served and stored in one

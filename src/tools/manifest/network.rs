@@ -130,6 +130,11 @@ impl<'v> NetworkPolicy<'v> {
         list(self.0, "/spec/egress").map(TrafficRule)
     }
 
+    pub fn limits_ingress(self) -> bool {
+        let mut types = texts(self.0, "/spec/policyTypes").peekable();
+        types.peek().is_none() || types.any(|it| it == "Ingress")
+    }
+
     pub fn limits_egress(self) -> bool {
         texts(self.0, "/spec/policyTypes").any(|it| it == "Egress") || self.egress().next().is_some()
     }

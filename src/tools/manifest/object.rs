@@ -145,7 +145,20 @@ impl<'v> Object<'v> {
 
     /// Whether a cluster has stored it, and so filled in what a rendered manifest leaves for later.
     pub fn has_uid(self) -> bool {
-        !text(self.0, "/metadata/uid").is_empty()
+        !self.uid().is_empty()
+    }
+
+    pub fn uid(self) -> &'v str {
+        text(self.0, "/metadata/uid")
+    }
+
+    pub fn is_being_deleted(self) -> bool {
+        !at(self.0, "/metadata/deletionTimestamp").is_null()
+    }
+
+    /// Of a pod.
+    pub fn is_ready(self) -> bool {
+        list(self.0, "/status/conditions").any(|it| text(it, "/type") == "Ready" && text(it, "/status") == "True")
     }
 
     pub fn controller_reference(self) -> Option<OwnerReference<'v>> {
@@ -203,6 +216,22 @@ impl fmt::Display for OwnerReference<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}/{}", self.kind(), self.name())
     }
+}
+
+/// Whether the objects of a built-in kind have no namespace. It takes the kind, or the name of its resource.
+pub(crate) fn is_cluster_scoped(name: &str) -> bool {
+    // As of Kubernetes 1.34.
+    const KINDS: &str = "APIService CertificateSigningRequest ClusterRole ClusterRoleBinding ComponentStatus CSIDriver \
+        CSINode CustomResourceDefinition DeviceClass FlowSchema IngressClass IPAddress MutatingWebhookConfiguration \
+        Namespace Node PersistentVolume PriorityClass PriorityLevelConfiguration ResourceSlice RuntimeClass \
+        SelfSubjectAccessReview SelfSubjectReview SelfSubjectRulesReview ServiceCIDR StorageClass SubjectAccessReview \
+        TokenReview ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding ValidatingWebhookConfiguration \
+        VolumeAttachment VolumeAttributesClass";
+    let singulars = [name, name.strip_suffix('s').unwrap_or(name), name.strip_suffix("es").unwrap_or(name)];
+    let ending_in_y = name.strip_suffix("ies").map(|stem| format!("{stem}y"));
+    let is_named =
+        |kind: &str| singulars.into_iter().chain(ending_in_y.as_deref()).any(|it| kind.eq_ignore_ascii_case(it));
+    KINDS.split(' ').any(is_named)
 }
 
 /// `stem`, or `stem-2` and so on: the first that is free.

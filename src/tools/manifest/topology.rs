@@ -171,6 +171,14 @@ impl<'m> Topology<'m> {
         all.filter(|&it| self.targets(it).iter().any(|it| (it.workload, it.port) == (workload, port))).collect()
     }
 
+    /// For a Service that selects no template: the only workload that has the port that it targets.
+    pub fn likely_workload(&self, ServicePortId { service, port }: ServicePortId) -> Option<Id> {
+        let wanted = self.service(service).target_port(port).filter(|_| self.service(service).selector().is_some())?;
+        let mut found =
+            self.beside(service, Kind::Workload).into_iter().filter(|&id| self.declared(id, wanted).is_some());
+        found.next().filter(|_| found.next().is_none())
+    }
+
     /// The shortest name that means this port and no other.
     pub fn name_of(&self, ServicePortId { service, port }: ServicePortId) -> ServiceName {
         let object = self.object(service);

@@ -44,10 +44,19 @@ impl<'v> Workload<'v> {
         at(self.0, "/spec/template/metadata/labels").as_object()
     }
 
-    /// Whether a pod of its namespace is one of its own.
+    pub fn selector(self) -> Selector {
+        Selector::from_value(at(self.0, "/spec/selector"), Selector::read)
+    }
+
+    /// Whether a pod of its namespace is one of its own. Another workload's pod, or a Job's, may have the same labels.
     pub fn runs(self, pod: Object<'_>) -> bool {
-        let selector = Selector::from_value(at(self.0, "/spec/selector"), Selector::read);
-        !selector.is_empty() && selector.matches(|key| pod.label(key))
+        let own = Object(self.0);
+        let is_ours = pod.controller_reference().is_none_or(|it| match it.kind() {
+            // A Deployment names each for itself and a hash.
+            "ReplicaSet" => it.name().rsplit_once('-').is_some_and(|(stem, _)| stem == own.name()),
+            kind => (kind, it.name()) == (own.kind_name(), own.name()),
+        });
+        is_ours && Some(self.selector()).is_some_and(|it| !it.is_empty() && it.matches(|key| pod.label(key)))
     }
 
     /// The labels of its pods that its selector looks at, or failing that all of them. No upgrade can change a selector.
@@ -68,6 +77,11 @@ impl<'v> Workload<'v> {
     pub fn replicas(self) -> Option<u64> {
         (Object(self.0).kind_name() != "DaemonSet")
             .then(|| at(self.0, "/spec/replicas").as_u64().unwrap_or(REPLICAS.into()))
+    }
+
+    /// How many pods its controller keeps. Only a cluster shows that of a DaemonSet.
+    pub fn wanted_pods(self) -> u64 {
+        self.replicas().or(at(self.0, "/status/desiredNumberScheduled").as_u64()).unwrap_or(0)
     }
 
     pub fn pod_annotation(self, key: &str) -> Option<&'v str> {

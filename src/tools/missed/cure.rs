@@ -1,35 +1,80 @@
-//! The command that has a pod made again, and so sent to the webhooks again.
+//! How to have a pod made again, and so sent to the webhooks again, with no harm to its workload.
+
+use std::rc::Rc;
 
 use serde_json::{Value, json};
 
 use crate::policy::MARK;
-use crate::tools::manifest::Object;
-use crate::tools::manifest::value::{at, list, set};
+use crate::tools::manifest::value::{at, list, set, text};
+use crate::tools::manifest::{Object, Workload};
 use crate::tools::shell::{kubectl, to_shell};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Cure {
-    /// Of a workload, such as `deployment/web`.
-    Restart(String),
-    /// The pod's controller replaces it.
-    Delete,
-    /// A Job counts a deleted pod as a failure, and can take `retries` more of those.
-    Job { reference: String, retries: u64 },
+pub(crate) enum Cure {
+    Replace(Rc<Replicated>),
+    Job,
+    UnknownController,
     /// Of a bare pod, with a merge patch for what the new one must not have.
     Recreate(Option<String>),
 }
 
-impl Cure {
-    pub fn for_job(job: Object<'_>) -> Self {
-        let count = |field| at(job.0, field).as_u64().unwrap_or(0);
-        let has_own_rules =
-            ["/spec/podFailurePolicy", "/spec/backoffLimitPerIndex"].iter().any(|it| !at(job.0, it).is_null());
-        let retries =
-            if has_own_rules { 0 } else { count("/spec/backoffLimit").saturating_sub(count("/status/failed")) };
-        Self::Job { reference: job.reference(), retries }
-    }
+/// A Deployment, StatefulSet, DaemonSet or ReplicaSet, whose controller replaces a pod that has gone.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Replicated {
+    /// Its resource, in the group `apps`.
+    pub plural: &'static str,
+    pub name: String,
+    pub uid: String,
+    has_one_pod: bool,
+    /// A rolling update would reach every pod, stop only one at a time, and leave another that runs.
+    rolls_safely: bool,
+}
 
-    pub fn for_bare_pod(pod: Object<'_>) -> Self {
+impl Replicated {
+    pub(super) fn new(object: Object<'_>) -> Self {
+        let (workload, kind) = (Workload(object.0), object.kind_name());
+        let wanted = workload.wanted_pods();
+        // An operator would take the restart's annotation out again.
+        let rolls = kind != "ReplicaSet" && workload.rolls_by_itself() && object.controller().is_none();
+        // Such a StatefulSet stops its last pod without looking at the others.
+        let is_short = text(object.0, "/spec/podManagementPolicy") == "Parallel"
+            && at(object.0, "/status/readyReplicas").as_u64().unwrap_or(0) < wanted;
+        // A DaemonSet's pod is the only one on its node however it is replaced.
+        let leaves_one = |stopped: u64| stopped <= 1 && (stopped < wanted || kind == "DaemonSet");
+        Self {
+            plural: match kind {
+                "Deployment" => "deployments",
+                "StatefulSet" => "statefulsets",
+                "DaemonSet" => "daemonsets",
+                _ => "replicasets",
+            },
+            name: object.name().to_owned(),
+            uid: object.uid().to_owned(),
+            has_one_pod: wanted == 1,
+            rolls_safely: rolls && !is_short && leaves_one(most_unavailable(object, wanted)),
+        }
+    }
+}
+
+/// How many of `wanted` pods a change of the template stops before their successors are ready.
+fn most_unavailable(workload: Object<'_>, wanted: u64) -> u64 {
+    let is_deployment = workload.kind_name() == "Deployment";
+    let strategy = at(workload.0, if is_deployment { "/spec/strategy" } else { "/spec/updateStrategy" });
+    // A number of pods, or a percentage of them.
+    let pods = |field: &str, is_rounded_up: bool| {
+        let value = at(strategy, "/rollingUpdate").get(field)?;
+        let hundredths = || Some(value.as_str()?.strip_suffix('%')?.parse::<u64>().ok()?.saturating_mul(wanted));
+        value.as_u64().or_else(|| hundredths().map(|it| if is_rounded_up { it.div_ceil(100) } else { it / 100 }))
+    };
+    match (pods("maxUnavailable", !is_deployment).unwrap_or(1), pods("maxSurge", true).unwrap_or(0)) {
+        _ if text(strategy, "/type") == "Recreate" => wanted,
+        (0, 0) => 1,
+        (unavailable, _) => unavailable,
+    }
+}
+
+impl Cure {
+    pub(super) fn for_bare_pod(pod: Object<'_>) -> Self {
         let mut patch = json!({});
         set(&mut patch, "metadata", pod.label(MARK).map(|_| json!({"labels": {MARK: null}})));
         let is_debugged = list(pod.0, "/spec/ephemeralContainers").len() > 0;
@@ -37,21 +82,39 @@ impl Cure {
         Self::Recreate(Some(patch).filter(|patch| *patch != json!({})).as_ref().map(Value::to_string))
     }
 
-    /// `flags` tell kubectl which cluster is meant.
-    pub fn command(&self, namespace: &str, pods: &[&str], flags: &[String]) -> String {
-        let run = |arguments: &[&str]| to_shell(&[kubectl(namespace, arguments), flags.to_vec()].concat());
+    /// The workload whose pods `--restart` may evict, or why it leaves them.
+    pub fn evictable(&self) -> Result<&Replicated, &'static str> {
         match self {
-            Self::Restart(workload) => run(&["rollout", "restart", workload]),
-            // The pods that suspending removes do not count as failures.
-            Self::Job { reference, retries } if *retries < pods.len() as u64 => {
-                let suspend =
-                    |is_on: bool| run(&["patch", reference, "-p", &json!({"spec": {"suspend": is_on}}).to_string()]);
-                [suspend(true), run(&["wait", reference, "--for=condition=Suspended"]), suspend(false)].join(" && ")
+            Self::Replace(workload) => Ok(workload),
+            Self::Job => Err("a Job loses its work if its pod is stopped, so let it finish"),
+            Self::UnknownController => {
+                Err("failopen does not know if this controller replaces a pod, so restart them as its manual says")
             }
-            Self::Delete | Self::Job { .. } => run(&[&["delete", "pod"], pods].concat()),
+            Self::Recreate(_) => Err("nothing would replace a pod that has no controller"),
+        }
+    }
+
+    /// One line for a shell. Where no command is safe, it is only a comment.
+    ///
+    /// `flags` tell which cluster is meant. While there `is_unknown`, a new pod may lose more than it gains.
+    pub(super) fn line(&self, (namespace, owner): (&str, &str), is_unknown: bool, flags: &[String]) -> String {
+        let on_cluster = |words: Vec<String>| to_shell(&[words, flags.to_vec()].concat());
+        let run = |arguments: &[&str]| on_cluster(kubectl(namespace, arguments));
+        match self {
+            Self::Replace(workload) if workload.rolls_safely && !is_unknown => {
+                run(&["rollout", "restart", &format!("{}/{}", workload.plural.trim_end_matches('s'), workload.name)])
+            }
+            // This looks for unknowns again before it stops anything.
+            Self::Replace(workload) => {
+                let command =
+                    on_cluster(["failopen", "missed", "-n", namespace, "--restart", owner].map(Into::into).into());
+                if workload.has_one_pod { format!("{command} # this means downtime: it has one pod") } else { command }
+            }
+            Self::Job | Self::UnknownController => format!("# {}", self.evictable().err().unwrap_or_default()),
+            Self::Recreate(_) if is_unknown => "# settle the unknowns first, or the new pod may lack more".to_owned(),
             // The file stays, since the pod is gone by the time that the new one could be refused.
             Self::Recreate(patch) => {
-                let pod = pods.first().unwrap_or(&"");
+                let pod = owner.trim_start_matches("Pod/");
                 let get = match patch {
                     None => run(&["get", "pod", pod, "-o", "yaml"]),
                     Some(patch) => {
@@ -59,11 +122,9 @@ impl Cure {
                     }
                 };
                 let file = format!("pod.{namespace}.{pod:.180}.yaml");
-                format!(
-                    "{get} > {} && {}",
-                    to_shell(std::slice::from_ref(&file)),
-                    run(&["replace", "--force", "-f", &file])
-                )
+                let (saved, replace) =
+                    (to_shell(std::slice::from_ref(&file)), run(&["replace", "--force", "-f", &file]));
+                format!("{get} > {saved} && {replace} # this means downtime")
             }
         }
     }

@@ -1,15 +1,17 @@
 //! The running pods, in groups that one dry run can speak for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use serde_json::{Map, Value, json};
 
 use super::cure::Cure;
-use super::parts::Parts;
+use super::fields::Digest;
+use super::owners::{Origin, Owners};
+use crate::policy::MARK;
 use crate::tools::manifest::value::{at, list, set, set_metadata, text};
 use crate::tools::manifest::{
-    ANNOTATIONS, GENERATED_LABELS, LABELS, Object, POD_INDEX_LABEL, POD_NAME_LABEL, REVISION_LABEL, Volume, Workload,
+    ANNOTATIONS, GENERATED_LABELS, LABELS, Object, POD_INDEX_LABEL, POD_NAME_LABEL, REVISION_LABEL, Volume,
 };
 use crate::verdict::{MIRROR_ANNOTATION, pointer};
 
@@ -39,10 +41,14 @@ pub(crate) struct Group {
     pub(super) cure: Cure,
     /// The pod to dry-run, as text and with no name.
     pod: Rc<str>,
+    /// Whether that is a copy of a running pod, for want of a template.
+    is_copy: bool,
     /// What its name starts with, unless the apiserver is to generate one.
     name: Option<String>,
     /// The names of the pods, by what they have.
-    pub(super) pods: BTreeMap<Parts, Vec<String>>,
+    pub(super) pods: BTreeMap<Digest, Vec<String>>,
+    /// The names of those that have failopen's mark.
+    pub(super) marked: Vec<String>,
 }
 
 impl Groups {
@@ -50,8 +56,7 @@ impl Groups {
         let pod = Object(value);
         // The kubelet runs a static pod from a file, whatever admission makes of its mirror.
         let is_static = pod.annotation(MIRROR_ANNOTATION).is_some();
-        let is_ending = !at(value, "/metadata/deletionTimestamp").is_null();
-        if is_static || is_ending {
+        if is_static || pod.is_being_deleted() {
             return;
         }
         let Origin { owner, cure, template, claims } = owners.origin(pod);
@@ -70,10 +75,18 @@ impl Groups {
                 Source::Copy(copy) => copy.clone(),
                 Source::Template { .. } => from_template(template.unwrap_or_default(), claims, pod).to_string().into(),
             },
+            is_copy: matches!(source, Source::Copy(_)),
             name: name_stem(pod),
             pods: BTreeMap::new(),
+            marked: Vec::new(),
         });
-        group.pods.entry(Parts::of(value)).or_default().push(pod.name().to_owned());
+        group.pods.entry(Digest::of(value)).or_default().push(pod.name().to_owned());
+        group.marked.extend(pod.label(MARK).map(|_| pod.name().to_owned()));
+    }
+
+    /// The namespace and the owner of each group.
+    pub fn workloads(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.values().map(Group::workload)
     }
 
     pub fn into_vec(self) -> Vec<Group> {
@@ -82,9 +95,21 @@ impl Groups {
 }
 
 impl Group {
-    /// A name that is in use is refused even in a dry run. Each run has its own, so that what is made of it is noise.
-    pub(super) fn pod(&self, run: u8) -> Value {
-        let mut pod: Value = serde_json::from_str(&self.pod).unwrap_or_default();
+    pub(super) fn first_pod(&self) -> Value {
+        self.named(serde_json::from_str(&self.pod).unwrap_or_default(), 1)
+    }
+
+    /// `admitted` is what came of the first.
+    ///
+    /// A copy may have a webhook's values already, such as an image with a mirror's prefix. So the values of the first
+    /// run are sent again: if the webhook changes those too, the runs differ, and the change counts for nothing.
+    pub(super) fn second_pod(&self, admitted: &Value) -> Value {
+        let from_template = || serde_json::from_str(&self.pod).unwrap_or_default();
+        self.named(if self.is_copy { new_pod(&copy(admitted), Object(admitted)) } else { from_template() }, 2)
+    }
+
+    /// A name that is in use is refused even in a dry run. Each run has its own, so that what is made of it differs.
+    fn named(&self, mut pod: Value, run: u8) -> Value {
         let Some(stem) = &self.name else { return pod };
         let index = format!("9990{run}");
         let name = format!("{stem}-{index}");
@@ -156,90 +181,6 @@ fn new_pod(template: &Value, live: Object<'_>) -> Value {
         "ownerReferences": Vec::from_iter(owner),
     });
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": at(template, "/spec")})
-}
-
-// Whose a pod is, and which template it came from.
-
-/// The controllers of pods, as little of each as is needed. Templates are held as text, which is far smaller.
-#[derive(Default)]
-pub(crate) struct Owners {
-    controllers: HashMap<Identity, Controller>,
-    /// The templates that a StatefulSet or a DaemonSet has had, by the value of [`REVISION_LABEL`] on their pods.
-    revisions: HashMap<(Identity, String), String>,
-}
-
-/// A namespace and a uid. Anyone can write any uid into a reference, and it counts only in their own namespace.
-type Identity = (String, String);
-
-struct Controller {
-    /// As `Deployment/web`, for this object or for the one that controls it.
-    owner: String,
-    parent: Option<Identity>,
-    /// Its template, if that is the one that all of its pods came from.
-    template: Option<String>,
-    cure: Cure,
-    claims: Vec<String>,
-}
-
-pub(super) struct Origin<'o> {
-    pub owner: String,
-    pub cure: Cure,
-    pub template: Option<&'o str>,
-    /// The volumes that a StatefulSet adds to its template.
-    pub claims: &'o [String],
-}
-
-impl Owners {
-    /// Takes a Deployment, ReplicaSet, StatefulSet, DaemonSet, Job or ControllerRevision.
-    pub fn add(&mut self, value: &Value) {
-        let (object, workload) = (Object(value), Workload(value));
-        let (kind, above) = (object.kind_name(), object.controller_reference());
-        let parent = above.map(|it| identity(object, it.uid()));
-        if kind == "ControllerRevision" {
-            // A DaemonSet's pods are labelled with their revision's hash, and a StatefulSet's with its name.
-            let revision = object.label(REVISION_LABEL).unwrap_or(object.name()).to_owned();
-            let template = value.pointer("/data/spec/template").map(Value::to_string);
-            self.revisions.extend(parent.map(|parent| (parent, revision)).zip(template));
-            return;
-        }
-        // A ReplicaSet with no controller can be edited under its pods. One with no replicas is only history.
-        let has_template = kind == "Job" || (kind == "ReplicaSet" && above.is_some() && workload.replicas() != Some(0));
-        let cure = match kind {
-            "Job" => Cure::for_job(object),
-            _ if kind != "ReplicaSet" && workload.rolls_by_itself() => Cure::Restart(object.reference()),
-            _ => Cure::Delete,
-        };
-        let is_intermediate = kind == "ReplicaSet" || above.is_some_and(|it| it.kind() == "CronJob");
-        let controller = Controller {
-            owner: above
-                .filter(|_| is_intermediate)
-                .map_or_else(|| format!("{kind}/{}", object.name()), |it| it.to_string()),
-            parent: parent.filter(|_| kind == "ReplicaSet"),
-            template: has_template.then(|| at(value, "/spec/template").to_string()),
-            cure,
-            claims: list(value, "/spec/volumeClaimTemplates").map(|claim| Object(claim).name().to_owned()).collect(),
-        };
-        self.controllers.insert(identity(object, text(value, "/metadata/uid")), controller);
-    }
-
-    fn origin(&self, pod: Object<'_>) -> Origin<'_> {
-        let alone = |owner, cure| Origin { owner, cure, template: None, claims: &[] };
-        let Some(reference) = pod.controller_reference() else {
-            return alone(format!("Pod/{}", pod.name()), Cure::for_bare_pod(pod));
-        };
-        let id = identity(pod, reference.uid());
-        let Some(Controller { owner, parent, template, cure, claims }) = self.controllers.get(&id) else {
-            return alone(reference.to_string(), Cure::Delete);
-        };
-        let revision = pod.label(REVISION_LABEL).and_then(|revision| self.revisions.get(&(id, revision.to_owned())));
-        let deployment = parent.as_ref().and_then(|parent| self.controllers.get(parent));
-        let cure = deployment.map_or(cure, |deployment| &deployment.cure).clone();
-        Origin { owner: owner.clone(), cure, template: template.as_ref().or(revision).map(String::as_str), claims }
-    }
-}
-
-fn identity(within: Object<'_>, uid: &str) -> Identity {
-    (within.namespace().to_owned(), uid.to_owned())
 }
 
 // A pod as its creator submitted it, for one that has no template.

@@ -1,76 +1,59 @@
-//! The hooks that cannot have answered a dry run. An Ignore hook's failure leaves no trace in the apiserver's answer.
-
-use std::collections::BTreeMap;
+//! The mutating hooks on new pods: which of them match a pod, and which cannot have answered a dry run.
 
 use serde_json::Value;
 
-use super::compare::Comparison;
-use super::parts::Part;
-use crate::tools::manifest::{Hook, Manifests, Match, Object, PODS, Request};
+use crate::tools::calls::CallCounts;
+use crate::tools::manifest::{Hook, Kind, Manifests, Match, Matcher, Object, PODS};
 
-/// The apiserver's count of the failed calls that it has ignored, for each mutating hook.
-pub(crate) struct FailedCalls {
-    /// When the process started, which tells one apiserver of a cluster from another.
-    started: Option<String>,
-    counts: BTreeMap<String, u64>,
-}
-
-impl FailedCalls {
-    /// From the text of `/metrics`.
-    pub fn read(metrics: &str) -> Self {
-        let count = |line: &str| {
-            let rest = line.strip_prefix(r#"apiserver_admission_webhook_fail_open_count{name=""#)?;
-            let (name, count) = rest.split_once(r#"",type="admit"} "#)?;
-            // Past a million, it has an exponent.
-            Some((name.to_owned(), count.parse::<f64>().ok()? as u64))
-        };
-        Self {
-            started: metrics.lines().find_map(|line| line.strip_prefix("process_start_time_seconds ")).map(Into::into),
-            counts: metrics.lines().filter_map(count).collect(),
-        }
-    }
-
-    /// The calls that have failed since `earlier`, by the name of their hook. Two apiservers cannot be compared.
-    pub fn since(self, earlier: &Self) -> BTreeMap<String, u64> {
-        let since = |(name, count): (String, u64)| {
-            let more = count.saturating_sub(earlier.counts.get(&name).copied().unwrap_or(0));
-            (more > 0 && self.started == earlier.started).then_some((name, more))
-        };
-        self.counts.into_iter().filter_map(since).collect()
-    }
-}
-
-pub(crate) struct FailingHooks<'m> {
-    /// Each with what is wrong with it.
-    hooks: Vec<(Hook<'m>, String)>,
+pub(crate) struct PodHooks<'m> {
+    hooks: Vec<Matcher<'m>>,
     manifests: &'m Manifests,
+    /// Whether the configurations could be listed.
+    pub(super) is_complete: bool,
 }
 
-impl<'m> FailingHooks<'m> {
-    /// `manifests` has the configurations, their Services and the namespaces. `slices` is `None` if it is not known.
-    pub fn find(manifests: &'m Manifests, slices: Option<&[Value]>, failed: &BTreeMap<String, u64>) -> Self {
-        let problem = |hook: Hook<'m>| {
-            let failures = failed.get(hook.name()).filter(|_| hook.ignores());
-            let problem = slices.and_then(|slices| no_backend(manifests, slices, hook));
-            let problem =
-                problem.or(failures.map(|count| format!("failed {count} of its calls while the dry runs were made")))?;
-            Some((hook, format!("the hook {} {problem}", hook.name())))
-        };
+impl<'m> PodHooks<'m> {
+    /// `manifests` has the configurations, their Services and the namespaces.
+    pub fn new(manifests: &'m Manifests, is_complete: bool) -> Self {
         let on_new_pods = manifests.hooks().filter(|hook| hook.has_rule_for(PODS, "CREATE", true));
-        Self { hooks: on_new_pods.filter_map(problem).collect(), manifests }
+        Self { hooks: on_new_pods.map(Matcher::new).collect(), manifests, is_complete }
     }
 
-    /// What is wrong with each hook that the dry run may have matched.
-    pub(super) fn problems(&self, Comparison { group, added, .. }: &Comparison) -> Vec<String> {
-        if self.hooks.is_empty() {
-            return Vec::new();
-        }
-        let pod = group.pod(1);
-        // An earlier webhook's label may be what selects the pod.
-        let label = |key: &str| (!added.0.contains(&Part::Label(key.to_owned()))).then(|| Object(&pod).label(key));
-        let request = Request { resource: PODS, operation: "CREATE", namespace: Some(&group.namespace), label: &label };
-        let matching = self.hooks.iter().filter(|(hook, _)| self.manifests.matches(*hook, &request) != Match::No);
-        matching.map(|(_, problem)| problem.clone()).collect()
+    /// The index of each hook that may have been called for a dry run.
+    pub(super) fn matching(&self, namespace: &str, sent: &Value, admitted: Option<&Value>) -> Vec<usize> {
+        // A label that admission has changed may have had either value when the hook's turn came.
+        let label = |key: &str| {
+            let before = Object(sent).label(key);
+            admitted.is_none_or(|pod| Object(pod).label(key) == before).then_some(before)
+        };
+        let namespace = Some(self.manifests.namespace(namespace));
+        let hooks = self.hooks.iter().enumerate();
+        hooks.filter(|(_, it)| it.selects(namespace, label) != Match::No).map(|(index, _)| index).collect()
+    }
+
+    /// Whether the Service of any hook selects this pod.
+    pub(super) fn are_served_by(&self, namespace: &str, pod: &Value) -> bool {
+        let mut services = self.manifests.within(namespace, Kind::Service).into_iter();
+        services
+            .any(|id| self.manifests.service(id).selector().is_some_and(|it| it.matches(|key| Object(pod).label(key))))
+    }
+
+    pub(super) fn name(&self, index: usize) -> Option<&str> {
+        self.hooks.get(index).map(|it| it.hook.name())
+    }
+
+    /// For each hook, why it may not have answered. An Ignore hook's failure leaves no trace in a dry run.
+    ///
+    /// `counts` are from before and after the dry runs. Either argument is `None` if it could not be read.
+    pub fn problems(&self, slices: Option<&[Value]>, counts: Option<&[CallCounts; 2]>) -> Vec<Option<String>> {
+        let problem = |&Matcher { hook, .. }: &Matcher<'_>| {
+            let failed =
+                counts.filter(|_| hook.ignores()).map_or(0, |[before, after]| after.failed_since(before, hook));
+            let failures = (failed > 0).then(|| format!("failed {failed} of its calls while the dry runs were made"));
+            let problem = slices.and_then(|slices| no_backend(self.manifests, slices, hook)).or(failures)?;
+            Some(format!("the hook {} {problem}", hook.name()))
+        };
+        self.hooks.iter().map(problem).collect()
     }
 }
 

@@ -14,7 +14,7 @@ use crate::support::sidecar::{Sidecar, Volume, run};
 use crate::support::webhook::{Act, Webhook};
 use crate::support::{manifest, repository};
 
-fn rules() -> Value {
+pub fn rules() -> Value {
     manifest::objects(&std::fs::read_to_string(repository("deploy/monitoring/alerts.yaml")).unwrap())[0]["spec"].take()
 }
 
@@ -48,7 +48,7 @@ fn assert_fires<T>(sidecar: &Sidecar, expected: &[&str], trouble: impl FnOnce() 
 
 /// The series have a value for each minute.
 #[track_caller]
-fn assert_holds(series: Value, check: Value) {
+pub fn assert_holds(series: Value, check: Value) {
     let test = json!({"interval": "1m", "input_series": series, "promql_expr_test": [check]});
     let test = json!({"rule_files": ["rules"], "tests": [test]});
     let files = Volume::with(&[("rules", &rules().to_string()), ("test", &test.to_string())]);
@@ -156,9 +156,10 @@ fn a_workload_that_loses_its_sidecar_fires_and_a_rollout_does_not() {
 #[test]
 fn every_alert_has_a_runbook() {
     let manual = std::fs::read_to_string(repository("docs/runbooks.md")).unwrap();
-    let written: BTreeSet<_> =
-        manual.lines().filter_map(|line| line.strip_prefix("## Failopen")).map(str::to_lowercase).collect();
-    let link =
-        |rule: &Value| rule["annotations"]["runbook_url"].as_str().unwrap().replace("docs/runbooks.md#failopen", "");
-    assert_eq!(written, rules()["groups"][0]["rules"].as_array().unwrap().iter().map(link).collect());
+    let is_alert = |heading: &&str| !heading.contains(' ');
+    let headings = manual.lines().filter_map(|line| line.strip_prefix("## ")).filter(is_alert);
+    let written: BTreeSet<_> = headings.map(|it| format!("docs/runbooks.md#{}", it.to_lowercase())).collect();
+    let groups = rules()["groups"].take();
+    let alerts = groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap());
+    assert_eq!(written, alerts.map(|it| it["annotations"]["runbook_url"].as_str().unwrap().to_owned()).collect());
 }

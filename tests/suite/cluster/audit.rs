@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 use tokio_rustls::rustls::ALL_VERSIONS;
 
 use super::plane::{Hook, Plane, assets};
-use crate::audit::{definition, hook, input, on};
+use crate::audit::{definition, hook, ids, input, on};
 use crate::audit_certificates::{cases, secret};
 use crate::audit_locks::guard;
 use crate::support::chart::{plain, text};
-use crate::support::manifest::{manifest, object, objects};
+use crate::support::manifest::{inject, manifest, object, objects};
 use crate::support::sidecar::{Output, command, run};
 use crate::support::webhook::Webhook;
-use crate::support::{pki, repository, wait_until};
+use crate::support::{manual_block, pki, repository, review, wait_for, wait_until};
 
 const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 
@@ -170,13 +170,130 @@ fn the_role_is_enough_and_each_permission_that_is_lacking_is_an_unknown_and_no_e
         audit(&kubeconfig, &[])
     };
     assert_eq!(without("nothing").1["unknowns"], json!([]));
-    for resource in ["services", "deployments", "secrets", "endpointslices", "namespaces", "customresourcedefinitions"]
+    for resource in
+        ["services", "deployments", "pods", "secrets", "endpointslices", "namespaces", "customresourcedefinitions"]
     {
         let (output, report) = without(resource);
         assert_eq!(output.code, 0, "{report}");
         assert!(report["unknowns"].to_string().contains(&format!("permission to list {resource}")), "{report}");
     }
     assert_eq!(without("validatingwebhookconfigurations").0.code, 2);
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn the_calls_are_those_that_the_apiserver_counted() {
+    let (plane, webhook) = (Plane::start(), Webhook::start());
+    let lanes = [Hook::new(webhook.port, "Ignore"), Hook { validating: true, ..Hook::new(webhook.port, "Fail") }];
+    let lanes = lanes.map(|hook| plane.register(hook));
+    let before = audit(&plane.admin_kubeconfig(), &[]).1;
+    assert!(!before.to_string().contains("blocking") && before["notes"] == json!([]), "{before}");
+    let write = |lane: &str| {
+        plane.call(
+            "POST",
+            &format!("/api/v1/namespaces/{lane}/configmaps?dryRun=All"),
+            &json!({"metadata": {"name": "a"}}),
+        )
+    };
+    webhook.script(|request| review::patch(request, &review::bad_patch()));
+    assert_eq!([(); 3].map(|()| write(&lanes[0]).status()), [500; 3]);
+    webhook.script(|request| review::deny(request, 403));
+    assert_eq!(lanes.each_ref().map(|lane| write(lane).status()), [403; 2]);
+    webhook.script(super::tenant::crash);
+    assert_eq!(lanes.each_ref().map(|lane| write(lane).status()), [201, 500]);
+
+    let after = audit(&plane.admin_kubeconfig(), &[]).1;
+    let more = |hook: usize, count: &str| {
+        let [before, after] = [&before, &after].map(|it| it["hooks"][hook]["calls"][count].as_u64().unwrap());
+        after - before
+    };
+    assert_eq!([0, 1].map(|hook| ["total", "failed", "blocked"].map(|it| more(hook, it))), [[5, 1, 3], [2, 1, 0]]);
+    assert!(after["hooks"][1]["calls"]["meanSeconds"].as_f64().unwrap() > 0.0);
+    assert!(finding(&plane, "blocking").unwrap().contains("(3 of "));
+    let notes = after["notes"].as_array().unwrap();
+    assert_eq!(
+        notes.iter().map(|it| (&it["id"] == "failed-calls", it["breakGlass"].is_string())).collect::<Vec<_>>(),
+        [(true, false), (true, true)]
+    );
+    plane.shell(notes[1]["breakGlass"].as_str().unwrap());
+    wait_until("the opening", || write(&lanes[1]).status() == 201);
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_hook_that_is_down_is_found_under_either_policy_and_can_be_opened_alone() {
+    let plane = routing();
+    let guarding = |resource: &str, policy| {
+        hook(&format!("{resource}.example.test"), json!({"rules": on("", resource), "failurePolicy": policy}))
+    };
+    let hooks = [guarding("secrets", "Fail"), guarding("configmaps", "Fail"), guarding("limitranges", "Ignore")];
+    plane.kubectl(&["create"], &input(&hooks, &[]));
+    let can_write = |resource: &str| {
+        let path = format!("/api/v1/namespaces/default/{resource}?dryRun=All");
+        plane.call("POST", &path, &json!({"metadata": {"name": "a"}})).status() == 201
+    };
+    wait_until("the hooks", || !can_write("configmaps"));
+    let report = audit(&plane.admin_kubeconfig(), &[]).1;
+    let down: Vec<_> = report["findings"].as_array().unwrap().iter().filter(|it| it["id"] == "no-backend").collect();
+    assert_eq!(down.iter().map(|it| &it["severity"]).collect::<Vec<_>>(), ["error", "error", "warning"]);
+    let variables = "KIND=mutatingwebhookconfiguration CONFIGURATION=a HOOK=configmaps.example.test";
+    let by_runbook =
+        |policy| format!("{variables}\n{}", manual_block("runbooks", &format!(r#"failurePolicy: {policy}}}]"#)));
+    let by_report = |field: &str| down[1][field].as_str().unwrap().to_owned();
+    for (open, close) in [(by_report("breakGlass"), by_report("undo")), (by_runbook("Ignore"), by_runbook("Fail"))] {
+        plane.shell(&open);
+        wait_until("the opening", || can_write("configmaps"));
+        assert!(!can_write("secrets"));
+        plane.shell(&close);
+        wait_until("the closing", || !can_write("configmaps"));
+    }
+    let writers = plane.shell(&format!("{variables}\n{}", manual_block("runbooks", "managedFields[*]"))).stdout;
+    assert!(writers.contains("kubectl-patch"), "{writers}");
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_stalled_rollout_and_a_closed_port_are_seen_in_a_cluster() {
+    let plane = routing();
+    let _controllers = plane.start_controllers("deployment,replicaset");
+    plane.must("POST", "/api/v1/namespaces", &json!({"metadata": {"name": "demo"}}));
+    plane.kubectl(&["apply"], &text(&plain(), &[]));
+    let name = wait_for("a pod", || {
+        Some(plane.get("/api/v1/namespaces/demo/pods").json()["items"][0]["metadata"]["name"].as_str()?.to_owned())
+    });
+    let ready = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
+    plane.must("PATCH", &format!("/api/v1/namespaces/demo/pods/{name}/status"), &ready);
+    plane.kubectl(&["apply"], &inject(&text(&plain(), &[]), &[]).stdout);
+    assert_eq!(audit(&plane.admin_kubeconfig(), &[]).1["hooks"][0]["covered"], false);
+    assert!(finding(&plane, "not-switched").unwrap().contains("rollout status deployment/hook"));
+
+    assert_eq!(finding(&plane, "unreachable"), None);
+    let spec = json!({"podSelector": {}, "ingress": [{"ports": [{"port": 443}]}]});
+    plane.must(
+        "POST",
+        "/apis/networking.k8s.io/v1/namespaces/demo/networkpolicies",
+        &json!({"metadata": {"name": "a"}, "spec": spec}),
+    );
+    assert!(finding(&plane, "unreachable").unwrap().contains("port 10250 is closed by NetworkPolicy demo/a"));
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
+fn each_built_in_resource_has_the_scope_that_the_apiserver_gives_it() {
+    let plane = Plane::start();
+    let groups = plane.get("/apis").json()["groups"].take();
+    let groups = groups.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap());
+    let mut checked = 0;
+    for group in groups.chain([""]) {
+        let served = plane.get(&if group.is_empty() { "/api/v1".to_owned() } else { format!("/apis/{group}/v1") });
+        for resource in served.json()["resources"].as_array().into_iter().flatten() {
+            let name = resource["name"].as_str().unwrap();
+            let hooks = crate::audit_timeouts::pair(group, name, [("Cluster", json!({})), ("Cluster", json!({}))]);
+            assert_eq!(ids(&input(&hooks, &[])).contains("timeouts-add-up"), resource["namespaced"] == false, "{name}");
+            checked += 1;
+        }
+    }
+    assert!(checked > 80, "{checked}");
 }
 
 #[test]

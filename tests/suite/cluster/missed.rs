@@ -5,144 +5,18 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
 
-use super::plane::{Hook, Plane};
-use super::subject::collection;
+use super::plane::Hook;
+use super::tenant::{CONTROLLERS, Tenant, add, crash, inject_with_label, injector, owned, patching, pod, workload};
 use crate::support::chart::{object, plain, text};
 use crate::support::http::Message;
-use crate::support::manifest::objects;
 use crate::support::recording::Recording;
 use crate::support::review::{self, bad_patch};
-use crate::support::sidecar::{Output, Sidecar, command, run};
+use crate::support::sidecar::Sidecar;
+use crate::support::wait_until;
 use crate::support::webhook::Webhook;
-use crate::support::{repository, wait_until};
 
 const HOOKS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 
-/// A namespace with an Ignore hook on it, and an account that has the role in `deploy/`.
-struct Tenant {
-    plane: Plane,
-    webhook: Webhook,
-    namespace: String,
-    kubeconfig: String,
-}
-
-impl Tenant {
-    fn start() -> Self {
-        let (plane, webhook) = (Plane::start(), Webhook::start());
-        let role = objects(&std::fs::read_to_string(repository("deploy/missed/role.yaml")).unwrap()).remove(0);
-        let (namespace, kubeconfig) = (plane.register(Hook::new(webhook.port, "Ignore")), plane.kubeconfig_with(&role));
-        Self { plane, webhook, namespace, kubeconfig }
-    }
-
-    fn create(&self, mut object: Value) -> Value {
-        object["metadata"]["namespace"] = (&*self.namespace).into();
-        self.plane.must("POST", &collection(&object, &self.namespace), &object)
-    }
-
-    fn patch(&self, object: &Value, subresource: &str, patch: Value) {
-        let name = object["metadata"]["name"].as_str().unwrap();
-        self.plane.must("PATCH", &format!("{}/{name}{subresource}", collection(object, &self.namespace)), &patch);
-    }
-
-    fn wait_for_pods(&self, count: usize) {
-        let pods = || self.plane.get(&collection(&review::pod(), &self.namespace)).json()["items"].take();
-        wait_until(&format!("{count} pods"), || pods().as_array().unwrap().len() == count);
-    }
-
-    fn run(&self, flags: &[&str]) -> Output {
-        run(command(&[]).env("KUBECONFIG", &self.kubeconfig).arg("missed").args(flags), "")
-    }
-
-    /// The workloads by their owner, and a line for each unknown.
-    #[track_caller]
-    fn missed(&self) -> (Value, Vec<String>) {
-        let output = self.run(&["-o", "json"]);
-        let report: Value = serde_json::from_str(&output.stdout).expect(&output.stderr);
-        let [workloads, unknowns] = ["workloads", "unknowns"].map(|list| report[list].as_array().unwrap());
-        assert_eq!(output.code, if workloads.is_empty() { 2 * i32::from(!unknowns.is_empty()) } else { 1 });
-        assert!(!output.stdout.contains("hunter2") && output.stderr.is_empty(), "{}", output.stdout);
-        let text = |it: &Value| it.as_str().unwrap_or_default().to_owned();
-        let workloads = workloads.iter().map(|it| (text(&it["owner"]), it.clone())).collect();
-        (workloads, unknowns.iter().map(|it| format!("{}: {}", text(&it["owner"]), text(&it["message"]))).collect())
-    }
-
-    #[track_caller]
-    fn assert_nothing_missed(&self) {
-        assert_eq!(self.missed(), (json!({}), vec![]));
-    }
-
-    #[track_caller]
-    fn assert_unknown(&self, start: &str) {
-        let (workloads, unknowns) = self.missed();
-        assert!(workloads == json!({}) && unknowns.iter().any(|it| it.starts_with(start)), "{unknowns:?}");
-    }
-}
-
-/// Injects the pods that ask for it. It never looks before it adds, and one of its labels is new each time.
-fn injector(request: &Message) -> Message {
-    inject_with_label(request, &review::uid(request))
-}
-
-fn inject_with_label(request: &Message, label: &str) -> Message {
-    let object = request.json()["request"]["object"].take();
-    let is_new_pod = object["kind"] == "Pod" && request.json()["request"]["operation"] == "CREATE";
-    if !is_new_pod || object["metadata"]["labels"]["inject"] != "yes" {
-        return review::allow(request);
-    }
-    let variables = json!([{"name": "TOKEN", "value": "hunter2"}]);
-    let add = |path: &str, value: Value| json!({"op": "add", "path": path, "value": value});
-    let in_each = (0..object["spec"]["containers"].as_array().unwrap().len())
-        .map(|index| add(&format!("/spec/containers/{index}/env"), variables.clone()));
-    let others = [
-        add("/spec/containers/-", json!({"name": "proxy", "image": "proxy:1", "env": [{"name": "A", "value": "b"}]})),
-        add(&format!("/metadata/labels/{label}"), json!("hunter2")),
-    ];
-    review::patch(request, &in_each.chain(others).collect::<Value>())
-}
-
-fn crash(_: &Message) -> Message {
-    Message::response(500, "")
-}
-
-fn template(name: &str, inject: &str) -> Value {
-    let spec = json!({"containers": [{"name": "app", "image": "app:1"}]});
-    json!({"metadata": {"labels": {"app": name, "inject": inject}}, "spec": spec})
-}
-
-fn pod(name: &str, inject: &str) -> Value {
-    let mut pod = object("v1", "Pod", name, json!({"spec": template(name, inject)["spec"]}));
-    pod["metadata"]["labels"] = json!({"inject": inject});
-    pod
-}
-
-/// With one pod, which no rollout replaces while it is not ready.
-fn workload(kind: &str, name: &str, inject: &str) -> Value {
-    let mut spec = json!({"selector": {"matchLabels": {"app": name}}, "template": template(name, inject)});
-    match kind {
-        "Deployment" => spec["strategy"] = json!({"rollingUpdate": {"maxUnavailable": 0}}),
-        "DaemonSet" => spec["updateStrategy"] = json!({"type": "OnDelete"}),
-        "StatefulSet" => {
-            let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
-            spec["volumeClaimTemplates"] = json!([{"metadata": {"name": "data"}, "spec": claim}]);
-            spec["template"]["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
-            spec["serviceName"] = name.into();
-        }
-        "Job" => {
-            spec = json!({"template": template(name, inject)});
-            spec["template"]["spec"]["restartPolicy"] = "Never".into();
-        }
-        _ => {}
-    }
-    object(if kind == "Job" { "batch/v1" } else { "apps/v1" }, kind, name, json!({"spec": spec}))
-}
-
-fn owned(mut object: Value, kind: &str, name: &str) -> Value {
-    let owner = json!({"apiVersion": "batch/v1", "kind": kind, "name": name, "uid": "1", "controller": true});
-    object["metadata"]["ownerReferences"] = json!([owner]);
-    object
-}
-
-const CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job";
 const ROLLED: [&str; 4] = ["Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"];
 
 #[test]
@@ -155,29 +29,33 @@ fn every_kind_of_owner_is_found_with_its_cure() {
         for kind in ROLLED.into_iter().chain(["Job"]) {
             tenant.create(workload(kind, &format!("{name}-{}", kind.to_lowercase()), "yes"));
         }
-        let mut nightly = owned(workload("Job", &format!("{name}-29000"), "yes"), "CronJob", name);
-        nightly["spec"]["backoffLimit"] = 0.into();
-        tenant.create(nightly);
+        tenant.create(owned(workload("Job", &format!("{name}-29000"), "yes"), "CronJob", name));
         tenant.create(pod(name, "yes"));
         tenant.create(owned(pod(&format!("{name}-step"), "yes"), "Workflow", name));
         tenant.wait_for_pods(pods);
     }
     let (found, unknowns) = tenant.missed();
     assert_eq!((found.as_object().unwrap().len(), unknowns), (8, vec![]), "{found:#}");
+    let (kubectl, evict) =
+        (format!("kubectl -n {}", tenant.namespace), format!("failopen missed -n {}", tenant.namespace));
     for (owner, cure) in [
-        ("Deployment/skipped-deployment", "rollout restart deployment/skipped-deployment"),
-        ("StatefulSet/skipped-statefulset", "rollout restart statefulset/skipped-statefulset"),
-        ("DaemonSet/skipped-daemonset", "delete pod skipped-daemonset-"),
-        ("ReplicaSet/skipped-replicaset", "delete pod skipped-replicaset-"),
-        ("Job/skipped-job", "delete pod skipped-job-"),
-        ("CronJob/skipped", r#"patch job/skipped-29000 -p '{"spec":{"suspend":true}}' && "#),
-        ("Workflow/skipped", "delete pod skipped-step"),
-        ("Pod/skipped", "get pod skipped -o yaml > "),
+        ("Deployment/skipped-deployment", format!("{kubectl} rollout restart deployment/skipped-deployment")),
+        (
+            "StatefulSet/skipped-statefulset",
+            format!("{evict} --restart StatefulSet/skipped-statefulset # this means down"),
+        ),
+        ("DaemonSet/skipped-daemonset", format!("{evict} --restart DaemonSet/skipped-daemonset")),
+        ("ReplicaSet/skipped-replicaset", format!("{evict} --restart ReplicaSet/skipped-replicaset # this means down")),
+        ("Job/skipped-job", "# a Job loses its work".to_owned()),
+        ("CronJob/skipped", "# a Job loses its work".to_owned()),
+        ("Workflow/skipped", "# failopen does not know".to_owned()),
+        ("Pod/skipped", format!("{kubectl} get pod skipped -o yaml > ")),
     ] {
         let row = &found[owner];
         assert_eq!(row["missing"], json!(["container proxy", "variable TOKEN in app"]), "{owner}");
+        assert_eq!(row["hooks"], json!(["hook-0001.example.test"]));
         assert!(row["pods"].as_array().unwrap().len() == 1 && row["namespace"] == *tenant.namespace, "{row}");
-        assert!(row["cure"].as_str().unwrap().starts_with(&format!("kubectl -n {} {cure}", tenant.namespace)), "{row}");
+        assert!(row["cure"].as_str().unwrap().starts_with(&cure), "{row}");
     }
     let text = tenant.run(&["--context", "test"]).stdout;
     assert!(text.contains("skipped-deployment --context test\n") && text.ends_with(": 8 of 16\n"), "{text}");
@@ -314,6 +192,27 @@ fn a_dry_run_that_proves_nothing_is_an_unknown() {
 
 #[test]
 #[ignore = "needs KUBEBUILDER_ASSETS"]
+fn a_marked_pod_counts_until_a_dry_run_has_cleared_it() {
+    let tenant = Tenant::start();
+    let sidecar = Sidecar::start(&tenant.webhook, &[("RULES", "[{paths: [/mutate], policy: Ignore, mark: true}]")]);
+    tenant.plane.must("DELETE", HOOKS, &Value::Null);
+    tenant.plane.register_in(&tenant.namespace, Hook::new(sidecar.port, "Ignore"));
+    tenant.create(pod("before", "no"));
+    tenant.webhook.script(crash);
+    [pod("in", "yes"), pod("out", "no")].into_iter().for_each(|pod| drop(tenant.create(pod)));
+    let (found, unknowns) = tenant.missed();
+    assert_eq!(found.as_object().unwrap().keys().collect::<Vec<_>>(), ["Pod/in", "Pod/out"], "{unknowns:?}");
+    assert_eq!(found["Pod/in"]["missing"], json!(["not known (labelled failopen/skipped)"]));
+    assert!(found["Pod/in"]["cure"].as_str().unwrap().starts_with("# settle the unknowns first"));
+    assert!(tenant.run(&[]).stdout.ends_with(": 2 of 3, and the unknowns may hide more\n"));
+
+    tenant.webhook.script(injector);
+    let text = tenant.run(&[]).stdout;
+    assert!(text.ends_with("would not have changed: 1\nPods that lack something: 1 of 3\n"), "{text}");
+}
+
+#[test]
+#[ignore = "needs KUBEBUILDER_ASSETS"]
 fn a_hook_with_no_ready_endpoint_is_an_unknown_for_the_pods_that_it_matches() {
     let tenant = Tenant::start();
     [pod("in", "yes"), pod("out", "no")].into_iter().for_each(|pod| drop(tenant.create(pod)));
@@ -371,8 +270,14 @@ fn a_recording_of_the_apiserver_gives_the_same_reports() {
     tenant.wait_for_pods(4);
     // A recording has one answer to each request.
     tenant.webhook.script(|request| inject_with_label(request, "injected"));
-    [workload("Deployment", "fine", "yes"), pod("unasked", "no")].into_iter().for_each(|it| drop(tenant.create(it)));
-    tenant.wait_for_pods(6);
+    let (mirror, mirroring) =
+        (Webhook::start(), |prefix| patching(move |_| vec![add("/spec/containers/0/image", prefix)]));
+    tenant.plane.register_in(&tenant.namespace, Hook::new(mirror.port, "Ignore"));
+    mirror.script(mirroring("old.example.test/app:1"));
+    tenant.create(workload("Deployment", "fine", "yes"));
+    tenant.wait_for_pods(5);
+    mirror.script(mirroring("hunter2.example.test/app:1"));
+    tenant.create(pod("unasked", "no"));
     tenant.plane.must("POST", "/api/v1/namespaces", &json!({"metadata": {"name": "demo"}}));
     let mut webhook = plain();
     webhook[1]["spec"]["replicas"] = 0.into();

@@ -3,6 +3,7 @@
 mod admission_policy;
 mod admit;
 mod alerts;
+mod apiserver_alerts;
 mod audit;
 mod component;
 mod deadline;
@@ -15,11 +16,14 @@ mod incomplete;
 mod install;
 mod live;
 mod missed;
+mod missed_values;
 mod plane;
 mod random;
+mod restart;
 mod rules;
 mod skips;
 mod subject;
+mod tenant;
 mod type_table;
 mod watches;
 

@@ -79,7 +79,12 @@ impl Plane {
 
     /// With the plugins ServiceAccount and NodeRestriction, as in most clusters.
     pub fn with_accounts() -> Self {
-        Self::launch(&assets("KUBEBUILDER_ASSETS"), &["--enable-admission-plugins=NodeRestriction"])
+        Self::with_accounts_and("NodeRestriction")
+    }
+
+    /// With the plugin ServiceAccount, and these, with commas between.
+    pub fn with_accounts_and(plugins: &str) -> Self {
+        Self::launch(&assets("KUBEBUILDER_ASSETS"), &[&format!("--enable-admission-plugins={plugins}")])
     }
 
     pub fn start_from(assets: &Path, extra: &[&str]) -> Self {

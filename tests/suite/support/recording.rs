@@ -40,7 +40,10 @@ impl Recording {
         let client = std::thread::spawn(move || (std::panic::catch_unwind(|| client(&login)), done.send(None)).0);
         while let Some((target, sent, reply)) = received.recv().unwrap() {
             let answer = apiserver(if sent.is_null() { "GET" } else { "POST" }, &target, &sent);
-            let is_read = |line: &&str| line.contains("webhook_fail_open") || line.starts_with("process_start");
+            let is_read = |line: &&str| {
+                line.starts_with("process_start")
+                    || (line.starts_with("apiserver_admission_webhook") && !line.contains("le="))
+            };
             let metrics = || answer.text().lines().filter(is_read).collect::<Vec<_>>().join("\n").into();
             let mut body: Value = if target == "/metrics" { metrics() } else { answer.json() };
             // The apiserver's own roles would be half of the file.
