@@ -82,7 +82,7 @@ def outage(stage: Stage) -> None:
     running(stage, 8, "patched")
     with fewest_ready(stage, "legacy") as fewest:
         log = run_cron_job(stage)
-    assert fewest == [1] and "Job/batch in default: left as it is" in log, (fewest, log)
+    assert fewest == [1] and "Job/batch in default: not finished" in log, (fewest, log)
     running(stage, 11)
     assert [(row["owner"], row["pods"][0] in skipped) for row in missed(stage)[1]["workloads"]] == [("Job/batch", True)]
     stage.node.kubectl("delete", "poddisruptionbudget/db")

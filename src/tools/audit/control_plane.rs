@@ -34,8 +34,8 @@ const VITAL: [(Option<&str>, &str, &[&str]); 7] = [
     (Some("kube-system"), "rbac.authorization.k8s.io", &["roles", "rolebindings"]),
 ];
 
-/// What only a Fail hook can stop, with whether it is namespaced. An apiserver does not start until it has written its
-/// own Service's address and range, and a node cannot be drained without evictions.
+/// What only a Fail hook can stop, with whether it is namespaced. An apiserver that starts is not ready until it has
+/// written any address or range of a Service that is missing, and a node cannot be drained without evictions.
 const NOT_TO_BE_REFUSED: [(bool, &str, &str); 3] = [
     (false, "networking.k8s.io", "ipaddresses"),
     (false, "networking.k8s.io", "servicecidrs"),

@@ -115,8 +115,11 @@ fn not_switched(audited: &AuditedHook<'_>) -> Option<Conclusion> {
         |verb, id| context.kubectl(&audited.namespace, &["rollout", verb, &context.topology.object(id).reference()]);
     Some(Conclusion::Found(match (audited.policy_cover, &audited.reach) {
         (Some((id, PolicyCover::NeedsRestart)), _) => {
+            let workload = context.topology.workload(id);
+            let stops_all = workload.replicas().is_some_and(|replicas| workload.most_unavailable() >= replicas);
+            let cure = if stops_all { "Replace them, which means downtime for the webhook" } else { "Replace them" };
             Statement::new("An admission policy gives failopen to its new pods, and older ones still take calls")
-                .with_command("Replace them", rollout("restart", id))
+                .with_command(cure, rollout("restart", id))
         }
         (_, &Reach::OldPods(id)) => Statement::new("Its template has failopen, and pods without it still take calls")
             .with_command("See why the rollout has not finished", rollout("status", id)),

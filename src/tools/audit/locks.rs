@@ -41,7 +41,7 @@ enum Certainty {
     Possible,
 }
 
-/// For each workload that is part of a circle, all that can be reached from it and lead back to it.
+/// The groups of workloads in which each needs every other in order to start, however indirectly.
 struct Circles<'b> {
     certainty: Certainty,
     groups: Vec<Vec<&'b Server<'b>>>,
@@ -157,8 +157,8 @@ fn mutual_lock(blocker @ Blocker { audited, .. }: &Blocker<'_>, circles: &Circle
     Some(match circles.certainty {
         Certainty::Certain => {
             let is_assumed = blocker.block(server.namespace, server.workload).is_none_or(|it| it.matched != Match::Yes);
-            let fact =
-                is_assumed.then(|| format!("the namespace {namespace} is not in the input, so it has no labels"));
+            let fact = is_assumed
+                .then(|| format!("the namespace {namespace} is not in the input, and is taken to have no labels"));
             let problem = "Fail hooks match each other's pods in a circle. Once all are down, none can start";
             Conclusion::Found(
                 Statement { fact, ..Statement::new(problem) }

@@ -38,6 +38,7 @@ struct Restarter<'r> {
 
 /// A workload's pods at one moment, less those that are stopping.
 struct Replicas {
+    /// As many as its controller keeps, or as it has if those are more.
     wanted: u64,
     pods: Vec<Value>,
 }
@@ -63,7 +64,7 @@ impl Restart<'_> {
                     Ok(workload) => Restarter { restart: self, checker, evictor, row, workload }.run().await,
                     Err(why) => Err(why.to_owned()),
                 };
-                self.say_of(row, &result.map_or_else(|why| format!("left as it is: {why}"), |()| "done".to_owned()));
+                self.say_of(row, &result.map_or_else(|why| format!("not finished: {why}"), |()| "done".to_owned()));
             }
         }
     }
@@ -87,6 +88,10 @@ impl Restarter<'_> {
             let Some(&pod) = lacking.last() else { return Ok(()) };
             // The dry runs may have taken a while.
             let before = self.read().await?;
+            if !before.has(pod) {
+                replicas = before;
+                continue;
+            }
             before.check_ready()?;
             if self.row.is_webhook && before.pods.len() == 1 {
                 return Err("its only pod is a webhook's, which every new pod would miss meanwhile".to_owned());
@@ -138,8 +143,7 @@ impl Restarter<'_> {
     ) -> Result<Replicas, String> {
         loop {
             let now = self.read().await?;
-            let is_new = |pod: &Object<'_>| before.pods.iter().all(|old| Object(old).uid() != pod.uid());
-            let replacement = now.ready().find(is_new).filter(|_| now.check_ready().is_ok());
+            let replacement = now.ready().find(|&pod| !before.has(pod)).filter(|_| now.check_ready().is_ok());
             if let Some(new) = replacement {
                 self.restart.say_of(self.row, &format!("{} is ready", new.name()));
                 return Ok(now);
@@ -163,11 +167,15 @@ impl Restarter<'_> {
             pods.extend(is_own.then_some(pod));
         };
         reader.for_each(optional("", "pods"), namespace, selectors.fields(UNFINISHED), take).await?;
-        Ok(Replicas { wanted: workload.wanted_pods(), pods })
+        Ok(Replicas { wanted: workload.wanted_pods().max(pods.len() as u64), pods })
     }
 }
 
 impl Replicas {
+    fn has(&self, pod: Object<'_>) -> bool {
+        self.pods.iter().any(|own| Object(own).uid() == pod.uid())
+    }
+
     fn ready(&self) -> impl Iterator<Item = Object<'_>> {
         self.pods.iter().map(Object).filter(|pod| pod.is_ready())
     }

@@ -99,6 +99,25 @@ impl<'v> Workload<'v> {
             || text(pod, "/schedulerName") == "fargate-scheduler"
     }
 
+    /// How many pods a change to the template stops before their successors are ready.
+    pub fn most_unavailable(self) -> u64 {
+        let (wanted, is_deployment) = (self.wanted_pods(), Object(self.0).kind_name() == "Deployment");
+        let strategy = at(self.0, if is_deployment { "/spec/strategy" } else { "/spec/updateStrategy" });
+        // A number of pods, or a percentage of them.
+        let pods = |field: &str, is_rounded_up: bool| {
+            let value = at(strategy, "/rollingUpdate").get(field)?;
+            let hundredths = || Some(value.as_str()?.strip_suffix('%')?.parse::<u64>().ok()?.saturating_mul(wanted));
+            value.as_u64().or_else(|| hundredths().map(|it| if is_rounded_up { it.div_ceil(100) } else { it / 100 }))
+        };
+        match (pods("maxUnavailable", !is_deployment), pods("maxSurge", true)) {
+            _ if text(strategy, "/type") == "Recreate" => wanted,
+            // The default, which only a rendered manifest leaves out, is a quarter.
+            (None, _) if is_deployment => wanted / 4,
+            (None, _) | (Some(0), None | Some(0)) => 1,
+            (Some(unavailable), _) => unavailable,
+        }
+    }
+
     /// Whether a change to the template replaces every pod, with no further step.
     pub fn rolls_by_itself(self) -> bool {
         let strategy = at(self.0, "/spec/updateStrategy");

@@ -51,25 +51,8 @@ impl Replicated {
             name: object.name().to_owned(),
             uid: object.uid().to_owned(),
             has_one_pod: wanted == 1,
-            rolls_safely: rolls && !is_short && leaves_one(most_unavailable(object, wanted)),
+            rolls_safely: rolls && !is_short && leaves_one(workload.most_unavailable()),
         }
-    }
-}
-
-/// How many of `wanted` pods a change of the template stops before their successors are ready.
-fn most_unavailable(workload: Object<'_>, wanted: u64) -> u64 {
-    let is_deployment = workload.kind_name() == "Deployment";
-    let strategy = at(workload.0, if is_deployment { "/spec/strategy" } else { "/spec/updateStrategy" });
-    // A number of pods, or a percentage of them.
-    let pods = |field: &str, is_rounded_up: bool| {
-        let value = at(strategy, "/rollingUpdate").get(field)?;
-        let hundredths = || Some(value.as_str()?.strip_suffix('%')?.parse::<u64>().ok()?.saturating_mul(wanted));
-        value.as_u64().or_else(|| hundredths().map(|it| if is_rounded_up { it.div_ceil(100) } else { it / 100 }))
-    };
-    match (pods("maxUnavailable", !is_deployment).unwrap_or(1), pods("maxSurge", true).unwrap_or(0)) {
-        _ if text(strategy, "/type") == "Recreate" => wanted,
-        (0, 0) => 1,
-        (unavailable, _) => unavailable,
     }
 }
 

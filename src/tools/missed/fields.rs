@@ -14,6 +14,17 @@ use crate::sidecar::config::TOKEN_FOLDER;
 use crate::tools::manifest::value::{at, list, text};
 use crate::tools::manifest::{ANNOTATIONS, Container, LABELS, Mount, Volume};
 
+/// The apiserver adds tolerations of these taints as its flags say, and so does the controller of DaemonSets.
+const NODE_STATES: [&str; 7] = [
+    "not-ready",
+    "unreachable",
+    "memory-pressure",
+    "disk-pressure",
+    "pid-pressure",
+    "unschedulable",
+    "network-unavailable",
+];
+
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Field {
     Container(String),
@@ -154,8 +165,9 @@ impl Field {
                 "schedulingGates" | "nodeName" | "ephemeralContainers" => false,
                 // These follow from the name of a class or of an account, which is compared.
                 "priority" | "preemptionPolicy" | "overhead" | "serviceAccount" => false,
-                // The apiserver adds these as its flags say, and so does the controller of DaemonSets.
-                "tolerations" => !text(value, "/key").starts_with("node.kubernetes.io/"),
+                "tolerations" => {
+                    text(value, "/key").strip_prefix("node.kubernetes.io/").is_none_or(|it| !NODE_STATES.contains(&it))
+                }
                 _ => true,
             },
             _ => true,

@@ -52,8 +52,9 @@ impl Owners {
             self.revisions.extend(parent.map(|parent| (parent, revision)).zip(template));
             return;
         }
-        // A ReplicaSet with no controller can be edited under its pods. One with no replicas is only history.
-        let has_template = kind == "Job" || (kind == "ReplicaSet" && above.is_some() && workload.replicas() != Some(0));
+        // A ReplicaSet with no controller may have been edited under its pods. One with no replicas is only history.
+        let is_unedited = above.is_some() || at(value, "/metadata/generation") == 1;
+        let has_template = kind == "Job" || (kind == "ReplicaSet" && is_unedited && workload.replicas() != Some(0));
         let cure = if kind == "Job" { Cure::Job } else { Cure::Replace(Replicated::new(object).into()) };
         let is_intermediate = kind == "ReplicaSet" || above.is_some_and(|it| it.kind() == "CronJob");
         let controller = Controller {

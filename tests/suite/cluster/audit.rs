@@ -318,6 +318,7 @@ fn the_cover_of_a_policy_is_seen_from_its_start_to_its_end() {
     wait_until("the Service", || {
         plane.shell("kubectl -n demo patch service hook -p '{}' -o yaml").stdout.contains("failopen/record")
     });
+    assert!(finding(&plane, "not-switched").unwrap().contains("which means downtime"));
     cure(&plane, "not-switched", "kubectl");
     wait_until("the cover", is_covered);
     cure(&plane, "watch-only", "failopen inject");

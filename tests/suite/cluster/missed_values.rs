@@ -66,10 +66,10 @@ fn release(number: u8, pod: &Value) -> Vec<Value> {
 fn a_value_is_missed_where_the_pod_has_that_of_its_template_and_not_where_it_has_a_third() {
     let tenant = Tenant::start();
     let _controllers = tenant.plane.start_controllers(CONTROLLERS);
-    let kinds = ["Deployment", "DaemonSet", "Job"];
+    let kinds = ["Deployment", "ReplicaSet", "DaemonSet", "Job"];
     tenant.webhook.script(patching(|pod| release(1, pod)));
     kinds.into_iter().for_each(|kind| drop(tenant.create(with_app(kind, &format!("old-{}", kind.to_lowercase())))));
-    tenant.wait_for_pods(3);
+    tenant.wait_for_pods(4);
     let mut ungated = tenant.pods().remove(0);
     (ungated["apiVersion"], ungated["kind"]) = ("v1".into(), "Pod".into());
     tenant.patch(&ungated, "", json!({"spec": {"schedulingGates": null}}));
@@ -78,11 +78,11 @@ fn a_value_is_missed_where_the_pod_has_that_of_its_template_and_not_where_it_has
 
     tenant.webhook.script(crash);
     kinds.into_iter().chain(["Pod"]).for_each(|kind| drop(tenant.create(with_app(kind, &kind.to_lowercase()))));
-    tenant.wait_for_pods(7);
+    tenant.wait_for_pods(9);
     tenant.webhook.script(patching(|pod| release(2, pod)));
     let (found, unknowns) = tenant.missed();
     let expected: Value = changes(2).into_iter().map(|(name, _)| name).filter(|name| !name.is_empty()).collect();
-    assert_eq!((found.as_object().unwrap().len(), unknowns), (4, vec![]), "{found:#}");
+    assert_eq!((found.as_object().unwrap().len(), unknowns), (5, vec![]), "{found:#}");
     for (owner, row) in found.as_object().unwrap() {
         assert_eq!(row["missing"], expected, "{owner}");
     }

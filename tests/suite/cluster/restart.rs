@@ -128,7 +128,7 @@ fn pods_go_one_at_a_time_and_those_that_nothing_would_replace_stay() {
     assert_eq!((code, steps.last(), old_pods(&tenant)), (1, Some(&"done"), 6), "{log}");
 
     let (code, log) = Restart::start(&tenant, &[]).finish();
-    assert_eq!((code, log.matches("left as it is").count(), old_pods(&tenant)), (1, 3, 3), "{log}");
+    assert_eq!((code, log.matches("not finished").count(), old_pods(&tenant)), (1, 3, 3), "{log}");
     assert!(log.contains("its only pod, which means downtime") && log.ends_with(": 3 of 9\n"), "{log}");
 }
 
