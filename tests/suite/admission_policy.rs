@@ -56,6 +56,23 @@ fn the_version_picks_the_api_and_the_report_says_what_it_needs() {
 }
 
 #[test]
+fn the_report_says_where_its_restart_means_downtime() {
+    for (replicas, strategy, is_down) in [
+        (3, json!({"type": "Recreate"}), true),
+        (1, json!({"rollingUpdate": {"maxUnavailable": 1}}), true),
+        (2, json!({"rollingUpdate": {"maxUnavailable": 1}}), false),
+        (1, json!({}), false),
+        (0, json!({"type": "Recreate"}), false),
+    ] {
+        let mut chart = plain();
+        let spec = &mut chart.iter_mut().find(|object| object["kind"] == "Deployment").unwrap()["spec"];
+        (spec["replicas"], spec["strategy"]) = (replicas.into(), strategy);
+        let Output { stderr, .. } = as_policy(&text(&chart, &[]), &[]);
+        assert!(stderr.contains("rollout restart") && stderr.contains("means downtime") == is_down, "{stderr}");
+    }
+}
+
+#[test]
 fn what_an_upgrade_could_make_unsafe_is_refused() {
     let table: [(&[&str], &str); 4] = [
         (&["--policy", "Ignore"], "turned to Fail"),

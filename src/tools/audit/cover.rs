@@ -115,8 +115,7 @@ fn not_switched(audited: &AuditedHook<'_>) -> Option<Conclusion> {
         |verb, id| context.kubectl(&audited.namespace, &["rollout", verb, &context.topology.object(id).reference()]);
     Some(Conclusion::Found(match (audited.policy_cover, &audited.reach) {
         (Some((id, PolicyCover::NeedsRestart)), _) => {
-            let workload = context.topology.workload(id);
-            let stops_all = workload.replicas().is_some_and(|replicas| workload.most_unavailable() >= replicas);
+            let stops_all = context.topology.workload(id).rolls_with_downtime();
             let cure = if stops_all { "Replace them, which means downtime for the webhook" } else { "Replace them" };
             Statement::new("An admission policy gives failopen to its new pods, and older ones still take calls")
                 .with_command(cure, rollout("restart", id))

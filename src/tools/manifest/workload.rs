@@ -118,6 +118,11 @@ impl<'v> Workload<'v> {
         }
     }
 
+    /// Whether a change to the template leaves no pod running for a while. A DaemonSet's size is not in its manifest.
+    pub fn rolls_with_downtime(self) -> bool {
+        self.replicas().is_some_and(|replicas| (1..=self.most_unavailable()).contains(&replicas))
+    }
+
     /// Whether a change to the template replaces every pod, with no further step.
     pub fn rolls_by_itself(self) -> bool {
         let strategy = at(self.0, "/spec/updateStrategy");

@@ -160,9 +160,14 @@ impl<'p> Output<'p> {
             return;
         }
         let run = |namespace: &str, words: &[&str]| to_shell(&kubectl(namespace, words));
+        let rolling = || self.workloads.iter().filter(|(_, workload)| Workload(workload.0).rolls_by_itself());
+        for (_, workload) in rolling().filter(|(_, workload)| Workload(workload.0).rolls_with_downtime()) {
+            report
+                .notes
+                .warn(workload, "a restart stops all of its pods at once, which means downtime for the webhook");
+        }
         let each_workload = |verb: &[&str], rest: &[&str]| -> Vec<_> {
-            let rolling = self.workloads.iter().filter(|(_, workload)| Workload(workload.0).rolls_by_itself());
-            rolling.map(|(namespace, it)| run(namespace, &[verb, &[&it.reference()], rest].concat())).collect()
+            rolling().map(|(namespace, it)| run(namespace, &[verb, &[&it.reference()], rest].concat())).collect()
         };
         let restart =
             [each_workload(&["rollout", "restart"], &[]), each_workload(&["rollout", "status"], &[])].concat();
