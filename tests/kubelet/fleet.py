@@ -77,7 +77,7 @@ def fleet(stage: Stage) -> None:
         with stage.losing_no_call() if is_lossless else contextlib.nullcontext():
             deploy(stage, change)
         expect(stage, is_covered)
-        assert audit(stage) == (is_covered, [] if is_covered else ["cover-ended"])
+        assert audit(stage) == (is_covered, [] if is_covered else ["blocking", "cover-ended"])
     shows(stage, "FailopenCoverEnded", "failopen.default.deployment.hook")
 
     # The Service now depends on a port's name that only the policies give, which is when their order matters.
