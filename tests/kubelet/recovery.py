@@ -48,8 +48,9 @@ def missed(stage: Stage) -> tuple[int, Json]:
 
 
 def outage(stage: Stage) -> None:
+    stage.expect("good-patch", "patched")
     create(stage, "Deployment", "fine")
-    fine = running(stage, 1)
+    fine = running(stage, 1, "patched")
     stage.node.kubectl("scale", "deployment/hook", "--replicas=0")
     stage.settle()
     by_hand = {"replicas": 3, "updateStrategy": {"type": "OnDelete"}}
