@@ -76,7 +76,7 @@ pub fn read_yaml(text: &str) -> Result<Vec<serde_json::Value>, String> {
 /// Injects, injects again, and undoes. Says whether anything was injected, or which promise was broken.
 pub fn inject_round_trip(text: &str, standalone: bool) -> Result<bool, String> {
     let options =
-        inject::Options { image: "failopen".to_owned(), standalone, switch_service: true, ..Default::default() };
+        inject::Options { image: Some("failopen".to_owned()), standalone, switch_service: true, ..Default::default() };
     let read = |text: &str| yaml::read(text).map_err(|error| format!("{error}, in:\n{text}"));
     let inject = |text: &str| {
         inject::output(

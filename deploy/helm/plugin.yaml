@@ -2,7 +2,7 @@
 apiVersion: v1
 type: postrenderer/v1
 name: failopen
-version: 0.1.0
+version: 1.0.0
 runtime: subprocess
 runtimeConfig:
   platformCommand:

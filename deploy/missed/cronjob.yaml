@@ -1,4 +1,4 @@
-# Runs `failopen missed --restart` every hour. It needs role.yaml and restart-role.yaml, and your image below.
+# Runs `failopen missed --restart` every hour. It needs role.yaml and restart-role.yaml. A release fills in the image.
 #
 # Its account may create pods in every namespace, so it has a namespace in which nobody else should.
 apiVersion: v1

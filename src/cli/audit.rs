@@ -13,20 +13,27 @@ use crate::tools::audit::{self, Audit, Severity};
 use crate::tools::input::Input;
 use crate::tools::live::Read;
 use crate::tools::manifest::Manifests;
+use crate::tools::shell::program;
 
-const AFTER_HELP: &str = "\
+fn examples() -> String {
+    format!(
+        "\
 For a whole cluster:
-  failopen audit --live
+  {0} audit --live
 Or from a dump, which shows less:
   kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations,namespaces,services,\\
-deployments,statefulsets,daemonsets,horizontalpodautoscalers,customresourcedefinitions -A -o yaml | failopen audit";
+deployments,statefulsets,daemonsets,horizontalpodautoscalers,customresourcedefinitions -A -o yaml | {0} audit",
+        program()
+    )
+}
 
 #[derive(Args)]
-#[command(after_help = AFTER_HELP)]
+#[command(after_help = examples())]
 pub(super) struct Arguments {
     /// YAML or JSON manifests, or - for standard input
     #[arg(default_value = "-")]
     file: PathBuf,
+    /// The format
     #[arg(long, short, value_enum, ignore_case = true, default_value_t)]
     output: Output,
     /// The least severity of a finding that makes it exit 1

@@ -3,14 +3,15 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Command};
+use clap::{Arg, Args, Command};
 
 use super::live;
 use super::output::to_json;
 use super::process::{Failure, print, tell};
 use crate::policy::yaml::Encoding;
-use crate::tools::inject::{self, CommandLine, Form, Options, Outcome, Report, Source};
+use crate::tools::inject::{self, CommandLine, Form, Options, Outcome, RELEASE_IMAGE, Report, Source, TakenBack};
 use crate::tools::input::{Input, is_stdin};
+use crate::tools::shell::program;
 
 #[derive(Args)]
 pub(super) struct Manifest {
@@ -20,16 +21,33 @@ pub(super) struct Manifest {
 }
 
 #[derive(Args)]
+#[command(after_help = example(), after_long_help = format!("{}\n\n{}", TakenBack::help(), example()))]
+#[command(mut_args = hide_unless_common)]
 pub(super) struct Arguments {
     #[command(flatten)]
     manifest: Manifest,
     /// Also write the report to this file, as JSON, even if inject refuses
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = inject::OUTPUT)]
     report: Option<PathBuf>,
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
     cluster: live::Flags,
+}
+
+fn example() -> String {
+    let image = if RELEASE_IMAGE.is_some() { "" } else { " --image IMAGE" };
+    format!(
+        "Example:\n  helm template RELEASE CHART | {} inject{image} \\\n    \
+         --strict --mark --events --rules-configmap failopen-rules |\n    kubectl apply -f -",
+        program()
+    )
+}
+
+/// `-h` fits one screen, so it has only the flags that are in no group.
+fn hide_unless_common(flag: Arg) -> Arg {
+    let is_grouped = flag.get_help_heading().is_some();
+    flag.hide_short_help(is_grouped)
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {

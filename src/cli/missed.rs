@@ -22,6 +22,7 @@ pub(super) struct Arguments {
     /// How long --restart waits for one pod to be evicted and replaced, before it gives up on that workload
     #[arg(long, value_name = "DURATION", value_parser = duration::parse, default_value = "5m", requires = "restart")]
     timeout: Duration,
+    /// The format
     #[arg(long, short, value_enum, ignore_case = true, default_value_t)]
     output: Output,
     #[command(flatten)]

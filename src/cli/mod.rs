@@ -8,19 +8,23 @@ mod live;
 mod missed;
 mod output;
 mod process;
+#[cfg(test)]
+mod reference;
 mod serve;
 pub(crate) mod status;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::sidecar::config::table;
-use process::{Failure, tell};
+use crate::tools::shell;
+use process::{Failure, print, tell};
 
 /// Keeps an admission webhook's bad patches and hangs from blocking requests. With no command, serves.
 #[derive(Parser)]
-#[command(name = "failopen", version, after_help = table::help())]
+#[command(name = "failopen", bin_name = shell::program(), version, after_long_help = table::help())]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
@@ -28,20 +32,38 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Print the workloads with faults, the settings and the last faults of the failopen that listens on FAILOPEN_ADMIN_ADDR
-    Status(status::Arguments),
-    /// Make the failopen in this container drain and exit, as SIGTERM does. A native sidecar's preStop runs this
-    Drain,
-    /// Say which webhooks can take a cluster down, and which are covered. Exits 1 for an error, 2 for unusable input
+    /// Say which webhooks can take a cluster down, and which are covered
+    ///
+    /// It exits 1 for an error, and 2 for unusable input.
     Audit(audit::Arguments),
-    /// Find the running pods that lack what the webhooks would give them now, and with --restart replace them. Exits 1 for any, else 2 if it cannot tell
-    Missed(missed::Arguments),
-    /// Judge an answer, a patch or a running webhook, with no cluster. Exits 0 if it is good, 1 for a fault, 2 for unusable input
-    Check(Box<check::Arguments>),
-    /// Add failopen to the webhooks in a stream of manifests, or in a cluster. Exits 1, with no output, if it cannot
+    /// Add failopen to the webhooks in manifests, or in a cluster
+    ///
+    /// It exits 1, with no output, if it cannot.
     Inject(Box<inject::Arguments>),
     /// Take failopen out of manifests again
     Uninject(inject::Manifest),
+    /// Find the running pods that lack what a webhook would give them now
+    ///
+    /// It exits 1 for any, and otherwise 2 if it cannot tell.
+    Missed(missed::Arguments),
+    /// Judge an answer, a patch or a running webhook, with no cluster
+    ///
+    /// It exits 1 for a fault, and 2 for unusable input.
+    Check(Box<check::Arguments>),
+    /// Print the faults and the settings of the failopen in this container
+    ///
+    /// It asks the one that listens on FAILOPEN_ADMIN_ADDR.
+    Status(status::Arguments),
+    /// Make the failopen in this container drain and exit, as SIGTERM does
+    ///
+    /// A native sidecar's preStop runs this.
+    Drain,
+    /// Print a script that completes commands and flags in a shell
+    Completion {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
 }
 
 /// Runs the `failopen` command with this process's arguments and environment.
@@ -55,6 +77,7 @@ pub fn main() -> ExitCode {
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Inject(arguments)) => inject::run(&arguments),
         Some(Command::Uninject(manifest)) => inject::undo(&manifest),
+        Some(Command::Completion { shell }) => completion(shell),
     };
     let (code, problems) = match result {
         Ok(()) => return ExitCode::SUCCESS,
@@ -63,4 +86,11 @@ pub fn main() -> ExitCode {
     };
     problems.iter().for_each(|problem| tell(&format!("failopen: {problem}")));
     ExitCode::from(code)
+}
+
+/// The script is always for `failopen`: a shell goes by a command's first word, which for a plugin is `kubectl`.
+fn completion(language: Shell) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(language, &mut Arguments::command(), "failopen", &mut script);
+    print(&script)
 }

@@ -13,19 +13,21 @@ use crate::sidecar::client::connection::AdminError;
 use crate::sidecar::telemetry::admin::Status;
 use crate::sidecar::telemetry::{About, Group, Incident, Key, RecentCalls, Splicing, Tally, captures};
 use crate::sidecar::{config, tls};
+use crate::tools::shell::program;
 use crate::tools::status::{dial, fetch, is_failing, last_failure, merge, read};
 
 #[derive(Args)]
 pub(super) struct Arguments {
-    /// Ask no server, and merge what `failopen status -o json` printed for several replicas. - is standard input
+    /// Ask no server, and merge what several replicas printed with -o json. - is standard input
     #[arg(conflicts_with_all = ["capture", "dial"])]
     files: Vec<PathBuf>,
-    /// Print the newest bad patch in FAILOPEN_CAPTURE_DIR with its review, for `failopen check --review`
+    /// Print the newest bad patch in FAILOPEN_CAPTURE_DIR with its review, for check --review
     #[arg(long)]
     capture: bool,
-    /// Only dial the webhook and say what the recent calls show. Exits 1 if either fails. Run this before inject --switch-service
+    /// Only dial the webhook and say what the recent calls show. Exits 1 if either fails
     #[arg(long, conflicts_with_all = ["capture", "output"])]
     dial: bool,
+    /// The format
     #[arg(long, short, value_enum, ignore_case = true, default_value_t)]
     output: Output,
 }
@@ -127,7 +129,7 @@ pub(crate) fn render(status: &Status, dialled: Option<Result<(), String>>) -> Ve
     if status.faults.is_empty() {
         lines.extend([
             String::new(),
-            "No faults since failopen started. For older pods, run failopen missed".to_owned(),
+            format!("No faults since failopen started. For older pods, run {} missed", program()),
         ]);
     }
     lines

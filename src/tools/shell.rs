@@ -1,6 +1,19 @@
 //! Text for a terminal, and the commands that a report gives for a person to run.
 
+use std::path::Path;
+
 use indexmap::IndexSet;
+
+/// What the operator types to run this program. A command that runs in the sidecar's container is always `failopen`.
+pub(crate) fn program() -> &'static str {
+    let is_plugin = std::env::args_os().next().is_some_and(|path| Path::new(&path).ends_with("kubectl-failopen"));
+    if is_plugin { "kubectl failopen" } else { "failopen" }
+}
+
+/// A command of this program as its words.
+pub(crate) fn failopen(arguments: &[&str]) -> Vec<String> {
+    program().split(' ').chain(arguments.iter().copied()).map(str::to_owned).collect()
+}
 
 /// The first few different names, and how many more there are.
 pub(crate) fn abbreviate(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {

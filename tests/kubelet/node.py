@@ -78,7 +78,11 @@ def load_image(name: str, files: dict[str, str], entrypoint: list[str], user: st
     manifest = [{"Config": "config.json", "RepoTags": [f"localhost/{name}:test"], "Layers": ["layer.tar"]}]
     image = _tar({"manifest.json": json.dumps(manifest).encode(), "config.json": json.dumps(config).encode(),
                   "layer.tar": layer.getvalue()})
-    subprocess.run(["ctr", "-a", SOCKET, "-n", "k8s.io", "images", "import", "-"], input=image, check=True, capture_output=True)
+    import_image(image)
+
+
+def import_image(archive: bytes) -> None:
+    subprocess.run(["ctr", "-a", SOCKET, "-n", "k8s.io", "images", "import", "-"], input=archive, check=True, stdout=subprocess.PIPE)
 
 
 @dataclass

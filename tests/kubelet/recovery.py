@@ -7,13 +7,11 @@ import json
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from plane import Client, Json, wait_for
 from stage import Stage
 
 KINDS = "deployments,statefulsets,daemonsets,jobs,pods"
-DEPLOY = Path(__file__).parents[2] / "deploy/missed"
 
 
 def create(stage: Stage, kind: str, name: str, behaviour: str = "good-patch", **spec: Json) -> None:
@@ -112,15 +110,16 @@ def fewest_ready(stage: Stage, workload: str) -> Iterator[list[int]]:
 
 def run_cron_job(stage: Stage) -> str:
     """Installs it as the manual says, runs it once, and gives its log."""
-    install = next(block for block in (DEPLOY.parents[1] / "docs/missed.md").read_text().split("```") if "cronjob.yaml" in block and "kubectl" in block)
-    ran = stage.shell(f"set -e; cd {DEPLOY.parents[1]}\n{install.removeprefix('sh')}")
+    root = stage.release.unpacked
+    install = next(block for block in (root / "docs/missed.md").read_text().split("```") if "kubectl apply -f deploy/missed\n" in block)
+    ran = stage.shell(f"set -e; cd {root}\n{install.removeprefix('sh')}")
     assert ran.returncode == 0, ran.stdout
     own = ["-n", "failopen-missed"]
     stage.node.kubectl("patch", *own, "cronjob/restart", "-p", json.dumps({"spec": {"suspend": True}}))
     stage.node.kubectl("create", *own, "job", "now", "--from=cronjob/restart")
     stage.node.kubectl("wait", *own, "job/now", "--for=condition=Failed", "--timeout=100s")
     log = stage.node.kubectl("logs", *own, "job/now")
-    stage.node.kubectl("delete", "-f", str(DEPLOY), "--wait=false")
+    stage.node.kubectl("delete", "-f", str(root / "deploy/missed"), "--wait=false")
     return log
 
 

@@ -1,4 +1,4 @@
-"""Usage: scenarios.py FAILOPEN WEBHOOK [NAME-PREFIX...]. Each scenario starts from the webhook with no sidecar."""
+"""Usage: scenarios.py RELEASE [NAME-PREFIX...]. Each scenario starts from the webhook with no sidecar."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ import time
 from pathlib import Path
 
 from fleet import fleet
-from node import isolate, load_image, node
+from node import import_image, isolate, node
 from plane import Json, wait_for
+from quickstart import quickstart
 from recovery import recovery
 from runbooks import runbooks
-from stage import Stage
+from stage import Release, Stage
 
 ENFORCE = "pod-security.kubernetes.io/enforce"
 
@@ -161,19 +162,18 @@ def standalone(stage: Stage) -> None:
     stage.node.kubectl("delete", "deployment/hook-failopen")
 
 
-SCENARIOS = [sidecar, native, keep_port, in_cluster, fleet, recovery, runbooks, frozen, host_network, standalone]
+SCENARIOS = [quickstart, sidecar, native, keep_port, in_cluster, fleet, recovery, runbooks, frozen, host_network, standalone]
 
 
-def main(binary: str, webhook: str, *prefixes: str) -> None:
+def main(folder: str, *prefixes: str) -> None:
     isolate()
     with node() as cluster:
-        # As in a scratch image, there is nothing but the static binary.
-        load_image("failopen", {"/failopen": binary}, ["/failopen"])
-        load_image("webhook", {"/webhook": webhook}, ["/webhook"])
+        for image in Path(folder).glob("*.oci.tar"):
+            import_image(image.read_bytes())
         cluster.kubectl("label", "namespace", "default", f"{ENFORCE}=restricted")
         authority = [f"--from-file={cluster.work / name}" for name in ("ca.crt", "ca.key")]
         cluster.kubectl("create", "secret", "generic", "authority", *authority)
-        stage = Stage(cluster, binary)
+        stage = Stage(cluster, Release.unpack(Path(folder), cluster.work))
         chosen = [scenario for scenario in SCENARIOS if scenario.__name__.startswith(prefixes or "")]
         assert chosen, f"no scenario starts with {prefixes}"
         for scenario in chosen:

@@ -6,21 +6,38 @@ import base64
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from node import Node
 from plane import Client, Json, asset, wait_for
 
 
 @dataclass
+class Release:
+    """What `release/build FOLDER localhost/failopen` wrote for this machine, and its archive once unpacked."""
+
+    folder: Path
+    unpacked: Path
+    version: str
+
+    @staticmethod
+    def unpack(folder: Path, into: Path) -> Release:
+        [archive] = folder.glob("*.tar.gz")
+        shutil.unpack_archive(archive, into)
+        return Release(folder, into / archive.name.removesuffix(".tar.gz"), archive.name.split("-")[1])
+
+
+@dataclass
 class Stage:
     node: Node
-    binary: str
+    release: Release
 
     def manifests(self, failure_policy: str = "Fail") -> str:
         files = {name: base64.b64encode((self.node.work / name).read_bytes()).decode() for name in ("ca.crt", "tls.crt", "tls.key")}
@@ -29,7 +46,7 @@ class Stage:
             "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
             "volumes": [{"name": "tls", "secret": {"secretName": "hook"}}],
             "containers": [{
-                "name": "webhook", "image": "localhost/webhook:test",
+                "name": "webhook", "image": f"localhost/failopen-example-webhook:{self.release.version}",
                 "args": ["--listen=0.0.0.0:9443", "--tls-cert=/tls/tls.crt", "--tls-key=/tls/tls.key"],
                 "ports": [{"name": "https", "containerPort": 9443}],
                 "readinessProbe": {"tcpSocket": {"port": 9443}, "periodSeconds": 1},
@@ -53,20 +70,20 @@ class Stage:
         return "".join(json.dumps({"apiVersion": api, "kind": kind, "metadata": hook, **rest}) + "\n" for api, kind, rest in documents)
 
     def failopen(self, text: str, *arguments: str) -> str:
-        return subprocess.run([self.binary, *arguments], input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
+        return subprocess.run([self.release.unpacked / "failopen", *arguments], input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
 
     def shell(self, script: str) -> subprocess.CompletedProcess[str]:
         """Runs commands from the manual or from a report, with the variables that the runbooks use."""
         environment = {
-            "PATH": os.pathsep.join([os.path.dirname(self.binary), asset(""), os.defpath]), "HOME": str(self.node.work),
+            "PATH": os.pathsep.join([str(self.release.unpacked), asset(""), os.defpath]), "HOME": str(self.node.work),
             "KUBECONFIG": str(self.node.work / "admin.json"), "NS": "default", "WORKLOAD": "deployment/hook",
-            "SELECTOR": "app=hook", "IMAGE": "localhost/failopen:test", "SECRET": "hook", "CONFIGURATION": "hook",
+            "SELECTOR": "app=hook", "IMAGE": f"localhost/failopen:{self.release.version}", "SECRET": "hook", "CONFIGURATION": "hook",
         }
         return subprocess.run(["bash", "-c", script], env=environment, cwd=self.node.work, timeout=120, text=True,
                               stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
     def inject(self, text: str, *flags: str) -> str:
-        return self.failopen(text, "inject", "--strict", "--image=localhost/failopen:test", *flags)
+        return self.failopen(text, "inject", "--strict", *flags)
 
     def apply(self, text: str) -> None:
         self.node.kubectl("apply", "-f", "-", input=text)

@@ -92,6 +92,25 @@ fn a_second_run_changes_nothing_and_uninject_restores_all() {
     );
 }
 
+#[test]
+fn uninject_gives_the_commands_that_delete_what_was_added() {
+    let commands = |input: &str| -> Vec<String> {
+        let report = uninject(input).stderr;
+        report.lines().filter_map(|line| line.strip_prefix("  kubectl ")).map(str::to_owned).collect()
+    };
+    let marked = inject(&manifest("operator"), &["--mark"]).stdout;
+    let role =
+        ["clusterrolebinding", "clusterrole"].map(|it| format!("delete {it}/failopen.default.deployment.operator"));
+    assert_eq!(commands(&marked), role);
+    assert_eq!(commands(&object(&marked, "Deployment", "operator").to_string()), role, "the role is not in the input");
+    assert!(commands(&inject(&manifest("operator"), &[]).stdout).is_empty());
+
+    let standalone = inject(&manifest("operator"), &["--standalone", "--cluster", "--switch-service"]).stdout;
+    let added = objects(&standalone).len() - objects(&manifest("operator")).len();
+    assert_eq!(commands(&standalone).len(), added);
+    assert!(commands(&standalone).contains(&"-n default delete deployment/hook-failopen".to_owned()));
+}
+
 /// Stored data: these files are never regenerated.
 #[test]
 fn a_record_of_every_format_is_undone_and_can_be_injected_again() {

@@ -83,7 +83,7 @@ fn the_statuses_of_several_replicas_are_merged() {
     let merge = |arguments: &[&str], input: &str| run(command(&[]).arg("status").args(arguments), input);
 
     let text = merge(&["-"], &format!("{first}\n{second}\n")).stdout;
-    assert!(text.starts_with("Replicas: 2\nfailopen 0.1.0: serving\n"), "{text}");
+    assert!(text.starts_with(&format!("Replicas: 2\nfailopen {}: serving\n", env!("CARGO_PKG_VERSION"))), "{text}");
     for once in ["3      shop       ReplicaSet/web-5d4f", r#"{"policy":"Inherit"} (on 1 of 2)"#, "FAILOPEN_CHECKS"] {
         assert_eq!(text.matches(once).count(), 1, "{once}: {text}");
     }

@@ -63,13 +63,16 @@ fn every_option_can_be_taken_back_with_all_that_it_added() {
     let tried = table.map(|(input, base, with)| assert_taken_back(input, base, with));
 
     let help = run(command(&[]).args(["inject", "--help"]), "").stdout;
-    let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split([' ', '[']).next());
-    let (negations, options): (Vec<_>, Vec<_>) = flags.partition(|flag| flag.starts_with("no-"));
+    let (list, _) = help.split_once("Example:").unwrap();
+    let flags = list.lines().filter_map(|line| line.trim().strip_prefix("--")?.split([' ', '[']).next());
+    let options = flags.filter(|flag| !flag.starts_with("no-"));
+    let words = help.split([' ', ',', '\n']).filter_map(|word| word.strip_prefix("--"));
+    let negations: Vec<_> = words.filter(|flag| flag.starts_with("no-")).collect();
     assert!(negations.iter().all(|flag| tried.contains(&format!("--{flag}"))), "{negations:?}");
-    let lasting: Vec<_> = options.into_iter().filter(|flag| !negations.contains(&&*format!("no-{flag}"))).collect();
+    let lasting: Vec<_> = options.filter(|flag| !negations.contains(&&*format!("no-{flag}"))).collect();
     assert_eq!(
         lasting,
-        ["report", "image", "strict", "covered-only", "kube-version", "live", "kubeconfig", "context"],
+        ["image", "strict", "live", "report", "kube-version", "covered-only", "kubeconfig", "context"],
         "only what no record holds may lack a --no- form"
     );
 }

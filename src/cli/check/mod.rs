@@ -33,6 +33,7 @@ pub(super) struct Arguments {
     /// The webhook's path, for rules that name paths
     #[arg(long, default_value = "/")]
     path: String,
+    /// The format
     #[arg(long, short, value_enum, ignore_case = true, default_value = "text")]
     output: Output,
     #[command(flatten)]

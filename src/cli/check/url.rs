@@ -53,7 +53,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "DURATION", value_parser = duration::parse, requires = "url")]
     wait: Option<Duration>,
     /// How long each call may take
-    #[arg(long, value_parser = duration::parse, default_value = "10s")]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse, default_value = "10s")]
     timeout: Duration,
 }
 

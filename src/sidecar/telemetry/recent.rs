@@ -35,9 +35,9 @@ impl CallHistory {
             return;
         }
         let has_failed = u64::from(FAILED_CALLS.contains(&reason));
-        self.0.update(Relaxed, Relaxed, |bits| {
+        let _ = self.0.fetch_update(Relaxed, Relaxed, |bits| {
             let (bits, start) = (bits << 1 | has_failed, 1 << KEPT);
-            if bits < start { bits } else { start | (bits % start) }
+            Some(if bits < start { bits } else { start | (bits % start) })
         });
     }
 

@@ -7,7 +7,7 @@ use super::hook::AuditedHook;
 use super::report::{Audit, Conclusion, Id, Statement};
 use crate::tools::manifest::value::at;
 use crate::tools::manifest::{self, Hook, Kind, NetworkPolicy, PodPort, PortRef, Target};
-use crate::tools::shell::abbreviate;
+use crate::tools::shell::{abbreviate, program};
 
 pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
     let causes = [
@@ -113,9 +113,10 @@ fn failed_calls(audited: &AuditedHook<'_>) -> Option<Conclusion> {
     let statement = Statement::new("The apiserver has counted failed calls since it started")
         .with_fact(audited.share_of_calls(calls.failed));
     Some(Conclusion::Note(statement.with_cure(if audited.hook.ignores() {
-        "Those requests went on without the webhook, and failopen missed finds the pods among them"
+        format!("Those requests went on without the webhook, and {} missed finds the pods among them", program())
     } else {
         "Those requests were refused. If the count still rises, the hook can be opened until the webhook is mended"
+            .to_owned()
     })))
 }
 

@@ -6,6 +6,7 @@ use super::pods::PolicyCover;
 use super::report::{Audit, Conclusion, Id, Statement};
 use crate::policy::Policy;
 use crate::tools::manifest::Kind;
+use crate::tools::shell::program;
 
 pub(super) fn check(audited: &AuditedHook<'_>, audit: &mut Audit) {
     let conclusions = [
@@ -24,7 +25,10 @@ fn blocking(audited: &AuditedHook<'_>) -> Option<Conclusion> {
     Some(Conclusion::Found(
         Statement::new("The apiserver has refused requests because it could not apply the webhook's patch")
             .with_fact(audited.share_of_calls(calls.blocked))
-            .with_cure("failopen check --url shows the webhook's author why, and failopen inject covers the hook"),
+            .with_cure(format!(
+                "{0} check --url shows the webhook's author why, and {0} inject covers the hook",
+                program()
+            )),
     ))
 }
 

@@ -13,8 +13,9 @@ use super::report::{Audit, BreakGlass, Conclusion, Id, Row, Statement, Subject};
 use super::sidecar::Sample;
 use crate::policy::{Choice, Policy};
 use crate::tools::calls::Calls;
+use crate::tools::inject::RELEASE_IMAGE;
 use crate::tools::manifest::{Hook, Matcher};
-use crate::tools::shell::to_shell;
+use crate::tools::shell::{failopen, to_shell};
 
 pub(super) struct AuditedHook<'m> {
     pub hook: Hook<'m>,
@@ -127,8 +128,8 @@ impl<'m> AuditedHook<'m> {
     /// Ends a cure that starts with `lead` by having `inject` cover this hook, in the way that it is covered now.
     pub fn inject_with(&self, statement: Statement, lead: &str, flags: &[&str]) -> Statement {
         let Self { hook, context: context @ Context { topology, .. }, .. } = self;
-        let mut words: Vec<_> =
-            ["failopen", "inject", "--image", "IMAGE"].iter().chain(flags).map(|&word| word.to_owned()).collect();
+        let image: &[&str] = if RELEASE_IMAGE.is_some() { &[] } else { &["--image", "IMAGE"] };
+        let mut words = failopen(&[&["inject"], image, flags].concat());
         let labels_itself =
             self.workloads.iter().find(|&&id| topology.assumed_labels(id).is_some_and(|it| !it.is_empty()));
         words.extend(

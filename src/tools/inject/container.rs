@@ -72,7 +72,7 @@ impl Additions {
         set(&mut port, "hostPort", sidecar.moved.as_ref().and_then(|moved| moved.host_port));
         let mut container = json!({
             "name": sidecar.name,
-            "image": planner.options.image,
+            "image": planner.options.image(),
             "env": env,
             "ports": [port, {"name": blueprint.admin_name, "containerPort": sidecar.admin, "protocol": "TCP"}],
             "readinessProbe": readiness,

@@ -9,6 +9,7 @@ mod conditions;
 mod container;
 mod coverage;
 mod earlier;
+mod image;
 mod kustomize;
 mod manifests;
 mod options;
@@ -23,6 +24,7 @@ mod routes;
 mod settings;
 mod sidecar;
 mod standalone;
+mod uninject;
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -33,8 +35,9 @@ use crate::tools::manifest::{Id, Kind, Manifests, Target, Topology};
 use certificate::Assignment;
 pub(crate) use conditions::of_installed as conditions;
 use earlier::Earlier;
+pub(crate) use image::RELEASE_IMAGE;
 use manifests::Objects;
-pub(crate) use options::{Form, Options, object_name};
+pub(crate) use options::{Form, OUTPUT, Options, TakenBack, object_name};
 pub(crate) use plan::own_selector;
 use plan::{Placed, Plan, Planner, Requirement};
 pub(crate) use policy::{FEATURE_FLAGS, api_version as policy_api_version};
@@ -47,6 +50,7 @@ use report::Notes;
 pub(crate) use report::{Condition, Outcome, Report};
 use routes::{Route, Skipped};
 pub(crate) use settings::margin_paths;
+pub(crate) use uninject::uninject;
 
 /// What to plan from: a file, or what was read from a cluster.
 #[derive(Default)]
@@ -140,6 +144,9 @@ fn inject(source: &Source, options: &Options) -> Result<(String, Planned)> {
 fn as_the_chart_has_it(source: &Source, options: &Options) -> Result<(Manifests, Earlier, Notes)> {
     let (mut manifests, mut notes) = (read(&source.documents), Notes::default());
     manifests.check_names().map_err(Problem::Unusable)?;
+    if options.image.is_none() {
+        image::check_no_mirror(&manifests, options.image()).map_err(Problem::Unusable)?;
+    }
     let mut earlier = Earlier::undo(&mut manifests)?;
     earlier.assume_labels(&mut manifests);
     manifests.assume_labels_of_pods();
@@ -200,37 +207,6 @@ fn write(
             Ok(stream)
         }
     }
-}
-
-/// Returns the output, and lines for the operator.
-pub(crate) fn uninject(text: &str, documents: &[Document]) -> Result<(String, Vec<String>), String> {
-    let (given, mut manifests) = (read(documents), read(documents));
-    let Earlier { records, .. } = Earlier::undo(&mut manifests).map_err(|refusal| refusal.to_string())?;
-    let names = |is_it: &dyn Fn(Id) -> bool, is_generated: bool| {
-        let found = records.iter().filter(|(id, record)| record.generated_for.is_some() == is_generated && is_it(**id));
-        Some(found.map(|(&id, _)| given.object(id).to_string()).collect::<Vec<_>>().join(", "))
-            .filter(|it| !it.is_empty())
-    };
-    let of_kind = |kind| names(&|id| given.kind(id) == Some(kind), false);
-    let steps = [
-        ("apply the Service first", of_kind(Kind::Service), "so that callers no longer depend on failopen"),
-        ("apply", of_kind(Kind::Workload), "and wait for the rollout"),
-        ("apply the NetworkPolicy last", of_kind(Kind::NetworkPolicy), "once no pod with failopen is left"),
-        ("delete", names(&|_| true, true), "which kubectl apply leaves in the cluster"),
-    ];
-    let heading =
-        if records.is_empty() { "nothing here was injected" } else { "restored the originals; in this order:" };
-    let mut report = vec![heading.to_owned()];
-    for (action, names, why) in steps {
-        report.extend(names.map(|names| format!("{}. {action}: {names}, {why}", report.len())));
-    }
-    report.extend(names(&|id| manifests::resists_apply(given.object(id)), false).map(|names| {
-        format!(
-            "warning: use kubectl replace -f - for {names}: kubectl apply removes only what it added itself, and would \
-             leave failopen in place"
-        )
-    }));
-    Ok((Objects::restored(&manifests, records.keys().copied()).write_over(text, documents, &manifests), report))
 }
 
 /// Gives each workload the labels that `--workload` said its pods give themselves.

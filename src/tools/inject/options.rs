@@ -9,9 +9,9 @@ use std::str::FromStr;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde::{Deserialize, Serialize};
 
+use super::image::{self, RELEASE_IMAGE};
 use crate::sidecar::config::table::{self, PREFIX};
 use crate::sidecar::config::{ServiceName, Settings, values};
-use crate::tools::shell::is_hidden;
 use crate::verdict::names::{is_config_key, is_dns_subdomain};
 use crate::verdict::quantity::Quantity;
 
@@ -24,8 +24,8 @@ macro_rules! options {
     ) => {
         #[derive(Args, Clone, Default)]
         pub(crate) struct Options {
-            $($(#[$o_meta])* #[arg(long = $o_name)] pub $o_field: $o_type,)*
-            $($(#[$r_meta])* #[arg(long = $r_name)] pub $r_field: $r_type,)*
+            $($(#[$o_meta])* #[arg(long = $o_name, verbatim_doc_comment)] pub $o_field: $o_type,)*
+            $($(#[$r_meta])* #[arg(long = $r_name, verbatim_doc_comment)] pub $r_field: $r_type,)*
             #[command(flatten)]
             pub stored: StoredOptions,
             #[command(flatten)]
@@ -40,7 +40,8 @@ macro_rules! options {
             #[arg(skip)]
             #[serde(skip_serializing_if = "is_unset")]
             pub settings: BTreeMap<String, String>,
-            $($(#[$s_meta])* #[arg(long = $s_name)] #[serde(skip_serializing_if = "is_unset")] pub $s_field: $s_type,)*
+            $($(#[$s_meta])* #[arg(long = $s_name, verbatim_doc_comment)]
+            #[serde(skip_serializing_if = "is_unset")] pub $s_field: $s_type,)*
         }
 
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,82 +73,112 @@ macro_rules! options {
     };
 }
 
+// The groups of `--help`. A flag that is in none is a common one, which `-h` shows too.
+const WEBHOOKS: &str = "Which webhooks";
+const FAULTS: &str = "What the sidecar does about a fault";
+const CERTIFICATE: &str = "The certificate";
+const PLACE: &str = "Where the sidecar runs";
+pub(crate) const OUTPUT: &str = "Output";
+
 options! {
     stored {
         /// The port that failopen listens on [default: 10250, or the next one that is free]
-        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+        #[arg(value_parser = clap::value_parser!(u16).range(1..), help_heading = PLACE)]
         Port "port" port: Option<u16>,
-        /// Take the webhook's port, and move the webhook by the argument or variable that states it, or by adding ARG.
-        /// This is the default on 443 and 10250, and wherever it saves a second step
+        /// Take the webhook's port, and move the webhook by the argument or variable that states it,
+        /// or by adding ARG
         #[arg(value_name = "ARG", num_args = 0..=1, require_equals = true, default_missing_value = "")]
-        #[arg(conflicts_with_all = ["port", "standalone"])]
+        #[arg(conflicts_with_all = ["port", "standalone"], help_heading = PLACE)]
         KeepPort "keep-port" keep_port: Option<String>,
         /// Add a native sidecar, which needs Kubernetes 1.33
-        #[arg(conflicts_with = "standalone")]
+        #[arg(conflicts_with = "standalone", help_heading = PLACE)]
         Native "native" native: bool,
-        /// Let failopen watch the cluster, to follow each hook's failurePolicy and for CHECKS=admit. Adds a read-only role
+        /// Let failopen watch the cluster, to follow each hook's failurePolicy. Adds a read-only role
+        #[arg(help_heading = FAULTS)]
         Cluster "cluster" cluster: bool,
-        /// Label what is let through with failopen/skipped, while a mutating hook is Ignore. Implies --cluster
+        /// Label what is let through with failopen/skipped
+        ///
+        /// It implies --cluster
         Mark "mark" mark: bool,
-        /// Keep the last bad patches with their reviews, for `failopen status --capture`. They hold objects' values
+        /// Keep the last bad patches with their reviews, which hold objects' values
+        #[arg(help_heading = FAULTS)]
         Capture "capture" capture: bool,
-        /// Also read rules from the key rules.yaml of this ConfigMap, which need not exist yet, with no restart
+        /// A ConfigMap with rules that need no restart
+        ///
+        /// They are in its key rules.yaml. It need not exist yet
         #[arg(value_name = "NAME", value_parser = object_name)]
         RulesConfigMap "rules-configmap" rules_config_map: Option<String>,
         /// A Secret to pull the image with. May be repeated
-        #[arg(value_name = "NAME", value_parser = object_name)]
+        #[arg(value_name = "NAME", value_parser = object_name, help_heading = PLACE)]
         PullSecret "image-pull-secret" pull_secrets: Vec<String>,
         /// The container's resource requests [default: cpu=25m,memory=32Mi]
-        #[arg(value_name = "cpu=N,memory=N")]
+        #[arg(value_name = "cpu=N,memory=N", help_heading = PLACE)]
         Requests "requests" requests: Option<Amounts>,
         /// Its limits [default: the memory that its settings may need]
-        #[arg(value_name = "cpu=N,memory=N")]
+        #[arg(value_name = "cpu=N,memory=N", help_heading = PLACE)]
         Limits "limits" limits: Option<Amounts>,
     }
     // The record holds what these led to: a setting, a sidecar's Secret, or that there is a sidecar at all.
     reversible {
-        /// Also cover this Service: for a validating webhook, or one that registers itself. May be repeated
-        #[arg(value_name = "[NAMESPACE/]NAME[:PORT]")]
+        /// Also cover this Service: a validating webhook, or one that registers itself. May be repeated
+        #[arg(value_name = "[NAMESPACE/]NAME[:PORT]", help_heading = WEBHOOKS)]
         Service "service" services: Vec<ServiceName>,
         /// The workload behind a Service whose selector matches no pod template
-        #[arg(value_name = "NAME")]
+        #[arg(value_name = "NAME", help_heading = WEBHOOKS)]
         Workload "workload" workload: Option<String>,
-        /// Inherit (the default); Watch, or Fail, which changes no answer; Repair, which drops no patch; or Ignore, which applies only to paths whose hooks are all Ignore
+        /// Inherit (the default), Watch, Repair or Ignore
+        ///
+        /// Watch changes no answer, and Repair drops no patch. Ignore applies only to paths whose
+        /// hooks are all Ignore
         Policy "policy" policy: Option<String>,
         /// A file with the list for FAILOPEN_RULES
-        #[arg(value_name = "FILE")]
+        #[arg(value_name = "FILE", help_heading = FAULTS)]
         Rules "rules" rules: Option<PathBuf>,
-        /// Write a WebhookSkipped Event for what goes on without the webhook. Adds a role that may write Events
+        /// Write an Event for what is let through
+        ///
+        /// It adds a role that may write Events
         Events "events" events: bool,
         /// Any other setting, such as REPAIR=true. May be repeated
-        #[arg(value_name = "NAME=VALUE")]
+        #[arg(value_name = "NAME=VALUE", help_heading = FAULTS)]
         Set "set" set: Vec<String>,
-        /// Mount the certificate from this Secret, for a webhook that reads it through the API. Repeat it for each Service
+        /// Mount the webhook's certificate from this Secret. Repeat it for each Service
         #[arg(value_name = "[SERVICE=]NAME[:CERT_KEY:KEY_KEY]", value_parser = GivenSecret::leaf)]
+        #[arg(help_heading = CERTIFICATE)]
         TlsSecret "tls-secret" tls_secrets: Vec<GivenSecret>,
-        /// Mount the CA that the webhook signs its own certificate from. This hands failopen that CA's key
-        #[arg(value_name = "[SERVICE=]NAME", value_parser = GivenSecret::ca)]
+        /// Mount the CA that the webhook signs its own certificate from. This hands failopen its key
+        #[arg(value_name = "[SERVICE=]NAME", value_parser = GivenSecret::ca, help_heading = CERTIFICATE)]
         CaSecret "ca-secret" ca_secrets: Vec<GivenSecret>,
         /// Add a Deployment in front of the webhook, in place of a sidecar
+        #[arg(help_heading = PLACE)]
         Standalone "standalone" standalone: bool,
         /// The second step, once failopen's pods are ready: point the Service at them
+        #[arg(help_heading = PLACE)]
         SwitchService "switch-service" switch_service: bool,
     }
     for_one_run {
-        /// The failopen image to run
-        Image "image" image: String,
-        /// Exit 1, with no output, if there is nothing to cover or a mutating webhook is skipped
+        /// The failopen image. A release knows its own
+        ///
+        /// A build from source does not, and needs this flag
+        Image "image" image: Option<String>,
+        /// Fail if a mutating webhook is left out
+        ///
+        /// It also fails if there is nothing to cover
         Strict "strict" strict: bool,
-        /// Leave out the webhooks that have no failopen yet, so that a new --image changes nothing but the release
+        /// Leave out the webhooks that have no failopen yet, for an upgrade
+        #[arg(help_heading = WEBHOOKS)]
         CoveredOnly "covered-only" covered_only: bool,
-        /// What to write
+        /// yaml (default), kustomize or admission-policy
         #[arg(short = 'o', value_name = "OUTPUT", value_enum, ignore_case = true, default_value = "yaml")]
+        #[arg(hide_default_value = true, hide_possible_values = true)]
         Output "output" form: Form,
-        /// The version of Kubernetes, such as 1.34, which picks the API of admission policies [default: the cluster's with --live, or 1.36]
-        #[arg(value_name = "VERSION", value_parser = minor_version)]
+        /// The version of Kubernetes, such as 1.34, which picks the API of admission policies
+        /// [default: the cluster's with --live, or 1.36]
+        #[arg(value_name = "VERSION", value_parser = minor_version, help_heading = OUTPUT)]
         KubeVersion "kube-version" kube_minor: Option<u32>,
-        /// Read the cluster in place of a file: the webhooks that --service names, or else every mutating one
-        #[arg(conflicts_with = "file", help_heading = "Reading a cluster")]
+        /// Read the cluster in place of a file
+        ///
+        /// It covers the webhooks that --service names, or else every mutating one
+        #[arg(conflicts_with = "file")]
         Live "live" live: bool,
     }
 }
@@ -171,9 +202,7 @@ pub(crate) enum Form {
 impl Options {
     /// Turns the flags that stand for settings into those, and finds mistakes before any manifest is read.
     pub fn checked(mut self, text_of_rules: Option<&str>) -> Result<Self, Vec<String>> {
-        if self.image.is_empty() || self.image.contains(|c: char| c.is_whitespace() || is_hidden(c)) {
-            return Err(vec!["--image must be an image's name, with no white space".to_owned()]);
-        }
+        image::check(self.image.as_deref()).map_err(|problem| vec![problem.to_owned()])?;
         let named =
             [("POLICY", self.policy.as_deref()), ("EVENTS", self.events.then_some("true")), ("RULES", text_of_rules)];
         let named = named.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?)));
@@ -190,6 +219,11 @@ impl Options {
             );
         }
         if errors.is_empty() { Ok(self) } else { Err(errors) }
+    }
+
+    /// Only options that have been [checked](Self::checked) are sure to have one.
+    pub(super) fn image(&self) -> &str {
+        self.image.as_deref().or(RELEASE_IMAGE).unwrap_or_default()
     }
 
     pub(super) fn secrets(&self) -> impl Iterator<Item = &GivenSecret> + Clone {
@@ -325,6 +359,19 @@ impl StoredOptions {
 #[derive(Clone, Default)]
 pub(crate) struct TakenBack(pub(super) Vec<Flag>);
 
+impl TakenBack {
+    /// What `--help` says of all the `--no-` forms.
+    pub fn help() -> String {
+        let names: Vec<_> = Flag::REVERSIBLE.iter().map(|flag| format!("--no-{}", flag.name())).collect();
+        let text = format!(
+            "On its own output, inject keeps the options of the earlier run. These take one back, with all that it added: {}",
+            names.join(", ")
+        );
+        let layout = textwrap::Options::new(100).word_splitter(textwrap::WordSplitter::NoHyphenation);
+        textwrap::fill(&text, layout)
+    }
+}
+
 impl Args for TakenBack {
     fn augment_args(command: Command) -> Command {
         let negation = |flag: &Flag| {
@@ -336,8 +383,7 @@ impl Args for TakenBack {
                 .long(format!("no-{name}"))
                 .action(ArgAction::SetTrue)
                 .conflicts_with_all(opposite.cloned())
-                .help(format!("Take back an earlier run's --{name}"))
-                .help_heading("Taking an option back, with all that it added")
+                .hide(true)
         };
         let negations: Vec<_> = Flag::REVERSIBLE.iter().map(negation).collect();
         command.args(negations)

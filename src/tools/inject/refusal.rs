@@ -10,7 +10,7 @@ use indexmap::IndexSet;
 use super::options::{Flag, Options};
 use crate::sidecar::config::ServiceName;
 use crate::tools::manifest::{Id, Unresolved};
-use crate::tools::shell::to_shell;
+use crate::tools::shell::{program, to_shell};
 
 pub(super) type Result<T, E = Refusal> = std::result::Result<T, E>;
 
@@ -336,7 +336,7 @@ impl CommandLine {
     }
 
     pub(super) fn to_shell(&self) -> String {
-        format!("failopen inject {}", to_shell(&self.arguments(&self.words)))
+        format!("{} inject {}", program(), to_shell(&self.arguments(&self.words)))
     }
 
     fn parse(&self) -> Option<Options> {

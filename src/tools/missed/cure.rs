@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::policy::MARK;
 use crate::tools::manifest::value::{at, list, set, text};
 use crate::tools::manifest::{Object, Workload};
-use crate::tools::shell::{kubectl, to_shell};
+use crate::tools::shell::{failopen, kubectl, to_shell};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Cure {
@@ -89,8 +89,7 @@ impl Cure {
             }
             // This looks for unknowns again before it stops anything.
             Self::Replace(workload) => {
-                let command =
-                    on_cluster(["failopen", "missed", "-n", namespace, "--restart", owner].map(Into::into).into());
+                let command = on_cluster(failopen(&["missed", "-n", namespace, "--restart", owner]));
                 if workload.has_one_pod { format!("{command} # this means downtime: it has one pod") } else { command }
             }
             Self::Job | Self::UnknownController => format!("# {}", self.evictable().err().unwrap_or_default()),

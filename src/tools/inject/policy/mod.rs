@@ -19,7 +19,7 @@ use super::record::{Record, Sidecar};
 use super::refusal::{Cure, Problem, Refusal, Result};
 use super::report::Report;
 use crate::tools::manifest::{Container, Id, Kind, Object, Topology, Workload};
-use crate::tools::shell::{kubectl, to_shell};
+use crate::tools::shell::{kubectl, program, to_shell};
 pub(crate) use cel::api_version;
 use cel::{BETA, Policy, STABLE, Scope};
 use network::ServicePolicies;
@@ -192,9 +192,8 @@ impl<'p> Output<'p> {
         report.undo.extend(delete(&[&self.on_services]).into_iter().flat_map(|it| [it, pause()]));
         for Policy { namespace, scope, .. } in &self.on_services {
             let Scope::Service(name) = scope else { continue };
-            report.undo.push(
-                run(namespace, &["get", "service", name, "-o", "yaml"]) + " | failopen uninject | kubectl replace -f -",
-            );
+            let get = run(namespace, &["get", "service", name, "-o", "yaml"]);
+            report.undo.push(format!("{get} | {} uninject | kubectl replace -f -", program()));
         }
         report.undo.extend(delete(&[&self.on_ports, &self.on_pods]).into_iter().chain([pause()]).chain(restart));
         report.undo.extend(delete(&[&self.on_network_policies]));
