@@ -25,6 +25,8 @@ use process::{Failure, print, tell};
 /// Keeps an admission webhook's bad patches and hangs from blocking requests. With no command, serves.
 #[derive(Parser)]
 #[command(name = "failopen", bin_name = shell::program(), version, after_long_help = table::help())]
+// Nobody serves from kubectl, so there the bare command shows its help.
+#[command(arg_required_else_help = shell::is_plugin())]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,

@@ -62,6 +62,8 @@ fn the_manual_pages_are_current() {
     for command in [&root].into_iter().chain(root.get_subcommands()) {
         let (page, mut text) = (clap_mangen::Man::new(command.clone()).source("failopen"), Vec::new());
         page.render(&mut text).unwrap();
-        assert_current(&format!("release/man/{}", page.get_filename()), &String::from_utf8(text).unwrap());
+        // The examples and the table of settings must keep their lines.
+        let text = String::from_utf8(text).unwrap().replace(".SH EXTRA\n", ".SH NOTES\n.nf\n");
+        assert_current(&format!("release/man/{}", page.get_filename()), &text);
     }
 }

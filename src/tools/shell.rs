@@ -4,10 +4,14 @@ use std::path::Path;
 
 use indexmap::IndexSet;
 
+/// Whether kubectl started this program, which it finds by this name.
+pub(crate) fn is_plugin() -> bool {
+    std::env::args_os().next().is_some_and(|path| Path::new(&path).ends_with("kubectl-failopen"))
+}
+
 /// What the operator types to run this program. A command that runs in the sidecar's container is always `failopen`.
 pub(crate) fn program() -> &'static str {
-    let is_plugin = std::env::args_os().next().is_some_and(|path| Path::new(&path).ends_with("kubectl-failopen"));
-    if is_plugin { "kubectl failopen" } else { "failopen" }
+    if is_plugin() { "kubectl failopen" } else { "failopen" }
 }
 
 /// A command of this program as its words.

@@ -56,7 +56,7 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Status>, String> {
     for document in input.documents()?.into_iter().filter(|document| !document.value.is_null()) {
         for value in document.value.as_array().map_or(std::slice::from_ref(&document.value), Vec::as_slice) {
             let problem = |cause: &dyn Display| {
-                input.unusable(format!("line {}: this is not from failopen status -o json: {cause}", document.line))
+                input.unusable(format!("line {}: this is not what status -o json prints: {cause}", document.line))
             };
             let status = Status::deserialize(value).map_err(|error| problem(&error))?;
             all.push(Some(status).filter(Status::is_whole).ok_or_else(|| problem(&"it has no state"))?);

@@ -34,7 +34,7 @@ fn a_build_from_source_asks_for_an_image_and_says_how_to_make_one() {
 fn as_a_plugin_it_prints_no_command_under_its_own_name() {
     let scripts = ["", "audit", "inject", "uninject", "missed", "check", "status", "drain", "completion"]
         .map(|name| format!("kubectl failopen {name} --help"));
-    let others = ["audit", "inject --image f -o admission-policy", "inject --unknown"];
+    let others = ["", "audit", "inject --image f -o admission-policy", "inject --unknown"];
     let own = regex_lite::Regex::new(r"(kubectl |-- )?failopen (audit|inject|uninject|missed|check|status)\b").unwrap();
     for script in scripts.into_iter().chain(others.map(|rest| format!("kubectl failopen {rest}"))) {
         let output = as_plugin(&script, &manifest("operator"));

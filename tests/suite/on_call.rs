@@ -93,7 +93,7 @@ fn the_statuses_of_several_replicas_are_merged() {
     let (group, faults) = (&merged["workloads"][0], &merged["faults"]);
     assert_eq!([&group["first"], &group["last"]], [&faults[0]["time"], &faults[2]["time"]]);
     for (input, problem) in
-        [("", "there is no status here"), (&format!("{first}\n{{}}"), "is not from failopen status")]
+        [("", "there is no status here"), (&format!("{first}\n{{}}"), "is not what status -o json prints")]
     {
         let output = merge(&["-"], input);
         assert!(output.code == 2 && output.stderr.contains(problem), "{}", output.stderr);

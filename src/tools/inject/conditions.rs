@@ -33,8 +33,8 @@ struct ConditionRule {
     advice: &'static str,
 }
 
-const CHECK_THE_CERTIFICATE: &str =
-    "Once it runs, `failopen status` must say \"serving\". \"Splicing\" means that it lacks the webhook's certificate";
+const CHECK_THE_CERTIFICATE: &str = "Once it runs, `kubectl exec POD -c failopen -- failopen status` must say \"serving\". \"Splicing\" means that it \
+     lacks the webhook's certificate";
 const CHECK_THE_POLICIES: &str = "Once it runs, see that `kubectl get networkpolicies` and your network plugin's own \
                                   policies admit the port or the pods that take the calls";
 
@@ -53,7 +53,7 @@ const RULES: [ConditionRule; 12] = [
         id: "client-ca",
         find: names_a_client_ca,
         advice: "A proxy cannot present the apiserver's client certificate, so such calls are spliced and not \
-                 checked. `failopen status` shows it",
+                 checked. `kubectl exec POD -c failopen -- failopen status` shows it",
     },
     ConditionRule {
         id: "controller",
