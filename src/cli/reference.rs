@@ -16,7 +16,9 @@ fn assert_current(path: &str, wanted: &str) {
 }
 
 fn root() -> Command {
-    let mut root = Arguments::command().disable_help_subcommand(true);
+    // clap_mangen would give no text for a flag that -h leaves out.
+    let show_all = |command: Command| command.mut_args(|flag| flag.hide_short_help(false));
+    let mut root = Arguments::command().disable_help_subcommand(true).mut_subcommands(show_all);
     root.build();
     root
 }

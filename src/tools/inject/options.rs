@@ -367,7 +367,7 @@ impl TakenBack {
             "On its own output, inject keeps the options of the earlier run. These take one back, with all that it added: {}",
             names.join(", ")
         );
-        let layout = textwrap::Options::new(100).word_splitter(textwrap::WordSplitter::NoHyphenation);
+        let layout = textwrap::Options::new(72).word_splitter(textwrap::WordSplitter::NoHyphenation);
         textwrap::fill(&text, layout)
     }
 }
