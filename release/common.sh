@@ -41,6 +41,7 @@ use_conda() {
 
 # Installs those of these Debian packages that are missing.
 use_debian() {
+    command -v dpkg > /dev/null || fail "this needs Debian 12: see docs/development.md"
     dpkg --status "$@" > /dev/null 2>&1 && return
     ((EUID == 0)) || fail "run this first, as root: apt-get install $*"
     apt-get update -q >&2
