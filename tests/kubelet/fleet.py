@@ -64,7 +64,7 @@ def run_as_printed(stage: Stage, commands: list[str]) -> None:
 
 def fleet(stage: Stage) -> None:
     deploy(stage)
-    command = 'failopen inject --live --cluster --output admission-policy --report report.json'
+    command = "failopen inject --live --cluster --output admission-policy --report report.json"
     run_as_printed(stage, [f"{command} | kubectl apply -f -"])
     report = json.loads((stage.node.work / "report.json").read_text())
     run_as_printed(stage, report["activate"])
